@@ -1,0 +1,240 @@
+"""Score a tile with one bit per row: every split is visited once, with no branch and no gather.
+
+A *mask* holds one bit for each row of the tile. Number a tree's leaves from left to right, and
+let `R[j]` be the rows whose leaf is `j` or later. A split over leaves `a..b-1`, whose right side
+starts at `j`, gives
+
+    R[j] = R[b] | (R[a] & goes_right)            R[0] = all rows, R[leaves] = none
+
+so a split costs one *step* of two logic instructions per vector register. The same step makes
+the `goes_right` masks: `code >= j` is `R[j]` of a search tree whose splits test the code's bits.
+Bit `k` of a leaf's Gray code is the XOR of the `R[j]` whose `j` has `k` trailing zeros. A
+transposition turns those bits into one index per row, and the leaf values are added in float32,
+tree by tree in model order.
+
+Masks live in numbered slots: NONE, ALL, scratch, `R`, the codes' bits, and the splits' tests.
+Bit `i` of a mask's byte `j` is row `i * MASK_BYTES + j`. Trees have at most MAX_LEAVES leaves.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from .vectors import (
+    LINE_BYTES,
+    MASK_BYTES,
+    SOURCE_DIGEST,
+    TILE_ROWS,
+    add_shuffled,
+    load_line,
+    load_mask,
+    pointer,
+    store,
+)
+
+MAX_LEAVES = 1 << 16
+MAX_SHUFFLED_LEAVES = 128  # Past this, a load per row beats a shuffle per 16 leaves.
+NONE, ALL, LEAF_BITS, LEAF_INDEX, FIRST_REACH = 0, 1, 2, 18, 34
+SETS_PER_GROUP = 64
+
+TREE = np.dtype(
+    [("first_step", "i8"), ("leaf_count", "i8"), ("first_value", "i8"), ("output", "i8")]
+)
+SET_GROUP = np.dtype(
+    [("first_plane", "i8"), ("plane_count", "i8"), ("first_word", "i8"), ("first_slot", "i8")]
+)
+
+
+@njit(cache=True, nogil=True)
+def order_trees(
+    split_starts: Any, left: Any, right: Any, test_slot: Any, trees: Any, steps: Any, place: Any
+) -> None:
+    """Write each tree's steps, level by level so that they overlap, and each leaf's place."""
+    largest = trees["leaf_count"].max()
+    queue, first, size = np.empty((3, largest), np.int64)
+    for t in range(len(trees)):
+        base, leaf_count = split_starts[t], trees[t].leaf_count
+        place[base + t] = queue[0] = first[0] = 0
+        queued = 1
+        for i in range(leaf_count - 1):
+            for child in (left[base + queue[i]], right[base + queue[i]]):
+                if child >= 0:
+                    queue[queued] = child
+                    queued += 1
+        for i in range(leaf_count - 2, -1, -1):
+            low, high = left[base + queue[i]], right[base + queue[i]]
+            size[queue[i]] = (size[low] if low >= 0 else 1) + (size[high] if high >= 0 else 1)
+        for i in range(leaf_count - 1):
+            node = queue[i]
+            low, high = left[base + node], right[base + node]
+            start, end = first[node], first[node] + size[node]
+            middle = start + (size[low] if low >= 0 else 1)
+            for child, child_first in ((low, start), (high, middle)):
+                if child >= 0:
+                    first[child] = child_first
+                else:
+                    place[base + t + ~child] = child_first
+            step = trees[t].first_step + i
+            steps[step, 0] = MASK_BYTES * (FIRST_REACH + middle)
+            steps[step, 1] = MASK_BYTES * (FIRST_REACH + start if start else ALL)
+            steps[step, 2] = MASK_BYTES * (FIRST_REACH + end if end < leaf_count else NONE)
+            steps[step, 3] = MASK_BYTES * test_slot[base + node]
+
+
+@njit(inline="always")
+def _run_steps(steps: int, count: int, slots: int) -> None:
+    offsets = pointer(steps, np.uint32)
+    for i in range(count):
+        within, beyond = (
+            load_mask(slots + offsets[4 * i + 1]),
+            load_mask(slots + offsets[4 * i + 2]),
+        )
+        store(slots + offsets[4 * i], beyond | (within & load_mask(slots + offsets[4 * i + 3])))
+
+
+@njit(inline="always")
+def _swap(low: Any, high: Any, shift: int, keep: int) -> Any:
+    moved = ((low >> shift) ^ high) & keep
+    return low ^ (moved << shift), high ^ moved
+
+
+@njit
+def _transpose_bytes(source: int, target: int) -> None:
+    """Swap the number of a mask, among eight, with the number of a bit in each of its bytes."""
+    m = MASK_BYTES
+    for line in range(0, MASK_BYTES, LINE_BYTES):
+        at, to = source + line, target + line
+        v0, v1 = _swap(load_line(at), load_line(at + m), 1, 0x5555555555555555)
+        v2, v3 = _swap(load_line(at + 2 * m), load_line(at + 3 * m), 1, 0x5555555555555555)
+        v4, v5 = _swap(load_line(at + 4 * m), load_line(at + 5 * m), 1, 0x5555555555555555)
+        v6, v7 = _swap(load_line(at + 6 * m), load_line(at + 7 * m), 1, 0x5555555555555555)
+        v0, v2 = _swap(v0, v2, 2, 0x3333333333333333)
+        v1, v3 = _swap(v1, v3, 2, 0x3333333333333333)
+        v4, v6 = _swap(v4, v6, 2, 0x3333333333333333)
+        v5, v7 = _swap(v5, v7, 2, 0x3333333333333333)
+        for i, (low, high) in enumerate(((v0, v4), (v1, v5), (v2, v6), (v3, v7))):
+            low, high = _swap(low, high, 4, 0x0F0F0F0F0F0F0F0F)
+            store(to + i * m, low)
+            store(to + (i + 4) * m, high)
+
+
+@njit(inline="always")
+def _test_sets(group: Any, set_words: int, codes: int, plane_stride: int, slots: int) -> None:
+    """Test 64 category sets at once: fetch a word of answers per row, then transpose."""
+    plane = pointer(codes + group.first_plane * plane_stride, np.uint8)
+    words = pointer(set_words + 8 * group.first_word, np.uint64)
+    masks = slots + MASK_BYTES * group.first_slot
+    target = pointer(masks, np.uint64)
+    for bit in range(64):
+        for word in range(MASK_BYTES // 8):
+            row = (bit & 7) * MASK_BYTES + 8 * word + (bit >> 3)
+            code = np.int64(plane[row])
+            for byte in range(1, group.plane_count):
+                code |= np.int64(plane[byte * plane_stride + row]) << 8 * byte
+            target[bit * (MASK_BYTES // 8) + word] = words[code]
+    for shift, keep in ((32, 0xFFFFFFFF), (16, 0xFFFF0000FFFF), (8, 0xFF00FF00FF00FF)):
+        for block in range(masks, masks + 64 * MASK_BYTES, 2 * shift * MASK_BYTES):
+            for at in range(block, block + shift * MASK_BYTES, LINE_BYTES):
+                low, high = _swap(load_line(at), load_line(at + shift * MASK_BYTES), shift, keep)
+                store(at, low)
+                store(at + shift * MASK_BYTES, high)
+    for block in range(masks, masks + 64 * MASK_BYTES, 8 * MASK_BYTES):
+        _transpose_bytes(block, block)
+
+
+@njit(inline="always")
+def _find_leaves(leaf_count: int, slots: int) -> None:
+    """From `R`, write each row's leaf to LEAF_INDEX: a tile of low bytes, then high bytes."""
+    m = MASK_BYTES
+    reach, bits = slots + FIRST_REACH * m, slots + LEAF_BITS * m
+    none = load_mask(slots)
+    for j in range(leaf_count, (leaf_count + 7) & ~7):
+        store(reach + j * m, none)
+    top = 16 if leaf_count > 256 else 8
+    for line in range(0, MASK_BYTES, LINE_BYTES):
+        binary = load_line(slots)
+        for k in range(top - 1, 2, -1):
+            for at in range(reach + line + (m << k), reach + leaf_count * m, 2 * m << k):
+                binary = binary ^ load_line(at)
+            store(bits + line + k * m, binary)
+        gray0 = gray1 = gray2 = load_line(slots)
+        for at in range(reach + line, reach + leaf_count * m, 8 * m):
+            gray0 = gray0 ^ (load_line(at + m) ^ load_line(at + 3 * m))
+            gray0 = gray0 ^ (load_line(at + 5 * m) ^ load_line(at + 7 * m))
+            gray1 = gray1 ^ (load_line(at + 2 * m) ^ load_line(at + 6 * m))
+            gray2 = gray2 ^ load_line(at + 4 * m)
+        store(bits + line + 2 * m, binary ^ gray2)
+        store(bits + line + m, binary ^ gray2 ^ gray1)
+        store(bits + line, binary ^ gray2 ^ gray1 ^ gray0)
+    for k in range(0, top, 8):
+        _transpose_bytes(bits + k * m, slots + (LEAF_INDEX + k) * m)
+
+
+@njit(inline="always")
+def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
+    low, value, total = (
+        pointer(leaves, np.uint8),
+        pointer(values, np.float32),
+        pointer(sums, np.float32),
+    )
+    if leaf_count <= MAX_SHUFFLED_LEAVES:
+        add_shuffled(leaves, values, (leaf_count + 15) >> 4, sums)
+    elif leaf_count <= 256:
+        for row in range(TILE_ROWS):
+            total[row] += value[low[row]]
+    else:
+        for row in range(TILE_ROWS):
+            total[row] += value[low[row] + 256 * low[TILE_ROWS + row]]
+
+
+def _compile(digest: str) -> Any:
+    @njit(cache=True, nogil=True)
+    def scan(planes: Any, program: Any, base: Any, scratch: Any, sums: Any, scores: Any) -> None:
+        """Score the first `len(scores)` rows of `planes`, whose width is whole tiles.
+
+        `scratch` holds the slots, and `sums`, of shape (outputs, TILE_ROWS), one tile's totals.
+        """
+        _ = digest
+        first_bit, test_steps, widened, groups, set_words, trees, steps, values, leaf_width = (
+            program
+        )
+        slots, stride = np.int64(scratch.ctypes.data), planes.strides[0]
+        store(slots + NONE * MASK_BYTES, load_mask(slots) & 0)
+        store(slots + ALL * MASK_BYTES, load_mask(slots) | -1)
+        for start in range(0, len(scores), TILE_ROWS):
+            codes = np.int64(planes.ctypes.data) + start
+            for plane in range(len(planes)):
+                _transpose_bytes(
+                    codes + plane * stride, slots + (first_bit + 8 * plane) * MASK_BYTES
+                )
+            _run_steps(np.int64(test_steps.ctypes.data), len(test_steps), slots)
+            for i in range(len(widened)):
+                missing = load_mask(slots + widened[i, 2]) ^ -1
+                store(slots + widened[i, 0], load_mask(slots + widened[i, 1]) | missing)
+            for group in groups:
+                _test_sets(group, np.int64(set_words.ctypes.data), codes, stride, slots)
+            for output in range(len(base)):
+                for row in range(TILE_ROWS):
+                    sums[output, row] = base[output]
+            for tree in trees:
+                leaf_count = tree.leaf_count
+                _run_steps(
+                    np.int64(steps.ctypes.data) + 16 * tree.first_step, leaf_count - 1, slots
+                )
+                _find_leaves(leaf_count, slots)
+                for k in range(leaf_width):
+                    _add_leaves(
+                        leaf_count,
+                        np.int64(values.ctypes.data) + k * values.strides[0] + 4 * tree.first_value,
+                        slots + LEAF_INDEX * MASK_BYTES,
+                        np.int64(sums.ctypes.data) + 4 * TILE_ROWS * (tree.output + k),
+                    )
+            for output in range(len(base)):
+                for row in range(min(TILE_ROWS, len(scores) - start)):
+                    scores[start + row, output] = sums[output, row]
+
+    return scan
+
+
+scan = _compile(SOURCE_DIGEST)

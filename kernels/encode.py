@@ -1,0 +1,163 @@
+"""Find each value's code: 0 if missing, otherwise 1 + the number of a channel's cuts below it.
+
+A vector pass maps values to buckets by a monotone function. A table gives each bucket's first
+cut, and one four-way float64 comparison finishes the search; crowded buckets take binary steps
+first. The map only has to be monotone: its float32 rounding costs speed at worst, never a code.
+
+In: per feature an address, a stride in bytes and an item size (4 or 8). Out: uint8 planes of shape
+(planes, rows), a channel's low byte first.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from .vectors import SOURCE_DIGEST, count_four_below, float_bits, pointer
+
+CHUNK_ROWS = 512
+
+CHANNEL = np.dtype(
+    [
+        ("feature", np.int64),
+        ("zero_band", np.float64),  # Values up to this magnitude are missing; -1 for none.
+        ("first_plane", np.int64),
+        ("plane_count", np.int64),
+        ("first_cut", np.int64),  # Its cuts follow one unused slot, and infinities follow them.
+        ("cut_count", np.int64),
+        ("first_bucket", np.int64),
+        ("half", np.int32),  # It has 2 * half buckets; bucket 0 is for missing values.
+        ("shift", np.int32),
+        ("center", np.float32),
+        ("knee", np.float32),
+        ("window", np.int64),  # A power of two: at least 4, and at least the fullest bucket.
+    ],
+    align=True,
+)
+
+
+@njit(inline="always")
+def _bucket(value: float, center: Any, knee: Any, shift: Any, half: Any) -> Any:
+    """Linear in the value within `knee` of the center, logarithmic beyond."""
+    offset = np.float32(value) - center
+    steps = np.int32(np.int32(float_bits(abs(offset) + knee) - float_bits(knee)) >> shift)
+    steps = min(steps, np.int32(half - 1))
+    bucket = np.int32(half - steps) if offset < 0 else np.int32(half + steps)
+    return bucket if offset == offset else np.int32(0)
+
+
+@njit(inline="always")
+def _count(channel: Any, cuts: Any, counts: Any) -> int:
+    """Count the cuts in each bucket, and return the largest count."""
+    counts[:] = 0
+    fullest = 0
+    for cut in cuts:
+        bucket = _bucket(cut, channel.center, channel.knee, channel.shift, channel.half)
+        counts[bucket] += 1
+        fullest = max(fullest, counts[bucket])
+    return fullest
+
+
+@njit(inline="always")
+def _shape(channel: Any, center: float, reach: float, knee_share: float) -> None:
+    channel.center, channel.knee = center, max(reach * knee_share, 1e-30)
+    span = float_bits(np.float32(reach) + channel.knee) - float_bits(channel.knee)
+    channel.shift = 0
+    while span >> channel.shift >= channel.half:
+        channel.shift += 1
+
+
+def _compile(digest: str) -> tuple[Any, Any]:
+    @njit(cache=True, nogil=True)
+    def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
+        """Choose for each channel the map that spreads its cuts best, and fill in its table."""
+        _ = digest
+        for channel in channels:
+            cuts = all_cuts[channel.first_cut + 1 : channel.first_cut + 1 + channel.cut_count]
+            table = buckets[channel.first_bucket : channel.first_bucket + 2 * channel.half]
+            low, high = 1e30, -1e30
+            for cut in cuts:
+                if abs(cut) < 1e30:
+                    low, high = min(low, cut), max(high, cut)
+            low, high = (low, high) if low <= high else (0.0, 0.0)
+            median = min(max(cuts[len(cuts) // 2], low), high) if len(cuts) else 0.0
+            best = (len(cuts) + 1, 0.0, 0.0, 0.0)
+            for center in (median, low, high):
+                reach = max(high - center, center - low)
+                for knee_share in (1.0, 1 / 16, 1 / 512, 1 / 65536):
+                    if best[0] > 4:
+                        _shape(channel, center, reach, knee_share)
+                        fullest = _count(channel, cuts, table)
+                        if fullest < best[0]:
+                            best = (fullest, center, reach, knee_share)
+            _shape(channel, best[1], best[2], best[3])
+            _count(channel, cuts, table)
+            channel.window = 4
+            while channel.window < best[0]:
+                channel.window *= 2
+            code = 1
+            for bucket in range(1, len(table)):
+                code, table[bucket] = code + table[bucket], code
+
+    @njit(cache=True, nogil=True)
+    def encode(
+        columns: Any, start: int, count: int, channels: Any, cuts: Any, buckets: Any, planes: Any
+    ) -> None:
+        """Write the codes of rows `start:start + count` to `planes[:, :count]`."""
+        _ = digest
+        values, found = np.empty(CHUNK_ROWS, np.float64), np.empty(CHUNK_ROWS, np.int32)
+        for channel in channels:
+            address, stride = columns[channel.feature, 0], columns[channel.feature, 1]
+            is_single = columns[channel.feature, 2] == 4
+            center, knee, half = channel.center, channel.knee, channel.half
+            shift, zero_band = np.int32(channel.shift & 31), channel.zero_band
+            table = pointer(buckets.ctypes.data + 4 * channel.first_bucket, np.int32)
+            first_cut = np.int64(cuts.ctypes.data) + 8 * channel.first_cut
+            for done in range(0, count, CHUNK_ROWS):
+                rows, source = min(CHUNK_ROWS, count - done), address + (start + done) * stride
+                if is_single and stride == 4:
+                    for r in range(rows):
+                        values[r] = pointer(source, np.float32)[r]
+                elif is_single:
+                    for r in range(rows):
+                        values[r] = pointer(source + r * stride, np.float32)[0]
+                elif stride == 8:
+                    for r in range(rows):
+                        values[r] = pointer(source, np.float64)[r]
+                else:
+                    for r in range(rows):
+                        values[r] = pointer(source + r * stride, np.float64)[0]
+                if zero_band >= 0:
+                    for r in range(rows):
+                        values[r] = np.nan if abs(values[r]) <= zero_band else values[r]
+                for r in range(rows):
+                    found[r] = _bucket(values[r], center, knee, shift, half)
+
+                target = (
+                    np.int64(planes.ctypes.data) + channel.first_plane * planes.strides[0] + done
+                )
+                if channel.window == 4 and channel.plane_count == 1:
+                    for r in range(rows):
+                        code = table[found[r]]
+                        code += count_four_below(first_cut + 8 * code, values[r])
+                        pointer(target, np.uint8)[r] = code
+                    continue
+                for r in range(rows):
+                    found[r] = table[found[r]]
+                step = channel.window // 2
+                while step >= 4:
+                    probe = pointer(first_cut + 8 * (step - 1), np.float64)
+                    for r in range(rows):
+                        found[r] += step * (probe[found[r]] < values[r])
+                    step //= 2
+                for r in range(rows):
+                    found[r] += count_four_below(first_cut + 8 * found[r], values[r])
+                for byte in range(channel.plane_count):
+                    plane = pointer(target + byte * planes.strides[0], np.uint8)
+                    for r in range(rows):
+                        plane[r] = found[r] >> 8 * byte
+
+    return index_cuts, encode
+
+
+index_cuts, encode = _compile(SOURCE_DIGEST)

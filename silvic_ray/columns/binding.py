@@ -1,0 +1,145 @@
+"""Decide, once per job, which column feeds each feature and what its categories mean."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cached_property
+
+import pyarrow as pa
+
+from silvic_ray.columns.kinds import Kind, kind_of
+from silvic_ray.columns.pairing import level_kinds, pair_levels
+from silvic_ray.errors import InputError
+from silvic_ray.model.forest import Feature, Forest, InputRules
+
+ColumnNames = Sequence[str] | Mapping[str, str]
+"""Every feature's column in model order, or the columns of some features by feature name."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The model's features, each under its column's name and with its levels."""
+
+    features: tuple[Feature, ...]
+    used: tuple[int, ...]
+    """The features that some split reads. The others must be present, but are never read."""
+    rules: InputRules
+    exact: frozenset[str]
+    """Column names that the user gave, which match only as written."""
+    named: bool
+
+    @cached_property
+    def kinds(self) -> list[set[Kind]]:
+        """For each feature, the kinds of column that can feed it."""
+        return [level_kinds(f.levels) if f.levels else {"number"} for f in self.features]
+
+    def find(self, names: Sequence[str]) -> list[int]:
+        """Each feature's position among a table's column names."""
+        as_written, as_saved = defaultdict(list), defaultdict(list)
+        for position, name in enumerate(names):
+            as_written[name].append(position)
+            as_saved[name.replace(" ", "_") if self.rules.names_lose_spaces else name].append(
+                position
+            )
+        found = [(as_written if f.name in self.exact else as_saved)[f.name] for f in self.features]
+        absent = [feature.name for feature, places in zip(self.features, found) if not places]
+        if absent:
+            raise InputError(self._absence(absent, names))
+        for feature, places in zip(self.features, found):
+            if len(places) > 1:
+                raise InputError(
+                    f"the columns {[names[p] for p in places]} all match the feature "
+                    f"{feature.name!r}; drop all but one, or choose with --features FEATURE=COLUMN"
+                )
+        return [places[0] for places in found]
+
+    def locate(self, schema: pa.Schema) -> list[int]:
+        """Like `find`, and check that each column that is read has a type that fits."""
+        positions, types = self.find(schema.names), schema.types
+        for index in self.used:
+            data_type, wanted = types[positions[index]], self.kinds[index]
+            if kind_of(data_type) not in {"unknown", *wanted}:
+                raise InputError(
+                    f"column {schema.names[positions[index]]!r} is {data_type}, but the model "
+                    f"needs {'text' if 'text' in wanted else 'a number'}; "
+                    "give it the type that it had in training"
+                )
+        return positions
+
+    def _absence(self, absent: list[str], names: Sequence[str]) -> str:
+        listed = ", ".join(map(repr, absent[:8])) + f" and {len(absent) - 8} more" * (
+            len(absent) > 8
+        )
+        if not self.named and absent[0] not in self.exact:
+            return (
+                f"the model's features have no names, and there is no column {listed}; "
+                f"list all {len(self.features)} columns in model order with --features"
+            )
+        spare = {name.lower(): name for name in set(names) - {f.name for f in self.features}}
+        close = get_close_matches(absent[0].lower(), sorted(spare), n=1)
+        hint = f" (is {spare[close[0]]!r} meant?)" if close else ""
+        return (
+            f"the model needs the column {listed}, which is absent{hint}; "
+            "add it, or map it with --features FEATURE=COLUMN"
+        )
+
+
+def name_columns(forest: Forest, columns: ColumnNames | None = None) -> Binding:
+    """A binding that knows its columns' names, but has not yet paired unnamed level lists."""
+    names = [feature.name for feature in forest.features]
+    given: Collection[str] = ()
+    if isinstance(columns, Mapping):
+        saved = {
+            n.replace(" ", "_") if forest.rules.names_lose_spaces else n: c
+            for n, c in columns.items()
+        }
+        if unknown := sorted(set(saved) - set(names)):
+            raise InputError(f"the model has no feature {unknown[0]!r}; see `silvic-ray inspect`")
+        names, given = [saved.get(name, name) for name in names], saved.values()
+    elif columns is not None:
+        if len(columns) != len(names):
+            raise InputError(
+                f"--features lists {len(columns)} columns, but the model has {len(names)} features"
+            )
+        names, given = list(columns), columns
+    features = tuple(replace(f, name=name) for f, name in zip(forest.features, names))
+    used = tuple(forest.used_features.tolist())
+    return Binding(features, used, forest.rules, frozenset(given), forest.named)
+
+
+def bind(
+    forest: Forest,
+    schema: pa.Schema,
+    columns: ColumnNames | None = None,
+    categories: Sequence[str] | None = None,
+) -> Binding:
+    """Bind a forest to tables like `schema`. `categories` names the columns that have levels."""
+    binding = name_columns(forest, columns)
+    positions, lists = binding.find(schema.names), forest.unpaired_levels
+    fields = [schema.field(position) for position in positions]
+    if categories is not None:
+        chosen = [
+            index
+            for index, field in enumerate(fields)
+            if field.name in categories or forest.features[index].name in categories
+        ]
+        if not len(chosen) == len(categories) == len(lists):
+            raise InputError(
+                f"--categories must name {len(lists)} of the model's features, one for each stored "
+                f"category list, but {len(chosen)} of {list(categories)} are features"
+            )
+        pairing = dict(zip(chosen, lists))
+    elif lists:
+        described = (schema.pandas_metadata or {}).get("columns", ())
+        pandas = {column["name"] for column in described if column["pandas_type"] == "categorical"}
+        declared = [index for index, field in enumerate(fields) if field.name in pandas]
+        pairing = pair_levels(forest, [kind_of(field.type) for field in fields], declared)
+    else:
+        pairing = {}
+    features = [
+        replace(f, levels=pairing[i]) if i in pairing else f for i, f in enumerate(binding.features)
+    ]
+    binding = replace(binding, features=tuple(features))
+    binding.locate(schema)
+    return binding

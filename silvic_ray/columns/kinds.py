@@ -1,0 +1,22 @@
+"""What an Arrow type can stand for."""
+
+from typing import Literal
+
+import pyarrow as pa
+
+Kind = Literal["number", "text", "unknown", "other"]
+
+_types = pa.types
+_NUMBERS = (_types.is_floating, _types.is_integer, _types.is_boolean, _types.is_decimal)
+_TEXTS = (_types.is_string, _types.is_large_string, _types.is_string_view)
+
+
+def kind_of(data_type: pa.DataType) -> Kind:
+    """A column of nothing but nulls may have the null type, which fits any feature."""
+    if any(test(data_type) for test in _NUMBERS):
+        return "number"
+    if _types.is_dictionary(data_type):
+        return kind_of(data_type.value_type)
+    if any(test(data_type) for test in _TEXTS):
+        return "text"
+    return "unknown" if _types.is_null(data_type) else "other"

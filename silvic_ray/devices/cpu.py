@@ -1,0 +1,110 @@
+"""The CPU device: encode a block of rows, then run whichever kernel costs less on it."""
+
+import threading
+from functools import cached_property
+from typing import Any
+
+import llvmlite.binding
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.devices.base import Values
+from silvic_ray.devices.cpu_programs import ScanProgram, scan_program, walk_program
+from silvic_ray.encode.codebook import build_codebook
+from silvic_ray.encode.rows import Encoder, locate_columns
+from silvic_ray.kernels import cpu_scan, cpu_walk
+from silvic_ray.kernels.vectors import LINE_BYTES, MASK_BYTES, TILE_ROWS
+from silvic_ray.model.forest import Forest
+
+# Rough costs in nanoseconds, which only choose between two exact kernels.
+_SCAN_NS_PER_MASK = 5.0
+_SCAN_NS_PER_TREE = 150.0
+_WALK_NS_PER_LEVEL = 2.5
+_MAX_SCAN_MASKS = (256 << 20) // MASK_BYTES
+
+_SCAN_BLOCK_ROWS = 4 * TILE_ROWS
+_WALK_BLOCK_CODES = 1 << 20
+
+
+def describe() -> str:
+    return str(llvmlite.binding.get_host_cpu_name())
+
+
+def check(forest: Forest) -> None:
+    """The CPU takes every valid forest."""
+
+
+def load(forest: Forest) -> "CpuDevice":
+    return CpuDevice(forest)
+
+
+def _aligned(shape: tuple[int, int], dtype: type) -> NDArray[Any]:
+    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    spare = np.zeros(size + 2 * LINE_BYTES, np.uint8)
+    start = -spare.ctypes.data % (2 * LINE_BYTES)
+    return spare[start : start + size].view(dtype).reshape(shape)
+
+
+class CpuDevice:
+    """Holds the packed forest, and scratch memory for each thread that scores."""
+
+    def __init__(self, forest: Forest) -> None:
+        self._forest, self._codebook = forest, build_codebook(forest)
+        self._encoder = Encoder(self._codebook)
+        self._local = threading.local()
+        self.scan_min_rows = self._break_even_rows()
+        """Batches of fewer rows are walked."""
+
+    def _break_even_rows(self) -> float:
+        forest, channels = self._forest, self._codebook.channels
+        tests = sum(
+            c.code_count if c.goes_right is None else 4 * len(c.goes_right) for c in channels
+        )
+        masks = 2 * tests + 8 * self._encoder.plane_count
+        if np.diff(forest.leaf_starts).max() > cpu_scan.MAX_LEAVES or masks > _MAX_SCAN_MASKS:
+            return np.inf
+        tile_ns = _SCAN_NS_PER_MASK * (len(forest.feature) + masks)
+        tile_ns += _SCAN_NS_PER_TREE * forest.tree_count
+        rows = tile_ns / (_WALK_NS_PER_LEVEL * forest.tree_count * (forest.leaf_depths.mean() + 1))
+        return float(rows) if rows < TILE_ROWS else np.inf
+
+    @cached_property
+    def _scan_program(self) -> ScanProgram:
+        return scan_program(self._forest, self._codebook)
+
+    @cached_property
+    def _walk_program(self) -> tuple[Any, ...]:
+        return walk_program(self._forest, self._codebook)
+
+    def raw_scores(self, values: Values) -> NDArray[np.float32]:
+        columns = locate_columns(values)
+        scores = np.empty((len(values[0]), self._forest.output_count), np.float32)
+        if len(scores) >= self.scan_min_rows:
+            self._scan(columns, scores)
+        elif len(scores):
+            self._walk(columns, scores)
+        return scores
+
+    def _scan(self, columns: NDArray[np.int64], scores: NDArray[np.float32]) -> None:
+        program = self._scan_program
+        if not hasattr(self._local, "buffers"):
+            # Rows past a partial tile's end keep older codes, which are valid and never output.
+            self._local.buffers = (
+                _aligned((self._encoder.plane_count, _SCAN_BLOCK_ROWS), np.uint8),
+                _aligned((program.slot_count, MASK_BYTES), np.uint8),
+                _aligned((self._forest.output_count, TILE_ROWS), np.float32),
+            )
+        planes, slots, sums = self._local.buffers
+        for start in range(0, len(scores), _SCAN_BLOCK_ROWS):
+            block = scores[start : start + _SCAN_BLOCK_ROWS]
+            self._encoder.encode(columns, start, len(block), planes)
+            cpu_scan.scan(planes, program.arrays, self._forest.base, slots, sums, block)
+
+    def _walk(self, columns: NDArray[np.int64], scores: NDArray[np.float32]) -> None:
+        plane_count = self._encoder.plane_count
+        block_rows = min(len(scores), _WALK_BLOCK_CODES // (plane_count + 16) + 1)
+        planes = np.empty((plane_count, block_rows), np.uint8)
+        for start in range(0, len(scores), block_rows):
+            block = scores[start : start + block_rows]
+            self._encoder.encode(columns, start, len(block), planes)
+            cpu_walk.walk(planes, self._walk_program, self._forest.base, block)

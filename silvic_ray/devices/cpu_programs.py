@@ -1,0 +1,131 @@
+"""Lay a forest out as the arrays that the two CPU kernels run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.encode.codebook import Codebook
+from silvic_ray.kernels import cpu_scan
+from silvic_ray.kernels.cpu_scan import ALL, NONE, SETS_PER_GROUP
+from silvic_ray.kernels.vectors import MASK_BYTES
+from silvic_ray.model.forest import Forest
+
+
+@dataclass(frozen=True)
+class ScanProgram:
+    arrays: tuple[Any, ...]
+    slot_count: int
+
+
+def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
+    leaf_counts = np.diff(forest.leaf_starts)
+    first_bit = cpu_scan.FIRST_REACH + int(leaf_counts.max()) + 8
+    slot_count = first_bit + 8 * int(codebook.plane_starts[-1])
+    first_test = np.zeros(len(codebook.channels), np.int64)
+    test_steps, groups, set_words = [np.zeros((0, 4), np.int64)], [], [np.zeros(0, np.uint64)]
+    word_count = 0
+    for index, channel in enumerate(codebook.channels):
+        first_plane, end_plane = codebook.plane_starts[index : index + 2]
+        first_test[index] = slot_count
+        if channel.goes_right is None:
+            bits = first_bit + 8 * first_plane
+            test_steps.append(_threshold_steps(channel.code_count, bits, slot_count))
+            slot_count += channel.code_count
+            continue
+        for words in _set_words(channel.goes_right):
+            groups.append((first_plane, end_plane - first_plane, word_count, slot_count))
+            set_words.append(words)
+            word_count, slot_count = word_count + len(words), slot_count + SETS_PER_GROUP
+
+    # A numeric channel's slot j is `code > j`. Splits that send missing values right get a second
+    # slot, which adds the rows that slot 0 lacks.
+    test_slot = first_test[codebook.channel] + codebook.rank
+    adds_missing = np.flatnonzero(~forest.missing_left & (forest.category_set < 0))
+    plain, first_use, which = np.unique(test_slot[adds_missing], True, True)
+    present = first_test[codebook.channel[adds_missing[first_use]]]
+    test_slot[adds_missing] = slot_count + which
+    widened = np.column_stack([slot_count + np.arange(len(plain)), plain, present])
+
+    trees = np.zeros(forest.tree_count, cpu_scan.TREE)
+    room = -(-leaf_counts // 16) * 16
+    trees["first_step"], trees["leaf_count"] = forest.split_starts[:-1], leaf_counts
+    trees["first_value"], trees["output"] = np.cumsum(room) - room, forest.tree_output
+    steps = np.empty((len(test_slot), 4), np.uint32)
+    place = np.empty(len(forest.leaf_values), np.int64)
+    cpu_scan.order_trees(
+        forest.split_starts, forest.left, forest.right, test_slot, trees, steps, place
+    )
+    arrays = (
+        first_bit,
+        (MASK_BYTES * np.concatenate(test_steps)).astype(np.uint32),
+        (MASK_BYTES * widened).astype(np.uint32),
+        np.array(groups, cpu_scan.SET_GROUP),
+        np.concatenate(set_words),
+        trees,
+        steps,
+        _leaf_tables(forest, trees, room, place),
+        forest.leaf_width,
+    )
+    return ScanProgram(arrays, slot_count + len(plain))
+
+
+def _threshold_steps(code_count: int, first_bit: int, first_slot: int) -> NDArray[np.int64]:
+    """Steps that put `code >= j` in slot `first_slot + j - 1`, widest strides first."""
+    j = np.arange(1, code_count)
+    j = j[np.argsort(-(j & -j), kind="stable")]
+    stride = j & -j
+    slot = first_slot + j - 1
+    within = np.where(j > stride, slot - stride, ALL)
+    beyond = np.where(j + stride < code_count, slot + stride, NONE)
+    return np.column_stack(
+        [slot, within, beyond, first_bit + np.bitwise_count(stride - 1).astype(np.int64)]
+    )
+
+
+def _set_words(goes_right: NDArray[np.bool_]) -> NDArray[np.uint64]:
+    """For each group of 64 sets and each code, a word of the sets' answers."""
+    padded = np.pad(goes_right, ((0, -len(goes_right) % SETS_PER_GROUP), (0, 0)))
+    words = np.packbits(np.ascontiguousarray(padded.T), axis=1, bitorder="little")
+    return words.view(np.uint64).T
+
+
+def _leaf_tables(
+    forest: Forest, trees: NDArray[Any], room: NDArray[np.int64], place: NDArray[np.int64]
+) -> NDArray[np.uint32]:
+    """Leaf values from left to right; those of small trees in `add_shuffled`'s layout."""
+    values = np.zeros((forest.leaf_width, room.sum()), np.uint32)
+    place += np.repeat(trees["first_value"], trees["leaf_count"])
+    values[:, place] = forest.leaf_values.view(np.uint32).T
+    tables = values.reshape(forest.leaf_width, -1, 16)
+    shuffled = np.repeat(trees["leaf_count"] <= cpu_scan.MAX_SHUFFLED_LEAVES, room // 16)
+    chained = shuffled.copy()
+    chained[trees["first_value"] // 16] = False
+    later = np.flatnonzero(chained)
+    tables[:, later] ^= tables[:, later - 1]
+    as_bytes = tables.view(np.uint8)
+    by_value = as_bytes[:, shuffled].reshape(forest.leaf_width, -1, 16, 4)
+    as_bytes[:, shuffled] = by_value.swapaxes(2, 3).reshape(forest.leaf_width, -1, 64)
+    return values
+
+
+def walk_program(forest: Forest, codebook: Codebook) -> tuple[Any, ...]:
+    sizes = np.diff(forest.split_starts)
+    first_split = np.repeat(forest.split_starts[:-1].astype(np.int32), sizes)
+    first_leaf = np.repeat(forest.leaf_starts[:-1].astype(np.int32), sizes)
+    categorical = forest.category_set >= 0
+    wraps = ~forest.missing_left & ~categorical
+    nodes = np.empty((len(wraps), 4), np.int32)
+    nodes[:, 0], nodes[:, 1] = 2 * codebook.channel + wraps, codebook.rank - wraps
+    for column, child in ((2, forest.left), (3, forest.right)):
+        nodes[:, column] = np.where(child >= 0, first_split + child, child - first_leaf)
+
+    none = np.zeros(0, np.bool_)
+    tables = [none if c.goes_right is None else c.goes_right.ravel() for c in codebook.channels]
+    table_starts = np.cumsum([0, *map(len, tables)])
+    channel, rank = codebook.channel[categorical], codebook.rank[categorical]
+    nodes[categorical, 1] = ~(table_starts[channel] + rank * codebook.code_counts[channel])
+    roots = np.where(sizes > 0, forest.split_starts[:-1], ~forest.leaf_starts[:-1])
+    goes_right = np.concatenate([none, *tables])
+    return codebook.plane_starts, roots, forest.tree_output, nodes, goes_right, forest.leaf_values

@@ -1,0 +1,1 @@
+"""Turn feature values into small integer codes, so that kernels know no model format."""

@@ -1,0 +1,100 @@
+"""Restate a forest's splits as tests on small integers. Done once per model.
+
+A *channel* is one feature read in one way: as a number, as a number whose zero is missing, or as
+a category. It has sorted float64 *cuts*, and a value's *code* in it is
+
+    0 if the value is missing, otherwise 1 + the number of cuts below the value.
+
+A numeric channel's cuts are its thresholds. A categorical channel is cut on both sides of every
+category that a split names, so one search encodes both kinds.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.model.forest import Forest
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    feature: int
+    zero_is_missing: bool
+    cuts: NDArray[np.float64]
+    goes_right: NDArray[np.bool_] | None
+    """For a categorical channel, shape (distinct splits, codes); code 0, missing, included."""
+
+    @property
+    def code_count(self) -> int:
+        return len(self.cuts) + 2
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """The channels, and for each split of the forest its `channel` and `rank`.
+
+    A numeric split sends a code right if `code > rank`, and code 0 right unless the forest's
+    `missing_left` is set. A categorical split sends it right if `goes_right[rank, code]`.
+    """
+
+    channels: tuple[Channel, ...]
+    channel: NDArray[np.int32]
+    rank: NDArray[np.int32]
+
+    @cached_property
+    def code_counts(self) -> NDArray[np.int64]:
+        return np.array([channel.code_count for channel in self.channels], np.int64)
+
+    @cached_property
+    def plane_starts(self) -> NDArray[np.int64]:
+        """Encoded rows are byte planes. A channel's codes take these planes, low byte first."""
+        widths = [((channel.code_count - 1).bit_length() + 7) // 8 for channel in self.channels]
+        return np.cumsum([0, *widths], dtype=np.int64)
+
+
+def build_codebook(forest: Forest) -> Codebook:
+    key = 4 * forest.feature + 2 * (forest.category_set >= 0) + forest.zero_is_missing
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    order = np.argsort(key.astype(np.min_scalar_type(4 * len(forest.features))), kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(key[order])) + 1) if len(key) else []
+    channel, rank = np.empty((2, len(key)), np.int32)
+    channels = []
+    for index, splits in enumerate(groups):
+        first, goes_right = splits[0], None
+        if forest.category_set[first] >= 0:
+            cuts, goes_right, ranks = _categorical(forest, splits)
+        else:
+            cuts, below = np.unique(forest.threshold[splits], return_inverse=True)
+            ranks = below + 1
+        channel[splits], rank[splits] = index, ranks
+        zero_is_missing = bool(forest.zero_is_missing[first])
+        channels.append(Channel(int(forest.feature[first]), zero_is_missing, cuts, goes_right))
+    return Codebook(tuple(channels), channel, rank)
+
+
+def _categorical(
+    forest: Forest, splits: NDArray[np.intp]
+) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.intp]]:
+    sets = forest.category_set[splits]
+    starts, sizes = forest.set_starts[sets], np.diff(forest.set_starts)[sets]
+    owner = np.repeat(np.arange(len(splits)), sizes)
+    word = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    words = forest.set_words[starts[owner] + word]
+    filled = np.flatnonzero(words)
+    bit = np.flatnonzero(np.unpackbits(words[filled].view(np.uint8), bitorder="little"))
+    owner, category = owner[filled[bit // 32]], 32 * word[filled[bit // 32]] + bit % 32
+
+    # Category k is the values in [k, k + 1), and a cut lies just below each end.
+    named = np.flatnonzero(np.bincount(category))
+    ends = np.union1d(named, named + 1)
+    cuts = np.nextafter(np.where(ends == 0, forest.rules.lowest_category, ends), -np.inf)
+
+    goes_right = np.ones((len(splits), len(cuts) + 2), np.bool_)
+    goes_right[:, 0] = ~forest.missing_left[splits]
+    goes_right[owner, np.searchsorted(ends, category) + 2] = False
+    packed = np.packbits(goes_right, axis=1)
+    whole_rows = packed.view(f"V{packed.shape[1]}").ravel()
+    _, distinct, ranks = np.unique(whole_rows, return_index=True, return_inverse=True)
+    return cuts, goes_right[distinct], ranks

@@ -1,0 +1,50 @@
+"""Encode rows on the host: feature values in, byte planes of codes out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.encode.codebook import Codebook
+from silvic_ray.kernels.encode import CHANNEL, encode, index_cuts
+from silvic_ray.model.forest import ZERO_BAND
+
+
+def locate_columns(values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.int64]:
+    """Each feature's address, stride and item size. Valid only while `values` is alive."""
+    if isinstance(values, np.ndarray):
+        columns = np.empty((len(values), 3), np.int64)
+        columns[:] = values.ctypes.data, values.strides[1], values.itemsize
+        columns[:, 0] += np.arange(len(values)) * values.strides[0]
+        return columns
+    return np.array([(v.ctypes.data, v.strides[0], v.itemsize) for v in values], np.int64)
+
+
+class Encoder:
+    """Holds a codebook's search tables. Safe to share between threads."""
+
+    def __init__(self, codebook: Codebook) -> None:
+        self.plane_count = int(codebook.plane_starts[-1])
+        self._channels = channels = np.zeros(len(codebook.channels), CHANNEL)
+        channels["feature"] = [channel.feature for channel in codebook.channels]
+        channels["zero_band"] = [ZERO_BAND if c.zero_is_missing else -1 for c in codebook.channels]
+        channels["first_plane"] = codebook.plane_starts[:-1]
+        channels["plane_count"] = np.diff(codebook.plane_starts)
+        channels["cut_count"] = counts = codebook.code_counts - 2
+        channels["half"] = 2 * counts + 8
+        # A search window may start at the last cut and be up to twice the cuts long.
+        room = 3 * counts + 5
+        channels["first_cut"] = np.cumsum(room) - room
+        channels["first_bucket"] = 2 * (np.cumsum(channels["half"]) - channels["half"])
+        self._cuts = np.full(room.sum(), np.inf)
+        for channel, first in zip(codebook.channels, channels["first_cut"] + 1):
+            self._cuts[first : first + len(channel.cuts)] = channel.cuts
+        self._buckets = np.zeros(2 * channels["half"].sum(), np.int32)
+        index_cuts(channels, self._cuts, self._buckets)
+
+    def encode(
+        self, columns: NDArray[np.int64], start: int, count: int, planes: NDArray[np.uint8]
+    ) -> None:
+        """Fill `planes[:, :count]` from row `start` of `locate_columns(values)` on."""
+        encode(columns, start, count, self._channels, self._cuts, self._buckets, planes)

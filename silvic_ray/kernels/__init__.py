@@ -1,0 +1,7 @@
+"""Kernel sources: here in a wheel, and in the top-level `kernels/` folder in a checkout."""
+
+from pathlib import Path
+
+_here = Path(__file__).parent
+DIRECTORY = _here if (_here / "encode.py").exists() else _here.parents[1] / "kernels"
+__path__ = [str(DIRECTORY)]

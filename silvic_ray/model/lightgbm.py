@@ -1,0 +1,147 @@
+"""Read LightGBM's text format (versions 2 to 4)."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model.forest import ZERO_BAND, Feature, Forest, InputRules, Level, check_limits
+from silvic_ray.model.links import Link
+
+_LINKS = {
+    **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile"], "identity"),
+    **dict.fromkeys(["mape", "lambdarank", "rank_xendcg", "custom"], "identity"),
+    **dict.fromkeys(["binary", "multiclassova", "cross_entropy", "xentropy"], "sigmoid"),
+    **dict.fromkeys(["poisson", "gamma", "tweedie"], "exp"),
+    **dict.fromkeys(["cross_entropy_lambda", "xentlambda"], "softplus"),
+    "multiclass": "softmax",
+}
+_CLASSIFIERS = {"binary", "multiclass", "multiclassova"}
+_MISSING_NONE, _MISSING_ZERO = 0, 1
+
+Block = dict[str, str]
+
+
+def read(data: bytes) -> Forest:
+    """Lower a saved model. `tree_sizes` is ignored: it is wrong once line ends change."""
+    body, end, trailer = data.decode("utf-8-sig").partition("\nend of trees")
+    if not end:
+        raise ModelError("the file is truncated ('end of trees' is missing); copy or save it again")
+    header, *trees = (_block(text) for text in body.split("\nTree="))
+    if header["version"] not in ("v2", "v3", "v4"):
+        raise ModelError(f"LightGBM format {header['version']} is not supported; v2 to v4 are")
+    if any(tree.get("is_linear", "0") != "0" for tree in trees):
+        raise ModelError("linear trees are not supported; train with linear_tree=false")
+
+    outputs = int(header["num_tree_per_iteration"])
+    check_limits(outputs=outputs, trees=len(trees))
+    if outputs < 1 or len(trees) % outputs:
+        raise ModelError(f"{len(trees)} trees do not make whole rounds of {outputs}; save it again")
+    rounds, averaged = len(trees) // outputs, "average_output" in header
+    objective, *options = header.get("objective", "custom").split()
+    features = _features(header)
+    return Forest(
+        format="LightGBM",
+        objective=objective,
+        features=features,
+        named=any(feature.name != f"Column_{i}" for i, feature in enumerate(features)),
+        base=np.zeros(outputs, np.float32),
+        tree_output=np.arange(len(trees), dtype=np.int32) % outputs,
+        round_starts=np.arange(rounds + 1) * outputs,
+        link=_link(objective, options, rounds if averaged else 1),
+        averaged=averaged,
+        classes=tuple(range(max(outputs, 2))) if objective in _CLASSIFIERS else None,
+        # Truncation toward zero makes everything above -1 a category.
+        rules=InputRules(lowest_category=float(np.nextafter(-1.0, 0.0)), names_lose_spaces=True),
+        unpaired_levels=_pandas_levels(trailer),
+        **_trees(trees),
+    )
+
+
+def _block(text: str) -> Block:
+    pairs = (line.partition("=") for line in text.split("\n"))
+    return {key.rstrip(): value.strip(" \r") for key, _, value in pairs}
+
+
+def _link(objective: str, options: list[str], divisor: int) -> Link:
+    if objective not in _LINKS:
+        raise ModelError(f"the LightGBM objective {objective!r} is not supported")
+    settings = dict(option.partition(":")[::2] for option in options)
+    squared = "sqrt" in settings and _LINKS[objective] == "identity"
+    function = "signed_square" if squared else _LINKS[objective]
+    return Link(function, float(settings.get("sigmoid", 1)), divisor)
+
+
+def _features(header: Block) -> tuple[Feature, ...]:
+    names, infos = header["feature_names"].split(" "), header["feature_infos"].split(" ")
+    if not len(names) == len(infos) == int(header["max_feature_idx"]) + 1:
+        raise ModelError("its header disagrees on the number of features; save it again")
+    return tuple(map(_feature, names, infos))
+
+
+def _feature(name: str, info: str) -> Feature:
+    if info == "none":
+        return Feature(name)
+    if info.startswith("["):
+        low, high = map(float, info.strip("[]").split(":"))
+        return Feature(name, trained_range=(low, high))
+    codes = sorted(code for code in map(int, info.split(":")) if code >= 0)
+    return Feature(name, categorical=True, known_codes=tuple(codes))
+
+
+def _pandas_levels(trailer: str) -> tuple[tuple[Level, ...], ...]:
+    line = re.search(r"^pandas_categorical:(.*)", trailer, re.MULTILINE)
+    try:
+        return tuple(map(tuple, json.loads(line[1]) or ())) if line else ()
+    except json.JSONDecodeError:
+        raise ModelError(
+            "its pandas_categorical line is truncated; copy or save it again"
+        ) from None
+
+
+def _numbers(trees: list[Block], key: str, dtype: type, counts: Any) -> NDArray[Any]:
+    """One field of every tree, end to end, each tree holding as many values as it should."""
+    words = [tree.get(key, "").split() for tree in trees]
+    wrong = np.flatnonzero(np.array([len(some) for some in words]) != counts)
+    if len(wrong):
+        raise ModelError(f"tree {wrong[0]} has the wrong number of {key} values; save it again")
+    return np.array([word for some in words for word in some], dtype)
+
+
+def _trees(trees: list[Block]) -> dict[str, Any]:
+    sizes = _numbers(trees, "num_leaves", np.int32, 1).astype(np.int64) - 1
+    check_limits(splits=int(sizes.sum()))
+    decision = _numbers(trees, "decision_type", np.int32, sizes)
+    threshold = _numbers(trees, "threshold", np.float64, sizes)
+    categorical, default_left, missing = decision & 1 == 1, decision & 2 == 2, decision >> 2 & 3
+
+    set_counts = _numbers(trees, "num_cat", np.int32, 1)
+    own_sets = np.repeat(set_counts, sizes)
+    if (categorical & ~((threshold >= 0) & (threshold < own_sets))).any():
+        raise ModelError("a category set index is out of range; save the model again")
+    first_set = np.repeat(np.cumsum(set_counts) - set_counts, sizes)
+    set_sizes = [np.diff(np.array(tree.get("cat_boundaries", "").split(), int)) for tree in trees]
+    if [len(some) for some in set_sizes] != set_counts.tolist():
+        raise ModelError("cat_boundaries disagrees with num_cat; save the model again")
+
+    # Values in the zero band count as 0, so a threshold inside it moves to the band's edge.
+    in_band = (threshold >= -ZERO_BAND) & (threshold < ZERO_BAND)
+    edge = np.where(threshold < 0, np.nextafter(-ZERO_BAND, -np.inf), ZERO_BAND)
+    return {
+        "split_starts": np.cumsum([0, *sizes]),
+        "feature": _numbers(trees, "split_feature", np.int32, sizes),
+        "threshold": np.where(categorical, 0, np.where(in_band, edge, threshold)),
+        "left": _numbers(trees, "left_child", np.int32, sizes),
+        "right": _numbers(trees, "right_child", np.int32, sizes),
+        # Without a missing type, NaN is read as 0.
+        "missing_left": ~categorical
+        & np.where(missing == _MISSING_NONE, threshold >= 0, default_left),
+        "zero_is_missing": ~categorical & (missing == _MISSING_ZERO),
+        "category_set": np.where(categorical, first_set + threshold, -1),
+        "leaf_values": _numbers(trees, "leaf_value", np.float64, sizes + 1)[:, None],
+        "set_starts": np.cumsum(np.concatenate([[0], *set_sizes])),
+        "set_words": _numbers(trees, "cat_threshold", np.uint32, [s.sum() for s in set_sizes]),
+    }

@@ -1,0 +1,40 @@
+"""Fixtures for every device, and an environment that keeps all traffic on loopback."""
+
+import os
+import shutil
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+# Each name has a module `tests/rigs/NAME.py` whose `install(monkeypatch)` readies that device.
+DEVICES = sorted(path.stem for path in (Path(__file__).parent / "rigs").glob("[!_]*.py"))
+
+
+def pytest_configure(config):
+    home = Path(tempfile.mkdtemp(prefix="silvic-", dir="/tmp"))
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    # Ray's dashboard probes cloud metadata addresses unless this file exists.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    for name in ("RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN", "SILVIC_RAY_CONFIG"):
+        os.environ.pop(name, None)
+    os.environ.update(
+        HOME=str(home),
+        RAY_TMPDIR=str(home),
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="disabled",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ACCESS_KEY_ID="test-access-id",
+        AWS_SECRET_ACCESS_KEY="test-secret-value",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    )
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """The name of each device in turn, on its hardware if there is some and its rig if not."""
+    return import_module(f"tests.rigs.{request.param}").install(monkeypatch)

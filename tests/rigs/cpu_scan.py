@@ -1,0 +1,8 @@
+"""The CPU device, held to its scan kernel."""
+
+from silvic_ray.devices.cpu import CpuDevice
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(CpuDevice, "_break_even_rows", lambda self: 1)
+    return "cpu"

@@ -1,0 +1,8 @@
+"""The CPU device, held to its walk kernel."""
+
+from silvic_ray.devices.cpu import CpuDevice
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(CpuDevice, "_break_even_rows", lambda self: float("inf"))
+    return "cpu"

@@ -1,0 +1,69 @@
+"""The device suite: every device gives the reference's bits."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from silvic_ray import devices, reference
+from silvic_ray.selftest import probe_values
+from tests.forests import SHAPES, assert_same_bits, random_forest
+
+
+def check(device, forest, *batches):
+    loaded = devices.backend(device).load(forest)
+    for values in batches:
+        assert_same_bits(loaded.raw_scores(values), reference.raw_scores(forest, values))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_rows_on_and_beside_thresholds(device, shape):
+    forest = random_forest(list(SHAPES).index(shape), **SHAPES[shape])
+    check(device, forest, *(probe_values(forest, 500, dtype) for dtype in (np.float32, np.float64)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_mixtures(device, seed):
+    rng = np.random.default_rng(seed)
+    forest = random_forest(
+        seed,
+        trees=int(rng.integers(1, 30)),
+        leaves=(1, int(rng.integers(2, 90))),
+        features=int(rng.integers(2, 12)),
+        thresholds=int(rng.integers(3, 600)),
+        categorical=int(rng.integers(3)),
+        categories=int(rng.integers(1, 400)),
+        zero_missing=rng.random() * (seed % 2),
+        outputs=int(rng.integers(1, 4)),
+    )
+    check(device, forest, probe_values(forest, 400, seed=seed))
+
+
+def test_partial_tiles_never_leak_padding(device):
+    forest = random_forest(trees=4, categorical=1, outputs=2)
+    counts = [9001, 0, 1, 31, 1023, 1024, 1025, 4097, 2]
+    check(device, forest, *(probe_values(forest, rows, seed=rows) for rows in counts))
+
+
+def test_any_memory_layout(device):
+    forest = random_forest(categorical=1)
+    wide, narrow = probe_values(forest, 300), probe_values(forest, 300, np.float32)
+    mixed = [(wide, narrow)[i % 2][i] for i in range(len(wide))]
+    constant = [np.broadcast_to(np.float32(np.nan), 300), *mixed[1:]]
+    row_major = [np.asfortranarray(wide), np.asfortranarray(narrow)]
+    check(device, forest, *row_major, wide[:, ::-2], mixed, constant)
+
+
+def test_tree_prefixes(device):
+    forest = random_forest(outputs=3)
+    for rounds in (1, 3):
+        check(device, forest.first_rounds(rounds), probe_values(forest, 200))
+
+
+def test_threads_share_a_device(device):
+    forest = random_forest(trees=6)
+    loaded = devices.backend(device).load(forest)
+    batches = [probe_values(forest, 1500 + seed, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        for values, scores in zip(batches, pool.map(loaded.raw_scores, batches)):
+            assert_same_bits(scores, reference.raw_scores(forest, values))
