@@ -1,0 +1,125 @@
+"""The Neuron device: encode tiles on the host, and add up their trees on one NeuronCore."""
+
+import os
+import threading
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.devices import neuron_sdk
+from silvic_ray.devices.base import Values
+from silvic_ray.devices.neuron_layout import Band, Layout, is_minus_zero, lay_out
+from silvic_ray.devices.neuron_tensors import Packer, Tensors
+from silvic_ray.encode.rows import Encoder, locate_columns
+from silvic_ray.errors import DeviceError, RunError
+from silvic_ray.model.forest import Forest
+
+# A process has one runtime, which is not documented to be safe for threads.
+_RUNTIME_LOCK = threading.Lock()
+
+
+def describe() -> str:
+    return f"NeuronCore ({neuron_sdk.find_compiler().target})"
+
+
+def check(forest: Forest) -> None:
+    lay_out(forest)
+
+
+def load(forest: Forest) -> "NeuronDevice":
+    layout = lay_out(forest)
+    # The compiler runs the kernel once, so it should have exited before we take the core.
+    neff = neuron_sdk.compiled_kernel(neuron_sdk.find_compiler(), layout.shape.tensors())
+    os.environ.update(neuron_sdk.runtime_settings())
+    nrtpy = import_module("nrtpy")
+    with _RUNTIME_LOCK:
+        try:
+            return NeuronDevice(forest, layout, nrtpy, nrtpy.NrtpyModel.load_from_neff(str(neff)))
+        except RuntimeError as error:
+            raise DeviceError(
+                f"device neuron could not load the model: {error}; check with neuron-ls that "
+                f"the core is free, or delete {neff} to compile the kernel again"
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """Tensors on the device: the totals to start from, and each launch's part of the trees."""
+
+    start: Any
+    launches: list[dict[str, Any]]
+
+
+class NeuronDevice:
+    """Holds the forest and one tile's buffers in HBM, and a tile of planes for each thread."""
+
+    def __init__(self, forest: Forest, layout: Layout, nrtpy: Any, model: Any) -> None:
+        self._base, self._shape = forest.base, layout.shape
+        self._nrtpy, self._model = nrtpy, model
+        self._encoder = Encoder(layout.codebook)
+        self._local = threading.local()
+        forms, packer = layout.shape.tensors(), Packer(forest, layout)
+        self._shared = self._upload(packer.terms() | {"planes": np.zeros(*forms["planes"])})
+        (output,) = model.output_tensors_info
+        # Launches alternate between the two, as each reads the totals that the last one wrote.
+        self._outputs = [self._upload({output: np.zeros(*forms["totals"])}) for _ in range(2)]
+
+        def upload_sum(band: Band, base: NDArray[Any], values: NDArray[Any]) -> _Sum:
+            start = self._upload({"totals": np.full(forms["totals"][0], base, np.float32)})
+            launches = packer.launches(band, values.astype(np.float32, copy=False))
+            return _Sum(start["totals"], list(map(self._upload, launches)))
+
+        self._bands = []
+        for band in layout.bands:
+            # The kernel's zeros have no reliable sign, so its totals start clear of -0.0. A true
+            # sum is -0.0 only if all of its addends are; where that can be, we count the others.
+            scores, others = upload_sum(band, band.base + np.float32(0), band.values), None
+            if band.may_be_minus_zero:
+                others = upload_sum(band, ~is_minus_zero(band.base), ~is_minus_zero(band.values))
+            self._bands.append((band.outputs, scores, others))
+
+    def _upload(self, tensors: Tensors) -> dict[str, Any]:
+        from_numpy = self._nrtpy.NrtpyTensor.from_numpy
+        return {name: from_numpy(array, name=name) for name, array in tensors.items()}
+
+    def raw_scores(self, values: Values) -> NDArray[np.float32]:
+        columns, tile_rows = locate_columns(values), self._shape.rows
+        scores = np.tile(self._base, (len(values[0]), 1))
+        if not hasattr(self._local, "planes"):
+            # Rows past a partial tile's end keep older codes, which are valid and never output.
+            self._local.planes = np.zeros(*self._shape.tensors()["planes"])
+        planes = self._local.planes
+        for start in range(0, len(scores), tile_rows):
+            tile = scores[start : start + tile_rows]
+            self._encoder.encode(columns, start, len(tile), planes.reshape(-1, tile_rows))
+            with _RUNTIME_LOCK:
+                try:
+                    self._score_tile(planes, tile)
+                except RuntimeError as error:
+                    raise RunError(
+                        f"device neuron failed while scoring: {error}; "
+                        "try again, on another machine if it recurs"
+                    ) from None
+        return scores
+
+    def _score_tile(self, planes: NDArray[np.uint8], tile: NDArray[np.float32]) -> None:
+        self._shared["planes"].write_from_numpy(planes)
+        for outputs, scores, others in self._bands:
+            band = tile[:, outputs]
+            used = np.s_[: len(band), : band.shape[1]]
+            band[:] = self._add_up(scores)[used]
+            if others and not band.all():
+                band[self._add_up(others)[used] == 0] = -0.0
+
+    def _add_up(self, trees: _Sum) -> NDArray[np.float32]:
+        """Shape (tile rows, lanes), for the planes that are on the device."""
+        totals = trees.start
+        for index, launch in enumerate(trees.launches):
+            outputs = self._outputs[index % 2]
+            self._model(inputs=self._shared | launch | {"totals": totals}, outputs=outputs)
+            (totals,) = outputs.values()
+        by_partition: NDArray[np.float32] = totals.numpy()
+        return by_partition.swapaxes(0, 1).reshape(self._shape.rows, self._shape.lanes)

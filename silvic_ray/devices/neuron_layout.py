@@ -1,0 +1,223 @@
+"""Fit a forest to the Neuron kernel: its terms, its groups and the shape of the program.
+
+`kernels/neuron.py` defines the words. Nothing here needs the SDK.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from silvic_ray.encode.codebook import Channel, Codebook, build_codebook
+from silvic_ray.errors import ModelError
+from silvic_ray.model.forest import Forest
+
+PARTITIONS = 128
+PIECES = 3
+MAX_TERMS = 8192
+# Half a core's HBM. It also keeps splits, and so codes, below 2**24, where float32 is exact.
+MAX_FOREST_BYTES = 8 << 30
+# Loops are unrolled, and huge programs take hours to compile.
+MAX_INSTRUCTIONS = 20_000
+# From here up, no piece of a value and no sum of values is subnormal.
+SMALLEST_VALUE = 2.0**-103
+
+_PASS_ROWS = 512
+_MAX_PASSES = 8
+_CHUNK_VALUES = PARTITIONS // PIECES  # A chunk's pieces for one pass fill one PSUM bank.
+_MAX_LANES = _CHUNK_VALUES // 3
+_CHUNK_MATRICES = 128  # 32 KiB a partition, so that SBUF holds the next chunk too.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that the compiled program depends on."""
+
+    rows: int
+    plane_blocks: int
+    planes: int
+    term_blocks: int
+    chunks: int
+    groups: int
+    slots: int
+    lanes: int
+
+    @property
+    def launch_groups(self) -> int:
+        return self.chunks * self.groups
+
+    def launches(self, band: "Band") -> int:
+        return math.ceil(band.group_count / self.launch_groups)
+
+    def tensors(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each of the kernel's arguments."""
+        grouped = (self.chunks, PARTITIONS, self.groups)
+        return {
+            "planes": ((self.plane_blocks, self.planes, self.rows), "uint8"),
+            "spread": ((self.term_blocks, self.planes, self.plane_blocks, PARTITIONS), "uint16"),
+            "term_rules": ((PARTITIONS, self.term_blocks, 2), "float32"),
+            "select": ((*grouped, self.term_blocks * PARTITIONS), "uint16"),
+            "paths": ((*grouped, PARTITIONS), "uint16"),
+            "limits": ((*grouped, 2), "float32"),
+            "pieces": ((*grouped, self.slots * self.lanes * PIECES), "uint16"),
+            "totals": ((PARTITIONS, self.rows // PARTITIONS, self.lanes), "float32"),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """Consecutive outputs, one a lane, and the leaves of their trees in the order of addition."""
+
+    outputs: slice
+    base: NDArray[np.float32]
+    leaf: NDArray[np.int32]
+    group: NDArray[np.int32]
+    slot: NDArray[np.int32]
+    values: NDArray[np.float32]
+    """Shape (leaves, lanes). A lane that the tree leaves alone has -0.0, which changes no sum."""
+    may_be_minus_zero: bool
+
+    @property
+    def group_count(self) -> int:
+        return int(self.group[-1]) + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    codebook: Codebook
+    term_codes: tuple[NDArray[np.intp], ...]
+    """For each channel, the code that each of its terms matches; `~b` stands for byte `b`."""
+    bands: tuple[Band, ...]
+    shape: Shape
+
+
+def is_minus_zero(values: NDArray[np.float32]) -> NDArray[np.bool_]:
+    return np.asarray(np.signbit(values) & (values == 0))
+
+
+def lay_out(forest: Forest) -> Layout:
+    """Raise ModelError if the kernel cannot score the forest exactly."""
+    if (depth := forest.leaf_depths.max()) > PARTITIONS:
+        _refuse(f"a tree is {depth} splits deep, and the limit is {PARTITIONS}")
+    for name, values in [("leaf value", forest.leaf_values), ("base score", forest.base)]:
+        if len(tiny := values[(values != 0) & (np.abs(values) < SMALLEST_VALUE)]):
+            _refuse(
+                f"the {name} {tiny[0]!s} is nearer zero than {SMALLEST_VALUE:.1e}, "
+                "where the hardware may drop bits"
+            )
+    codebook = build_codebook(forest)
+    sends_missing_right = np.zeros(len(codebook.channels), np.bool_)
+    sends_missing_right[codebook.channel[~forest.missing_left]] = True
+    term_codes = tuple(
+        map(_term_codes, codebook.channels, np.diff(codebook.plane_starts), sends_missing_right)
+    )
+    planes, terms = int(codebook.plane_starts[-1]), sum(map(len, term_codes))
+    if max(planes, terms) > MAX_TERMS:
+        _refuse(
+            f"its features and categories take {max(planes, terms):,} terms, "
+            f"and the limit is {MAX_TERMS:,}"
+        )
+    bands = _bands(forest)
+    shape = _shape(planes, terms, bands)
+    tensors = shape.tensors()
+    launch_bytes = sum(
+        math.prod(tensors[name][0]) * np.dtype(tensors[name][1]).itemsize
+        for name in ("select", "paths", "limits", "pieces")
+    )
+    size = launch_bytes * sum(shape.launches(b) * (1 + b.may_be_minus_zero) for b in bands)
+    if size > MAX_FOREST_BYTES:
+        _refuse(
+            f"its matrices take {size >> 20:,} MiB, and the limit is {MAX_FOREST_BYTES >> 20:,}"
+        )
+    return Layout(codebook, term_codes, bands, shape)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ModelError(f"device neuron cannot score this model exactly: {reason}; use cpu or cuda")
+
+
+def _term_codes(channel: Channel, planes: int, sends_missing_right: np.bool_) -> NDArray[np.intp]:
+    if channel.goes_right is None:
+        return np.arange(-planes, int(sends_missing_right))
+    return np.flatnonzero(~channel.goes_right.all(axis=0))
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts of at most `most` that cover `total`."""
+    return math.ceil(total / math.ceil(total / most))
+
+
+def _bands(forest: Forest) -> tuple[Band, ...]:
+    width, sizes = forest.leaf_width, np.diff(forest.leaf_starts)
+    lanes = _even_share(width, _MAX_LANES)
+    # Every group pays for the slots of the fullest, so a run of tiny trees must not set that.
+    max_slots = min(_CHUNK_VALUES // lanes, int(1.5 * PARTITIONS / sizes.mean()) + 2)
+    bases = np.pad(forest.base, (0, lanes))
+    bands = []
+    for first in range(0, forest.output_count, lanes):
+        offsets = first - forest.tree_output
+        trees = np.flatnonzero((offsets > -lanes) & (offsets < width))
+        if not len(trees):
+            continue
+        counts = sizes[trees]
+        leaf, group, slot = cut = np.empty((3, counts.sum()), np.int32)
+        _cut(trees, forest.split_starts, forest.left, forest.right, max_slots, cut)
+        column = np.repeat(offsets[trees], counts)[:, None] + np.arange(lanes)
+        values = forest.leaf_values[leaf[:, None], column % width]
+        values[(column < 0) | (column >= width)] = -0.0
+        base = bases[first : first + lanes]
+        can_keep = np.logical_or.reduceat(is_minus_zero(values), np.cumsum(counts) - counts)
+        signed = bool((is_minus_zero(base) & can_keep.all(axis=0)).any())
+        outputs = slice(first, min(first + lanes, forest.output_count))
+        bands.append(Band(outputs, base, leaf, group, slot, values, signed))
+    return tuple(bands)
+
+
+@njit(cache=True, nogil=True)
+def _cut(trees: Any, split_starts: Any, left: Any, right: Any, max_slots: int, cut: Any) -> None:
+    """Deal leaves into groups depth first, so that the leaves of a group share their splits."""
+    stack = np.empty((PARTITIONS + 1, 2), np.int64)
+    done, group, leaves, splits, slots = 0, 0, 0, 0, 0
+    for tree in trees:
+        first = split_starts[tree]
+        size = split_starts[tree + 1] - first + 1
+        # A cut costs a slot and repeats the splits above it, which a nearly full group won't repay.
+        keep_whole = size <= PARTITIONS < leaves + size and 4 * leaves >= 3 * PARTITIONS
+        if slots == max_slots or keep_whole:
+            group, leaves, splits, slots = group + 1, 0, 0, 0
+        slots += 1
+        stack[0, 0], stack[0, 1], height = (0 if size > 1 else ~0), 0, 1
+        while height:
+            height -= 1
+            node, depth = stack[height, 0], stack[height, 1]
+            if node >= 0:
+                stack[height, 0], stack[height, 1] = right[first + node], depth + 1
+                stack[height + 1, 0], stack[height + 1, 1] = left[first + node], depth + 1
+                height, splits = height + 2, splits + 1
+                continue
+            if leaves == PARTITIONS or splits > PARTITIONS:
+                group, leaves, splits, slots = group + 1, 0, depth, 1
+            cut[0, done], cut[1, done], cut[2, done] = first + tree + ~node, group, slots - 1
+            done, leaves = done + 1, leaves + 1
+
+
+def _shape(plane_count: int, term_count: int, bands: tuple[Band, ...]) -> Shape:
+    plane_blocks = max(1, math.ceil(plane_count / PARTITIONS))
+    planes = min(PARTITIONS, 32 * max(1, math.ceil(plane_count / 32)))
+    term_blocks = max(1, math.ceil(term_count / PARTITIONS))
+    # A tile's codes and its terms each stay within 64 KiB a partition.
+    passes = min(_MAX_PASSES, MAX_TERMS // PARTITIONS // max(plane_blocks, term_blocks))
+    lanes = len(bands[0].base)
+    slots = 1 + max(int(band.slot.max()) for band in bands)
+    needed = max(band.group_count for band in bands)
+    groups = _even_share(
+        needed, min(_CHUNK_VALUES // (slots * lanes), _CHUNK_MATRICES // (term_blocks + 1))
+    )
+    fixed = 3 + plane_blocks + term_blocks * (1 + passes * (plane_blocks + 2))
+    per_chunk = 4 + passes * (groups * (term_blocks + 7) + 1) + groups * slots
+    chunks = _even_share(math.ceil(needed / groups), (MAX_INSTRUCTIONS - fixed) // per_chunk)
+    rows = passes * _PASS_ROWS
+    return Shape(rows, plane_blocks, planes, term_blocks, chunks, groups, slots, lanes)

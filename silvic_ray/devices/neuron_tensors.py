@@ -1,0 +1,138 @@
+"""Fill the Neuron kernel's tensors for a forest that has been laid out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from silvic_ray.devices.neuron_layout import PARTITIONS, PIECES, Band, Layout
+from silvic_ray.model.forest import Forest
+
+Tensors = dict[str, NDArray[Any]]
+
+# Above every code. A missing value's bytes are zero, so the sum stays exact.
+_MISSING_WEIGHT = 2.0**24
+
+
+def _bfloat16(values: ArrayLike) -> NDArray[np.uint16]:
+    """The bits of each value, cut toward zero."""
+    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _pieces(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """Three bfloat16 numbers, on a new last axis, whose sum is each value."""
+    pieces = []
+    for _ in range(PIECES):
+        pieces.append(_bfloat16(values))
+        values = values - (pieces[-1].astype(np.uint32) << 16).view(np.float32)
+    return np.stack(pieces, axis=-1)
+
+
+class Packer:
+    """Makes one launch's matrices at a time, since a whole forest's can take gigabytes."""
+
+    def __init__(self, forest: Forest, layout: Layout) -> None:
+        self._forest, self._layout = forest, layout
+        self._term_starts = np.cumsum([0, *map(len, layout.term_codes)])
+        # A link is 2 x the split above, plus 1 on its right side; a root's is -1.
+        splits, sizes = len(forest.feature), np.diff(forest.split_starts)
+        first_split = np.repeat(forest.split_starts[:-1], sizes)
+        first_leaf = splits + np.repeat(forest.leaf_starts[:-1], sizes)
+        links = np.full(splits + len(forest.leaf_values), -1)
+        for side, child in enumerate((forest.left, forest.right)):
+            node = np.where(child >= 0, first_split + child, first_leaf + ~child)
+            links[node] = 2 * np.arange(splits) + side
+        self._split_links, self._leaf_links = links[:splits], links[splits:]
+
+    def terms(self) -> Tensors:
+        """The tensors that turn byte planes into terms, which every launch shares."""
+        shape, plane_starts = self._layout.shape, self._layout.codebook.plane_starts
+        spread = np.zeros(*shape.tensors()["spread"])
+        rules = np.zeros(*shape.tensors()["term_rules"])
+        for channel, codes in enumerate(self._layout.term_codes):
+            block, row = np.divmod(self._term_starts[channel] + np.arange(len(codes)), PARTITIONS)
+            rules[row, block, 0], rules[row, block, 1] = codes, codes < 0
+            for byte, plane in enumerate(range(*plane_starts[channel : channel + 2])):
+                weights = np.where(codes < 0, codes == ~byte, 256.0**byte)
+                spread[block, plane % PARTITIONS, plane // PARTITIONS, row] = _bfloat16(weights)
+        return {"spread": spread, "term_rules": rules}
+
+    def launches(self, band: Band, values: NDArray[np.float32]) -> Iterator[Tensors]:
+        """The tensors of each launch that adds `values`, one row for each of the band's leaves."""
+        shape = self._layout.shape
+        for first in range(0, band.group_count, shape.launch_groups):
+            part = slice(*np.searchsorted(band.group, [first, first + shape.launch_groups]))
+            tensors = self._launch(
+                band.leaf[part], band.group[part] - first, band.slot[part], values[part]
+            )
+            yield {
+                name: np.ascontiguousarray(
+                    array.reshape(shape.chunks, shape.groups, PARTITIONS, -1).swapaxes(1, 2)
+                )
+                for name, array in tensors.items()
+            }
+
+    def _launch(
+        self,
+        leaf: NDArray[np.int32],
+        group: NDArray[np.int32],
+        slot: NDArray[np.int32],
+        values: NDArray[np.float32],
+    ) -> Tensors:
+        """Arrays indexed by group, then partition. Zeros are padding that adds nothing."""
+        shape = self._layout.shape
+        grouped = (shape.launch_groups, PARTITIONS)
+        select = np.zeros((*grouped, shape.term_blocks, PARTITIONS), np.uint16)
+        paths = np.zeros((*grouped, PARTITIONS), np.uint16)
+        limits = np.zeros((*grouped, 2), np.float32)
+        pieces = np.zeros((*grouped, shape.slots, shape.lanes, PIECES), np.uint16)
+
+        leaf_row = _rows_within(group)
+        pieces[group, leaf_row, slot] = _pieces(values)
+
+        below, link = self._climb(leaf)
+        stride = max(1, len(self._split_links))
+        keys, above = np.unique(
+            group[below].astype(np.int64) * stride + link // 2, return_inverse=True
+        )
+        split_group, split = np.divmod(keys, stride)
+        split_row = _rows_within(split_group)
+        # Only the row that takes all of a leaf's right turns, and no other, sums to their count.
+        paths[group[below], split_row[above], leaf_row[below]] = _bfloat16(2 * (link % 2) - 1)
+        limits[group, leaf_row, 1] = np.bincount(below, link % 2, len(leaf))
+
+        channels = self._layout.codebook.channel[split]
+        for channel in np.unique(channels):
+            chosen = np.flatnonzero(channels == channel)
+            weights, thresholds = self._tests(channel, split[chosen])
+            block, row = np.divmod(np.arange(*self._term_starts[channel : channel + 2]), PARTITIONS)
+            g, s = split_group[chosen], split_row[chosen]
+            select[g[:, None], row, block, s[:, None]] = _bfloat16(weights)
+            limits[g, s, 0] = thresholds
+        return {"select": select, "paths": paths, "limits": limits, "pieces": pieces}
+
+    def _climb(self, leaf: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Every pair of a position in `leaf` and a link on the way from there to the root."""
+        below, link = np.arange(len(leaf)), self._leaf_links[leaf]
+        belows, links = [], []
+        while len(below):
+            below, link = below[link >= 0], link[link >= 0]
+            belows.append(below)
+            links.append(link)
+            link = self._split_links[link // 2]
+        return np.concatenate(belows), np.concatenate(links)
+
+    def _tests(self, channel: int, splits: NDArray[np.intp]) -> tuple[ArrayLike, ArrayLike]:
+        """Weights on the channel's terms, and the thresholds above which these splits go right."""
+        codebook, codes = self._layout.codebook, self._layout.term_codes[channel]
+        rank, goes_right = codebook.rank[splits], codebook.channels[channel].goes_right
+        if goes_right is not None:
+            return goes_right[np.ix_(rank, codes)] - np.float32(1), -0.5
+        missing = _MISSING_WEIGHT * ~self._forest.missing_left[splits]
+        return np.where(codes < 0, 256.0**~codes, missing[:, None]), rank
+
+
+def _rows_within(group: NDArray[Any]) -> NDArray[np.intp]:
+    """Each element's position among its equals in a sorted array."""
+    return np.arange(len(group)) - np.searchsorted(group, group)
