@@ -1,0 +1,38 @@
+"""A stand-in for the compiler. Its "NEFF" names the kernel and the tensors that it was called on.
+
+If STANDIN_LOG names a file, each compilation adds a line to it.
+"""
+
+import inspect
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+# The real package also reads these at import.
+_ARTIFACTS = Path(os.environ["NKI_ARTIFACTS_DIR"])
+_TARGET = os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"]
+
+isa = sys.modules["nki.isa"] = SimpleNamespace()
+language = sys.modules["nki.language"] = SimpleNamespace(NkiTensor=object)
+
+
+def jit(function):
+    def compile_and_run(**arrays):
+        if _TARGET not in ("inf2", "trn1"):
+            raise ValueError(f"unknown target {_TARGET}")
+        inspect.signature(function).bind(**arrays)
+        if log := os.environ.get("STANDIN_LOG"):
+            with Path(log).open("a") as file:
+                print(json.dumps({"event": "compile", "pid": os.getpid()}), file=file)
+        neff = {
+            "file": inspect.getfile(function),
+            "function": function.__name__,
+            "inputs": {name: (array.shape, array.dtype.name) for name, array in arrays.items()},
+        }
+        _ARTIFACTS.mkdir(exist_ok=True)
+        (_ARTIFACTS / "kernel.neff").write_text(json.dumps(neff))
+        raise RuntimeError("the kernel compiled, but another process holds the core")
+
+    return compile_and_run

@@ -1,0 +1,39 @@
+"""A forest's speed on paper, from the cycles that the real kernel spends on the stand-in."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from silvic_ray.devices.neuron_layout import lay_out
+from silvic_ray.devices.neuron_sdk import KERNEL_FILE
+from tests.rigs._neuron.runtime import strict_nki
+
+
+@dataclass(frozen=True)
+class Estimate:
+    instructions: int
+    launches: int
+    tile_rows: int
+    host_bytes_per_row: int
+    overlapped_rows_per_s: float
+    """If the busiest of the tensor engine, the vector engine and DMA never waits."""
+    serial_rows_per_s: float
+    """If no two of them ever work at once."""
+
+
+def estimate(forest):
+    layout = lay_out(forest)
+    shape = layout.shape
+    # No instruction's cost depends on its data.
+    zeros = {name: np.zeros(*form) for name, form in shape.tensors().items()}
+    core = strict_nki.count(strict_nki.load(KERNEL_FILE)["add_trees"], **zeros)
+    launches = sum(shape.launches(band) for band in layout.bands)
+    rows = shape.rows / launches
+    return Estimate(
+        core.instructions,
+        launches,
+        shape.rows,
+        shape.plane_blocks * shape.planes + 4 * shape.lanes * len(layout.bands),
+        rows / max(core.busy_s.values()),
+        rows / sum(core.busy_s.values()),
+    )
