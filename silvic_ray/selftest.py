@@ -41,9 +41,13 @@ def probe_values(
     return typed
 
 
-def first_difference(got: NDArray[np.float32], want: NDArray[np.float32]) -> tuple[int, str] | None:
-    """The first row whose bits differ, and both values in words."""
-    differs = np.argwhere(got.view(np.uint32) != want.view(np.uint32))
+def first_difference(
+    got: NDArray[np.float32], want: NDArray[np.float32], ulps: int = 0
+) -> tuple[int, str] | None:
+    """The first row whose bits differ by more than `ulps`, and both values in words."""
+    differs = np.argwhere(
+        np.abs(got.view(np.uint32).astype(np.int64) - want.view(np.uint32)) > ulps
+    )
     if not len(differs):
         return None
     row, output = differs[0]

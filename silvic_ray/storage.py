@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 ATTEMPTS = 7
 BACKOFF_S = 0.5
+REQUESTS_AT_ONCE = 32
 _EXTRAS = {
     "s3": "s3",
     "s3a": "s3",
@@ -97,7 +98,15 @@ class Location:
         return self.at(f"{self.path.rstrip('/')}/{name}")
 
     def __str__(self) -> str:
-        return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
+        return self.uri_of(self.path)
+
+    def uri_of(self, path: str) -> str:
+        """How a path on this file system is shown and stored."""
+        return path if self.is_local else redact(self.fs.unstrip_protocol(path))
+
+    def of_uri(self, uri: str) -> "Location":
+        """The inverse of `uri_of`, for this place and the files that it stands for."""
+        return self if uri == str(self) else self.at(self.fs._strip_protocol(uri))
 
     def at(self, path: str) -> "Location":
         return replace(self, path=path)
@@ -165,6 +174,7 @@ class Location:
     def publish_as(self, target: "Location") -> None:
         """Make this file appear at `target`, whole. An object store keeps the original."""
         if self.is_local:
+            target.retrying(lambda: Path(target.path).parent.mkdir(exist_ok=True))
             target.retrying(lambda: Path(self.path).replace(target.path))
         else:
             target.retrying(lambda: self.fs.cp_file(self.path, target.path))
@@ -174,6 +184,16 @@ class Location:
             self.retrying(lambda: self.fs.rm_file(self.path))
         except FileNotFoundError:
             return
+
+    def remove_all(self, names: Sequence[str]) -> None:
+        """Remove files below this folder, in bulk where the store can."""
+        paths = [(self / name).path for name in names]
+        # `rm` would take these characters for a pattern.
+        if paths and self.fs.async_impl and not re.search(r"[*?[]", self.path):
+            self.retrying(lambda: self.fs.rm(paths))
+        else:
+            for path in paths:
+                self.at(path).remove()
 
 
 def _replace_local(path: Path, data: bytes) -> None:

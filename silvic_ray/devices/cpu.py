@@ -12,7 +12,8 @@ from silvic_ray.devices.base import Values
 from silvic_ray.devices.cpu_programs import ScanProgram, scan_program, walk_program
 from silvic_ray.encode.codebook import build_codebook
 from silvic_ray.encode.rows import Encoder, locate_columns
-from silvic_ray.kernels import cpu_scan, cpu_walk
+from silvic_ray.kernels.cpu_scan import MAX_LEAVES, scan
+from silvic_ray.kernels.cpu_walk import walk
 from silvic_ray.kernels.vectors import LINE_BYTES, MASK_BYTES, TILE_ROWS
 from silvic_ray.model.forest import Forest
 
@@ -61,7 +62,7 @@ class CpuDevice:
             c.code_count if c.goes_right is None else 4 * len(c.goes_right) for c in channels
         )
         masks = 2 * tests + 8 * self._encoder.plane_count
-        if np.diff(forest.leaf_starts).max() > cpu_scan.MAX_LEAVES or masks > _MAX_SCAN_MASKS:
+        if np.diff(forest.leaf_starts).max() > MAX_LEAVES or masks > _MAX_SCAN_MASKS:
             return np.inf
         tile_ns = _SCAN_NS_PER_MASK * (len(forest.feature) + masks)
         tile_ns += _SCAN_NS_PER_TREE * forest.tree_count
@@ -98,7 +99,7 @@ class CpuDevice:
         for start in range(0, len(scores), _SCAN_BLOCK_ROWS):
             block = scores[start : start + _SCAN_BLOCK_ROWS]
             self._encoder.encode(columns, start, len(block), planes)
-            cpu_scan.scan(planes, program.arrays, self._forest.base, slots, sums, block)
+            scan(planes, program.arrays, self._forest.base, slots, sums, block)
 
     def _walk(self, columns: NDArray[np.int64], scores: NDArray[np.float32]) -> None:
         plane_count = self._encoder.plane_count
@@ -107,4 +108,4 @@ class CpuDevice:
         for start in range(0, len(scores), block_rows):
             block = scores[start : start + block_rows]
             self._encoder.encode(columns, start, len(block), planes)
-            cpu_walk.walk(planes, self._walk_program, self._forest.base, block)
+            walk(planes, self._walk_program, self._forest.base, block)

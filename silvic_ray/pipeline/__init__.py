@@ -1,0 +1,1 @@
+"""The job: plan shards, score and stage them, verify the samples, commit."""

@@ -1,0 +1,141 @@
+"""Read a shard's files as batches of the columns that a job needs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from silvic_ray.columns.binding import Binding
+from silvic_ray.errors import InputError, SilvicError
+from silvic_ray.pipeline.inputs import version_of
+from silvic_ray.pipeline.read.base import Batch, FileReader, Span
+from silvic_ray.pipeline.read.parquet import ParquetReader
+from silvic_ray.pipeline.records import InputFile, Piece
+from silvic_ray.storage import Location, is_storage_fault
+
+_BATCH_VALUES = 1 << 22
+
+
+def can_split(uri: str) -> bool:
+    """Whether several workers can each read some of this file."""
+    return True
+
+
+def changed(uri: str) -> InputError:
+    return InputError(f"{uri}: the input changed during the run; run the same command again")
+
+
+def kept_positions(schema: pa.Schema, keep: Sequence[str]) -> list[int]:
+    for name in keep:
+        if (count := schema.names.count(name)) != 1:
+            raise InputError(
+                f"the column {name!r} to keep is {'there twice' if count else 'absent'}; "
+                "check --keep"
+            )
+    return [schema.names.index(name) for name in keep]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The input files, and the columns that are wanted from them."""
+
+    location: Location
+    binding: Binding
+    keep: tuple[str, ...]
+
+    def peek(self, file: InputFile) -> tuple[pa.Schema, int | None]:
+        """A file's columns, for `bind`, and its row count if it states one. Needs only names."""
+        with self._open(file) as reader:
+            return reader.schema, reader.rows
+
+    def check(self, file: InputFile) -> None:
+        """Raise InputError unless the file has every wanted column in a type that fits."""
+        with self._open(file) as reader:
+            if reader.rows != 0:
+                self._wanted(reader.schema)
+
+    def batches(self, pieces: Iterable[Piece]) -> Iterator[Batch]:
+        """The pieces' rows in order. Small files are joined, so that tiles are full."""
+        width = len(self.binding.used) + len(self.keep)
+        rows = min(max(_BATCH_VALUES // max(width, 1) // 4096, 2), 32) * 4096
+        waiting: list[Batch] = []
+        waiting_rows = 0
+        for piece in pieces:
+            for batch in self._read(piece, rows):
+                if waiting and not _alike(waiting[0], batch):
+                    yield _join(waiting)
+                    waiting, waiting_rows = [], 0
+                waiting.append(batch)
+                waiting_rows += batch.rows
+                if waiting_rows >= rows // 2:
+                    yield _join(waiting)
+                    waiting, waiting_rows = [], 0
+        if waiting:
+            yield _join(waiting)
+
+    def _wanted(self, schema: pa.Schema) -> list[str]:
+        positions, names = self.binding.locate(schema), schema.names
+        kept_positions(schema, self.keep)
+        return [names[positions[index]] for index in self.binding.used]
+
+    def _read(self, piece: Piece, rows: int) -> Iterator[Batch]:
+        with self._open(piece.file) as reader:
+            if reader.rows == 0:
+                return
+            features = self._wanted(reader.schema)
+            names = list(dict.fromkeys([*features, *self.keep])) or reader.schema.names[:1]
+            for first_row, table in reader.tables(names, piece, rows):
+                span = Span(piece.file.uri, first_row, table.num_rows)
+                yield Batch(table.select(features), table.select(self.keep), [span])
+
+    @contextmanager
+    def _open(self, file: InputFile) -> Iterator[FileReader]:
+        """Open a file that is as it was when listed. Whatever goes wrong with it names it."""
+        place = self.location.of_uri(file.uri)
+        try:
+            with (
+                pa.OSFile(place.path)
+                if place.is_local
+                else place.fs.open(place.path, cache_type="none") as opened
+            ):
+                # A local file's times may differ between nodes; the driver checks those.
+                if (
+                    opened.size() != file.size
+                    if place.is_local
+                    else version_of(opened.details) != file.version
+                ):
+                    raise FileNotFoundError
+                yield ParquetReader(opened, remote=not place.is_local)
+        except FileNotFoundError:
+            raise changed(file.uri) from None
+        except SilvicError as error:
+            raise type(error)(f"{file.uri}: {error}") from None
+        except (pa.ArrowException, OSError) as error:
+            if is_storage_fault(error) or isinstance(error, MemoryError):
+                raise
+            raise InputError(
+                f"{file.uri}: the file is corrupt or not a table ({str(error).strip()}); "
+                "repair or remove it, then run the same command again"
+            ) from None
+
+
+def _alike(first: Batch, second: Batch) -> bool:
+    return bool(
+        first.features.schema == second.features.schema and first.kept.schema == second.kept.schema
+    )
+
+
+def _join(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    bad, offset = [], 0
+    for batch in batches:
+        bad += [replace(cells, rows=cells.rows + offset) for cells in batch.bad]
+        offset += batch.rows
+    return Batch(
+        pa.concat_tables([batch.features for batch in batches]),
+        pa.concat_tables([batch.kept for batch in batches]),
+        [span for batch in batches for span in batch.spans],
+        bad,
+    )

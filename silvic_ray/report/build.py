@@ -1,0 +1,151 @@
+"""Add a job's receipts up into its report."""
+
+import datetime as dt
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from silvic_ray.pipeline.prepare import Prepared
+from silvic_ray.pipeline.records import Receipt
+from silvic_ray.report import schema
+from silvic_ray.report.drift import compare
+from silvic_ray.report.profile import SCORE_BINS, SCORE_SHIFT, Bins, Profile, add_up
+
+
+def build_report(prepared: Prepared, receipts: Sequence[Receipt], engine: str) -> schema.Report:
+    job, forest, now = prepared.job, prepared.forest, time.time()
+    rows = sum(receipt.rows for receipt in receipts)
+    profile = add_up(receipt.profile for receipt in receipts)
+    features = _features(Bins.of(forest, prepared.task.recipe.binding), profile)
+    devices: Counter[str] = Counter()
+    seconds = dict.fromkeys(["read", "score", "verify", "write", "profile"], 0.0)
+    for receipt in receipts:
+        devices[receipt.device] += receipt.rows
+        for name, value in receipt.seconds.items():
+            seconds[name] += value
+    planned = set(prepared.shards)
+    first_start = min((r.started for r in receipts if r.shard in planned), default=now)
+    seconds |= {"total": now - prepared.started, "startup": max(first_start - prepared.started, 0)}
+    report = schema.Report(
+        format_version=schema.REPORT_VERSION,
+        status="committed",
+        finished_at=dt.datetime.now(dt.UTC).replace(microsecond=0),
+        date=job.date,
+        output=str(prepared.output),
+        rows=rows,
+        rows_rejected=sum(receipt.rows_rejected for receipt in receipts),
+        rows_profiled=profile.rows_sampled,
+        retries=sum(receipt.retries for receipt in receipts),
+        engine=engine,
+        devices=dict(devices),
+        model=schema.Model(
+            forest.fingerprint,
+            forest.format,
+            forest.objective,
+            forest.tree_count,
+            len(forest.features),
+            forest.output_count,
+        ),
+        inputs=schema.Inputs(
+            str(prepared.task.source.location),
+            len(prepared.files),
+            sum(file.size for file in prepared.files),
+            len(receipts),
+            len(prepared.reused),
+        ),
+        verification=schema.Verification(
+            sum(receipt.rows_verified for receipt in receipts),
+            min(receipt.verify_rate for receipt in receipts),
+            wrong_rate_bound(min(receipt.least_share_sampled for receipt in receipts), rows),
+        ),
+        seconds=schema.Seconds(**{name: round(value, 3) for name, value in seconds.items()}),
+        warnings=_warnings(features, sampled=profile.rows_sampled < rows),
+        drift=None,
+        scores=_scores(profile, forest.classes, rows),
+        features=features,
+    )
+    if prepared.baseline:
+        report.drift = compare(prepared.baseline, report, job.max_drift)
+    return report
+
+
+def wrong_rate_bound(share_sampled: float, rows: int) -> float | None:
+    """With this share drawn from each batch, `w` wrong rows escape with chance `(1 - share)**w`."""
+    if share_sampled in (0, 1):
+        return 0.0 if share_sampled else None
+    return min(math.log(0.05) / math.log1p(-share_sampled) / rows, 1.0)
+
+
+def _warnings(features: list[schema.Feature], sampled: bool) -> list[str]:
+    every = "every sampled row" if sampled else "every row"
+    return [
+        f"{feature.name!r} {'holds an unseen category' if feature.unseen_rate else 'is missing'}"
+        f"{' or nothing' if feature.unseen_rate and feature.missing_rate else ''} in {every}"
+        for feature in features
+        if not any(feature.shares)
+    ]
+
+
+def _shares(counts: np.ndarray, total: float) -> list[float]:
+    return [float(f"{share:.5g}") for share in (counts / total).tolist()]
+
+
+def _features(bins: Bins, profile: Profile) -> list[schema.Feature]:
+    features = []
+    for position, index in enumerate(bins.binding.used):
+        feature, edges = bins.binding.features[index], bins.edges[position]
+        counts = profile.features[bins.starts[position] : bins.starts[position + 1]]
+        *shares, missing, unseen = _shares(counts, counts.sum())
+        codes = range(len(feature.levels)) if feature.levels else feature.known_codes
+        labels = None
+        if codes:
+            names = np.array([str(level) for level in feature.levels or codes], object)
+            groups = np.split(names, np.searchsorted(codes, edges, "right"))
+            labels = [
+                group[0] + f" and {len(group) - 1} more" * (len(group) > 1) for group in groups
+            ]
+        categorical = feature.categorical or bool(codes)
+        features.append(
+            schema.Feature(
+                feature.name,
+                categorical,
+                missing,
+                unseen if codes else None,
+                edges.tolist(),
+                shares,
+                labels,
+            )
+        )
+    return features
+
+
+def _scores(profile: Profile, classes: Sequence[object] | None, rows: int) -> list[schema.Scores]:
+    outputs, scores = profile.summary.shape[1], []
+    for output in range(outputs):
+        mine = profile.score_bins // SCORE_BINS == output
+        bins = (
+            (profile.score_bins[mine] % SCORE_BINS << SCORE_SHIFT)
+            .astype(np.uint32)
+            .view(np.float32)
+        )
+        counts = profile.score_counts[mine]
+        order = np.argsort(bins)[np.isfinite(np.sort(bins))]
+        least, greatest, total = (
+            value if math.isfinite(value) else None for value in profile.summary[:, output].tolist()
+        )
+        name = "score" if outputs == 1 else f"score[{classes[output] if classes else output}]"
+        mean = None if total is None else total / rows
+        scores.append(
+            schema.Scores(
+                name,
+                least,
+                greatest,
+                mean,
+                [float(str(b)) for b in bins[order]],
+                _shares(counts[order], counts.sum()),
+            )
+        )
+    return scores
