@@ -1,6 +1,7 @@
 """Decide, once per job, which column feeds each feature and what its categories mean."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -8,13 +9,17 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from silvic_ray.columns.kinds import Kind, kind_of
+from silvic_ray.columns.kinds import Kind, kind_of, pandas_categories
 from silvic_ray.columns.pairing import level_kinds, pair_levels
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Feature, Forest, InputRules
 
 ColumnNames = Sequence[str] | Mapping[str, str]
 """Every feature's column in model order, or the columns of some features by feature name."""
+
+
+def _saved_name(name: str, rules: InputRules) -> str:
+    return name.replace(" ", "_") if rules.names_lose_spaces else name
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,7 @@ class Binding:
         as_written, as_saved = defaultdict(list), defaultdict(list)
         for position, name in enumerate(names):
             as_written[name].append(position)
-            as_saved[name.replace(" ", "_") if self.rules.names_lose_spaces else name].append(
-                position
-            )
+            as_saved[_saved_name(name, self.rules)].append(position)
         found = [(as_written if f.name in self.exact else as_saved)[f.name] for f in self.features]
         absent = [feature.name for feature, places in zip(self.features, found) if not places]
         if absent:
@@ -52,25 +55,49 @@ class Binding:
                     f"the columns {[names[p] for p in places]} all match the feature "
                     f"{feature.name!r}; drop all but one, or choose with --features FEATURE=COLUMN"
                 )
+        if not self.named and not self.exact:
+            self._refuse_lookalikes(names)
         return [places[0] for places in found]
 
     def locate(self, schema: pa.Schema) -> list[int]:
         """Like `find`, and check that each column that is read has a type that fits."""
-        positions, types = self.find(schema.names), schema.types
+        names, types = schema.names, schema.types
+        positions, declared = self.find(names), pandas_categories(schema)
         for index in self.used:
-            data_type, wanted = types[positions[index]], self.kinds[index]
+            name, data_type = names[positions[index]], types[positions[index]]
+            feature, wanted = self.features[index], self.kinds[index]
+            # The library would use such a column's codes, which its values do not tell.
+            if (
+                feature.categorical
+                and feature.levels is None
+                and (kind_of(data_type) == "text" or name in declared)
+            ):
+                raise InputError(
+                    f"column {name!r} holds categories, but the model stores none for it, so it "
+                    "needs a number: the code used in training; give those as plain integers"
+                )
             if kind_of(data_type) not in {"unknown", *wanted}:
                 raise InputError(
-                    f"column {schema.names[positions[index]]!r} is {data_type}, but the model "
+                    f"column {name!r} is {data_type}, but the model "
                     f"needs {'text' if 'text' in wanted else 'a number'}; "
                     "give it the type that it had in training"
                 )
         return positions
 
+    def _refuse_lookalikes(self, names: Sequence[str]) -> None:
+        """With columns f0 to f9 at hand, a made-up f0 and f1 could have been any two of them."""
+        own = {feature.name for feature in self.features}
+        pattern = re.escape(self.features[0].name.removesuffix("0")) + r"\d+"
+        for name in names:
+            if name not in own and re.fullmatch(pattern, name):
+                raise InputError(
+                    f"the model's features have no names, and the column {name!r} could be one "
+                    f"of them; list all {len(own)} columns in model order with --features"
+                )
+
     def _absence(self, absent: list[str], names: Sequence[str]) -> str:
-        listed = ", ".join(map(repr, absent[:8])) + f" and {len(absent) - 8} more" * (
-            len(absent) > 8
-        )
+        more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
+        listed = ", ".join(map(repr, absent[:8])) + more
         if not self.named and absent[0] not in self.exact:
             return (
                 f"the model's features have no names, and there is no column {listed}; "
@@ -90,10 +117,7 @@ def name_columns(forest: Forest, columns: ColumnNames | None = None) -> Binding:
     names = [feature.name for feature in forest.features]
     given: Collection[str] = ()
     if isinstance(columns, Mapping):
-        saved = {
-            n.replace(" ", "_") if forest.rules.names_lose_spaces else n: c
-            for n, c in columns.items()
-        }
+        saved = {_saved_name(name, forest.rules): column for name, column in columns.items()}
         if unknown := sorted(set(saved) - set(names)):
             raise InputError(f"the model has no feature {unknown[0]!r}; see `silvic-ray inspect`")
         names, given = [saved.get(name, name) for name in names], saved.values()
@@ -103,6 +127,11 @@ def name_columns(forest: Forest, columns: ColumnNames | None = None) -> Binding:
                 f"--features lists {len(columns)} columns, but the model has {len(names)} features"
             )
         names, given = list(columns), columns
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(
+            f"the column {twice[0]!r} would feed more than one feature; "
+            "give each feature a column of its own with --features"
+        )
     features = tuple(replace(f, name=name) for f, name in zip(forest.features, names))
     used = tuple(forest.used_features.tolist())
     return Binding(features, used, forest.rules, frozenset(given), forest.named)
@@ -118,6 +147,8 @@ def bind(
     binding = name_columns(forest, columns)
     positions, lists = binding.find(schema.names), forest.unpaired_levels
     fields = [schema.field(position) for position in positions]
+    if categories and not lists:
+        raise InputError("the model stores no unnamed category lists; leave --categories out")
     if categories is not None:
         chosen = [
             index
@@ -131,8 +162,7 @@ def bind(
             )
         pairing = dict(zip(chosen, lists))
     elif lists:
-        described = (schema.pandas_metadata or {}).get("columns", ())
-        pandas = {column["name"] for column in described if column["pandas_type"] == "categorical"}
+        pandas = pandas_categories(schema)
         declared = [index for index, field in enumerate(fields) if field.name in pandas]
         pairing = pair_levels(forest, [kind_of(field.type) for field in fields], declared)
     else:

@@ -20,3 +20,9 @@ def kind_of(data_type: pa.DataType) -> Kind:
     if any(test(data_type) for test in _TEXTS):
         return "text"
     return "unknown" if _types.is_null(data_type) else "other"
+
+
+def pandas_categories(schema: pa.Schema) -> set[str]:
+    """The columns that had pandas' category type. Parquet stores integer ones as plain integers."""
+    described = (schema.pandas_metadata or {}).get("columns", ())
+    return {str(column["name"]) for column in described if column["pandas_type"] == "categorical"}

@@ -31,9 +31,9 @@ def table_values(
     rules, bad = binding.rules, []
     values = [np.broadcast_to(np.float32(np.nan), table.num_rows)] * len(binding.features)
     for index in binding.used:
-        feature, chunks = binding.features[index], table.column(positions[index])
-        column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-        values[index] = _floats(column, feature.levels, rules)
+        feature, column = binding.features[index], table.column(positions[index])
+        parts = [_floats(chunk, feature.levels, rules) for chunk in _arrays(column)]
+        values[index] = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if feature.levels is not None and rules.refuses_unseen:
             rows = np.flatnonzero(unseen_levels(column, values[index]))
             if len(rows):
@@ -54,7 +54,7 @@ def matrix_values(forest: Forest, matrix: Any) -> tuple[Any, list[BadCells]]:
                 continue
             if any(isinstance(level, str) for level in feature.levels):
                 raise InputError(f"feature {feature.name!r} needs text; pass a table, not a matrix")
-            values[index] = _positions(values[index], feature.levels)
+            values[index] = _positions(matrix[:, index], feature.levels)
     bad = []
     for refused, reason in _refused(values, rules):
         index = int(refused.any(axis=1).argmax())
@@ -63,13 +63,35 @@ def matrix_values(forest: Forest, matrix: Any) -> tuple[Any, list[BadCells]]:
     return values, bad
 
 
-def unseen_levels(column: pa.Array, positions: NDArray[Any]) -> NDArray[np.bool_]:
+def unseen_levels(column: pa.Array | pa.ChunkedArray, positions: NDArray[Any]) -> NDArray[np.bool_]:
     """Where a column holds a value, yet that value has no position among the levels."""
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    absent: NDArray[np.bool_] = column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    absent = np.concatenate([_absent(chunk) for chunk in _arrays(column)])
     unseen: NDArray[np.bool_] = np.isnan(positions) & ~absent
     return unseen
+
+
+def _arrays(column: pa.Array | pa.ChunkedArray) -> list[pa.Array]:
+    """One array or more. Dictionaries stay apart: together they may overflow their index type."""
+    if isinstance(column, pa.Array):
+        return [column]
+    apart = column.num_chunks == 1 or (column.num_chunks and pa.types.is_dictionary(column.type))
+    return list(column.chunks) if apart else [column.combine_chunks()]
+
+
+def _per_row(column: pa.DictionaryArray, per_entry: NDArray[Any], for_null: Any) -> NDArray[Any]:
+    """Spread what is known of each dictionary entry over the rows."""
+    indices = column.indices
+    if indices.null_count:
+        indices = indices.cast(pa.int64()).fill_null(len(per_entry))
+    rows: NDArray[Any] = np.append(per_entry, for_null)[indices.to_numpy()]
+    return rows
+
+
+def _absent(column: pa.Array) -> NDArray[np.bool_]:
+    if pa.types.is_dictionary(column.type):
+        return _per_row(column, _absent(column.dictionary), True)
+    absent: NDArray[np.bool_] = column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    return absent
 
 
 def _refused(values: Any, rules: InputRules) -> Iterator[tuple[Any, str]]:
@@ -82,12 +104,7 @@ def _refused(values: Any, rules: InputRules) -> Iterator[tuple[Any, str]]:
 def _floats(column: pa.Array, levels: Sequence[Level] | None, rules: InputRules) -> NDArray[Any]:
     data_type = column.type
     if pa.types.is_dictionary(data_type):
-        # Convert each distinct value once.
-        distinct = np.append(_floats(column.dictionary, levels, rules), np.float32(np.nan))
-        indices = column.indices
-        if indices.null_count:
-            indices = indices.cast(pa.int64()).fill_null(len(distinct) - 1)
-        return distinct.take(indices.to_numpy())
+        return _per_row(column, _floats(column.dictionary, levels, rules), np.float32(np.nan))
     if column.null_count == len(column):
         return np.full(len(column), np.nan, np.float32)
     if levels is not None and kind_of(data_type) == "text":

@@ -1,17 +1,25 @@
 """Load a model of any supported format, from a file or a trained object, as a `Forest`."""
 
 import os
-import re
+import zipfile
+import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from silvic_ray.errors import ModelError
-from silvic_ray.model import lightgbm
+from silvic_ray.model import formats
 from silvic_ray.model.forest import Forest
 from silvic_ray.storage import Location
 
 MAX_MODEL_BYTES = 16 << 30
+
+# What a reader meets when a field is absent, or is not what the format says.
+_DAMAGE = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
+    *(RecursionError, EOFError, zipfile.BadZipFile, zlib.error),
+)
 
 
 def load_forest(
@@ -21,21 +29,21 @@ def load_forest(
     missing: float | None = None,
     storage: Mapping[str, Any] | None = None,
 ) -> Forest:
-    """Load a path, a URI, a model file's bytes or a trained object."""
+    """Load a path, a URI, a model file's bytes or a trained object.
+
+    `iterations` and `missing` override what the model says of its best round and missing value.
+    """
     place = type(model).__name__
     if isinstance(model, str | os.PathLike):
         location = Location.parse(model, storage)
         place, model = str(location), _read(location)
     try:
-        forest = _lower(model)
+        forest = _lower(model).with_missing(missing)
+        _check_missing(forest)
     except ModelError as error:
         raise ModelError(f"{place}: {error}") from None
-    except (ValueError, LookupError, TypeError, OverflowError) as error:
-        raise ModelError(
-            f"{place}: the model is damaged ({type(error).__name__}: {error}); save it again"
-        ) from error
-    if missing is not None:
-        forest = replace(forest, rules=replace(forest.rules, missing_value=missing))
+    if iterations is None and forest.best_rounds:
+        iterations = min(forest.best_rounds, forest.round_count)
     return forest if iterations is None else forest.first_rounds(iterations)
 
 
@@ -51,8 +59,29 @@ def _read(location: Location) -> bytes:
 def _lower(model: Any) -> Forest:
     if isinstance(model, Forest):
         return model
-    if not isinstance(model, bytes):
-        return lightgbm.read(getattr(model, "booster_", model).model_to_string().encode())
-    if re.match(rb"(\xef\xbb\xbf)?\s*tree\s*\n", model):
-        return lightgbm.read(model)
-    raise ModelError("not a model in a supported format")
+    try:
+        # Numbers that overflow are refused by name when the forest is checked.
+        with np.errstate(all="ignore"):
+            if isinstance(model, bytes | bytearray):
+                return formats.read_bytes(bytes(model))
+            return formats.read_object(model)
+    except ModelError:
+        raise
+    except _DAMAGE as error:
+        raise ModelError(
+            f"the model is damaged ({type(error).__name__}: {error!s:.200}); copy or save it again"
+        ) from None
+
+
+def _check_missing(forest: Forest) -> None:
+    """XGBoost tests a frame's own category codes against `missing`, before it recodes them."""
+    value = forest.rules.missing_value
+    if forest.format != "XGBoost" or value is None or not value.is_integer():
+        return
+    for feature in forest.features:
+        if 0 <= value < len(feature.levels or ()):
+            raise ModelError(
+                f"the missing value {value:g} is also a category code of {feature.name!r}, so "
+                "XGBoost's scores depend on the order of a frame's categories; "
+                "train with NaN for missing values"
+            )

@@ -1,12 +1,14 @@
 """The one immutable form that every model format is lowered to."""
 
 import hashlib
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from silvic_ray.errors import InputError, ModelError
 from silvic_ray.model.links import Link
@@ -22,6 +24,7 @@ LIMITS = {
     "trees": 10_000_000,
     "splits": 200_000_000,
     "leaf values": 1_000_000_000,
+    "category bits": 16_000_000_000,
 }
 
 
@@ -31,6 +34,26 @@ def check_limits(**counts: int) -> None:
         name = key.replace("_", " ")
         if count > LIMITS[name]:
             raise ModelError(f"it has {count:,} {name}, and the limit is {LIMITS[name]:,}")
+    if counts.get("trees") == 0:
+        raise ModelError("it has no trees; train it before saving it")
+
+
+def starts_of(counts: ArrayLike) -> NDArray[np.int64]:
+    """Where runs of these lengths start when laid end to end, and where the last one stops."""
+    return np.append(0, np.cumsum(counts, dtype=np.int64))
+
+
+def plain_levels(values: Iterable[Any], what: str) -> tuple[Level, ...]:
+    """A trained object's labels or categories as Python's own types."""
+    levels = []
+    for value in values:
+        if not isinstance(value, Level | np.bool_ | np.integer | np.floating):
+            raise ModelError(
+                f"{what} include {value!r}; train with text, numbers or booleans, "
+                "and with NaN for missing values"
+            )
+        levels.append(value.item() if isinstance(value, np.generic) else value)
+    return tuple(levels)
 
 
 @dataclass(frozen=True)
@@ -111,11 +134,17 @@ class Forest:
     """False if the library made the feature names up."""
     unpaired_levels: tuple[tuple[Level, ...], ...] = ()
     """Level lists that the model stores without saying which features they belong to."""
+    best_rounds: int | None = None
+    """Where early stopping ended. `load_forest` cuts the forest there, unless told otherwise."""
 
     def __post_init__(self) -> None:
         for name, dtype in _DTYPES.items():
+            given = getattr(self, name)
             with np.errstate(over="ignore"):
-                array = np.ascontiguousarray(getattr(self, name), dtype).view()
+                array = np.ascontiguousarray(given, dtype).view()
+            # An index must not wrap around into range.
+            if array.dtype.kind == "i" and not np.array_equal(array, given):
+                raise ModelError(f"a {name} index is out of range; save the model again")
             array.flags.writeable = False
             object.__setattr__(self, name, array)
         _check_shapes(self)
@@ -183,8 +212,18 @@ class Forest:
             round_starts=self.round_starts[: count + 1],
             leaf_values=self.leaf_values[: splits + trees],
             link=replace(self.link, divisor=count) if self.averaged else self.link,
+            best_rounds=None,
             **per_split,
         )
+
+    def with_missing(self, value: float | None) -> "Forest":
+        """This forest with a number that stands for a missing value. None changes nothing."""
+        if value is None:
+            return self
+        number = None if math.isnan(value) else float(value)
+        if number == self.rules.missing_value:
+            return self
+        return replace(self, rules=replace(self.rules, missing_value=number))
 
 
 _PER_SPLIT: dict[str, type] = {
@@ -221,8 +260,8 @@ def _check_shapes(forest: Forest) -> None:
         splits=splits,
         leaf_values=forest.leaf_values.size,
     )
-    if not trees or not forest.features:
-        raise ModelError("it has no trees or no features; train it before saving it")
+    if not forest.features:
+        raise ModelError("it has no features; train it before saving it")
     if not (
         all(getattr(forest, name).shape == (splits,) for name in _PER_SPLIT)
         and len(forest.split_starts) == trees + 1
@@ -232,11 +271,13 @@ def _check_shapes(forest: Forest) -> None:
         and forest.leaf_values.ndim == 2
         and forest.leaf_width > 0
         and len(forest.leaf_values) == splits + trees
+        and (forest.classes is None or len(forest.classes) == max(forest.output_count, 2))
     ):
         raise ModelError("its arrays disagree in length, so it is damaged; save it again")
 
 
-def _refuse_any(faulty: NDArray[np.bool_], starts: NDArray[np.int64], fault: str) -> None:
+def refuse_any(faulty: Any, starts: NDArray[np.int64], fault: str) -> None:
+    """Name the tree of the first faulty item, where tree `t` has the items from `starts[t]` on."""
     if faulty.any():
         tree = np.searchsorted(starts, faulty.argmax(), side="right") - 1
         raise ModelError(f"tree {tree} has {fault}, so the model is damaged; save it again")
@@ -246,17 +287,18 @@ def _check_ranges(forest: Forest) -> None:
     starts, sizes = forest.split_starts, np.diff(forest.split_starts)
     size = np.repeat(sizes, sizes)
     last_output = forest.output_count - forest.leaf_width
-    for values, low, high, owners, what in [
+    ranges: list[tuple[Any, Any, Any, Any, str]] = [
         (forest.feature, 0, len(forest.features) - 1, starts, "a feature"),
         (forest.category_set, -1, len(forest.set_starts) - 2, starts, "a category set"),
         (forest.left, ~size, size - 1, starts, "a child"),
         (forest.right, ~size, size - 1, starts, "a child"),
         (forest.tree_output, 0, last_output, np.arange(len(starts)), "an output"),
-    ]:
-        _refuse_any((values < low) | (values > high), owners, f"{what} index out of range")
-    _refuse_any(np.isnan(forest.threshold) & (forest.category_set < 0), starts, "a NaN threshold")
+    ]
+    for values, low, high, owners, what in ranges:
+        refuse_any((values < low) | (values > high), owners, f"{what} index out of range")
+    refuse_any(np.isnan(forest.threshold) & (forest.category_set < 0), starts, "a NaN threshold")
     finite = np.isfinite(forest.leaf_values).all(axis=1)
-    _refuse_any(~finite, forest.leaf_starts, "a leaf value that is not finite in float32")
+    refuse_any(~finite, forest.leaf_starts, "a leaf value that is not finite in float32")
     if not np.isfinite(forest.base).all():
         raise ModelError("its base score is not finite in float32; train it again")
 
@@ -271,16 +313,16 @@ def _leaf_depths(forest: Forest) -> NDArray[np.int32]:
     above = np.full(top + 1, top, np.int32)
     for child in (forest.left, forest.right):
         above[np.where(child >= 0, first_split + child, first_leaf + ~child)] = np.arange(splits)
-    depth = (above != top).astype(np.int32)
+    depth: NDArray[np.int32] = (above != top).astype(np.int32)
     # With as many links as non-root nodes, a shared child leaves another node without a parent.
     is_root = np.arange(splits) == first_split
-    _refuse_any((depth[:splits] == 0) != is_root, forest.split_starts, "a cycle or a shared node")
+    refuse_any((depth[:splits] == 0) != is_root, forest.split_starts, "a cycle or a shared node")
     orphan = (depth[splits:top] == 0) & np.repeat(sizes > 0, sizes + 1)
-    _refuse_any(orphan, forest.leaf_starts, "a cycle or a shared node")
+    refuse_any(orphan, forest.leaf_starts, "a cycle or a shared node")
     for _ in range(int(sizes.max()).bit_length()):
         if (above == top).all():
             break
         depth += depth[above]
         above = above[above]
-    _refuse_any(above[:splits] != top, forest.split_starts, "a cycle")
+    refuse_any(above[:splits] != top, forest.split_starts, "a cycle")
     return depth[splits:top]

@@ -2,13 +2,24 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.errors import ModelError
-from silvic_ray.model.forest import ZERO_BAND, Feature, Forest, InputRules, Level, check_limits
+from silvic_ray.model.forest import (
+    ZERO_BAND,
+    Feature,
+    Forest,
+    InputRules,
+    Level,
+    check_limits,
+    plain_levels,
+    refuse_any,
+    starts_of,
+)
 from silvic_ray.model.links import Link
 
 _LINKS = {
@@ -23,6 +34,19 @@ _CLASSIFIERS = {"binary", "multiclass", "multiclassova"}
 _MISSING_NONE, _MISSING_ZERO = 0, 1
 
 Block = dict[str, str]
+
+
+def from_object(model: Any) -> Forest:
+    """Lower a Booster or a scikit-learn wrapper, with the rounds after the best one."""
+    booster = getattr(model, "booster_", model)
+    forest = read(booster.model_to_string(num_iteration=-1).encode())
+    classes = forest.classes
+    if classes and hasattr(model, "classes_"):
+        classes = plain_levels(model.classes_, "its class labels")
+    best = booster.best_iteration if booster.best_iteration > 0 else None
+    # A wrapper may have met fewer labels than the model has classes.
+    fitting = classes if len(classes or ()) == len(forest.classes or ()) else None
+    return replace(forest, classes=fitting, best_rounds=best)
 
 
 def read(data: bytes) -> Forest:
@@ -56,7 +80,7 @@ def read(data: bytes) -> Forest:
         classes=tuple(range(max(outputs, 2))) if objective in _CLASSIFIERS else None,
         # Truncation toward zero makes everything above -1 a category.
         rules=InputRules(lowest_category=float(np.nextafter(-1.0, 0.0)), names_lose_spaces=True),
-        unpaired_levels=_pandas_levels(trailer),
+        unpaired_levels=_pandas_levels(trailer, features),
         **_trees(trees),
     )
 
@@ -92,8 +116,16 @@ def _feature(name: str, info: str) -> Feature:
     return Feature(name, categorical=True, known_codes=tuple(codes))
 
 
-def _pandas_levels(trailer: str) -> tuple[tuple[Level, ...], ...]:
+def _pandas_levels(trailer: str, features: tuple[Feature, ...]) -> tuple[tuple[Level, ...], ...]:
     line = re.search(r"^pandas_categorical:(.*)", trailer, re.MULTILINE)
+    # The line is optional and comes last, so a cut before it would turn levels into codes.
+    unfinished = trailer.strip() and not trailer.rstrip().endswith("end of parameters")
+    if (
+        not line
+        and unfinished
+        and ("\nparameters:" in trailer or any(f.categorical for f in features))
+    ):
+        raise ModelError("the file is truncated after its trees; copy or save it again")
     try:
         return tuple(map(tuple, json.loads(line[1]) or ())) if line else ()
     except json.JSONDecodeError:
@@ -105,9 +137,8 @@ def _pandas_levels(trailer: str) -> tuple[tuple[Level, ...], ...]:
 def _numbers(trees: list[Block], key: str, dtype: type, counts: Any) -> NDArray[Any]:
     """One field of every tree, end to end, each tree holding as many values as it should."""
     words = [tree.get(key, "").split() for tree in trees]
-    wrong = np.flatnonzero(np.array([len(some) for some in words]) != counts)
-    if len(wrong):
-        raise ModelError(f"tree {wrong[0]} has the wrong number of {key} values; save it again")
+    wrong = np.array([len(some) for some in words]) != counts
+    refuse_any(wrong, np.arange(len(trees)), f"the wrong number of {key} values")
     return np.array([word for some in words for word in some], dtype)
 
 
@@ -122,7 +153,7 @@ def _trees(trees: list[Block]) -> dict[str, Any]:
     own_sets = np.repeat(set_counts, sizes)
     if (categorical & ~((threshold >= 0) & (threshold < own_sets))).any():
         raise ModelError("a category set index is out of range; save the model again")
-    first_set = np.repeat(np.cumsum(set_counts) - set_counts, sizes)
+    first_set = np.repeat(starts_of(set_counts)[:-1], sizes)
     set_sizes = [np.diff(np.array(tree.get("cat_boundaries", "").split(), int)) for tree in trees]
     if [len(some) for some in set_sizes] != set_counts.tolist():
         raise ModelError("cat_boundaries disagrees with num_cat; save the model again")
@@ -131,7 +162,7 @@ def _trees(trees: list[Block]) -> dict[str, Any]:
     in_band = (threshold >= -ZERO_BAND) & (threshold < ZERO_BAND)
     edge = np.where(threshold < 0, np.nextafter(-ZERO_BAND, -np.inf), ZERO_BAND)
     return {
-        "split_starts": np.cumsum([0, *sizes]),
+        "split_starts": starts_of(sizes),
         "feature": _numbers(trees, "split_feature", np.int32, sizes),
         "threshold": np.where(categorical, 0, np.where(in_band, edge, threshold)),
         "left": _numbers(trees, "left_child", np.int32, sizes),
@@ -142,6 +173,6 @@ def _trees(trees: list[Block]) -> dict[str, Any]:
         "zero_is_missing": ~categorical & (missing == _MISSING_ZERO),
         "category_set": np.where(categorical, first_set + threshold, -1),
         "leaf_values": _numbers(trees, "leaf_value", np.float64, sizes + 1)[:, None],
-        "set_starts": np.cumsum(np.concatenate([[0], *set_sizes])),
+        "set_starts": starts_of(np.concatenate(set_sizes)),
         "set_words": _numbers(trees, "cat_threshold", np.uint32, [s.sum() for s in set_sizes]),
     }

@@ -1,0 +1,165 @@
+"""Read CatBoost's JSON export, for models whose features are all numeric."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model.forest import Feature, Forest, InputRules, Level, check_limits, refuse_any
+from silvic_ray.model.links import Link
+from silvic_ray.model.nodes import Layout, lay_out
+
+_LINKS = {
+    **dict.fromkeys(["RMSE", "MAE", "MAPE", "Huber", "Lq", "LogCosh", "Expectile"], "identity"),
+    **dict.fromkeys(["Quantile", "MultiQuantile", "LogLinQuantile", "Cox"], "identity"),
+    **dict.fromkeys(["MultiRMSE", "MultiRMSEWithMissingValues", "SurvivalAft"], "identity"),
+    **dict.fromkeys(["YetiRank", "YetiRankPairwise", "PairLogit", "PairLogitPairwise"], "identity"),
+    **dict.fromkeys(["QueryRMSE", "QuerySoftMax", "LambdaMart", "GroupQuantile"], "identity"),
+    **dict.fromkeys(["Logloss", "CrossEntropy", "MultiClassOneVsAll"], "sigmoid"),
+    **dict.fromkeys(["MultiLogloss", "MultiCrossEntropy"], "sigmoid"),
+    **dict.fromkeys(["Poisson", "Tweedie"], "exp"),
+    "MultiClass": "softmax",
+    "RMSEWithUncertainty": "mean_variance",
+}
+_CLASSIFIERS = {"Logloss", "CrossEntropy", "MultiClass", "MultiClassOneVsAll"}
+
+Document = dict[str, Any]
+Trees = tuple[Layout, list[Document], NDArray[np.int64], NDArray[np.float64]]
+"""The shape, the saved splits, which of those each split is, and a row of values per leaf."""
+
+
+def from_object(model: Any) -> Forest:
+    if not model.is_fitted():
+        raise ModelError("it is not fitted; train it first")
+    # CatBoost cannot export some of these, and exports the others slowly.
+    _refuse_features(
+        categorical=model.get_cat_feature_indices(),
+        text=model.get_text_feature_indices(),
+        embedding=model.get_embedding_feature_indices(),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.json")
+        model.save_model(str(path), format="json")
+        return read(json.loads(path.read_bytes()))
+
+
+def read(document: Document) -> Forest:
+    described, info = document["features_info"], document.get("model_info", {})
+    _refuse_features(
+        **{kind: described.get(f"{kind}_features") for kind in ("categorical", "text", "embedding")}
+    )
+    loss = _loss(info)
+    columns = described["float_features"]
+    if [column["flat_feature_index"] for column in columns] != list(range(len(columns))):
+        raise ModelError("its features are not numbered in order; export it again")
+    oblivious = "oblivious_trees" in document
+    trees = document["oblivious_trees" if oblivious else "trees"]
+    check_limits(trees=len(trees))
+    layout, saved, source, values = _oblivious(trees) if oblivious else _nested(trees)
+
+    feature = np.array([split["float_feature_index"] for split in saved], np.int64)[source]
+    nan_is_high = [c["has_nans"] and c["nan_value_treatment"] == "AsTrue" for c in columns]
+    scale, bias = document.get("scale_and_bias", (1, 0))
+    return Forest(
+        format="CatBoost",
+        objective=loss,
+        features=tuple(Feature(c.get("feature_id") or str(i)) for i, c in enumerate(columns)),
+        named=any(column.get("feature_id") for column in columns),
+        base=np.broadcast_to(bias or 0, values.shape[1]),
+        tree_output=np.zeros(len(trees), np.int32),
+        round_starts=np.arange(len(trees) + 1),
+        link=Link(_LINKS[loss]),
+        classes=_classes(info, values.shape[1]) if loss in _CLASSIFIERS else None,
+        rules=InputRules(precision="float32"),
+        **layout.fields(
+            feature=feature,
+            threshold=np.array([split["border"] for split in saved], np.float32)[source],
+            missing_left=~np.isin(feature, np.flatnonzero(nan_is_high)),
+            leaf_values=values * scale,
+        ),
+    )
+
+
+def _refuse_features(**kinds: Any) -> None:
+    for kind, features in kinds.items():
+        if features:
+            raise ModelError(
+                f"CatBoost's {kind} features are not supported; train on numeric features only"
+            )
+
+
+def _loss(info: Document) -> str:
+    # A sum of models has no parameters of its own, and keeps its loss as JSON in a string.
+    loss = info.get("params", {}).get("loss_function") or json.loads(info.get("loss_function", "0"))
+    if not loss:
+        raise ModelError("it does not name its loss function; export it with its metadata")
+    if loss["type"] not in _LINKS:
+        raise ModelError(f"the CatBoost loss function {loss['type']!r} is not supported")
+    return str(loss["type"])
+
+
+def _classes(info: Document, outputs: int) -> tuple[Level, ...] | None:
+    saved = info.get("class_params") or info.get("multiclass_params") or {}
+    count = max(outputs, 2)
+    labels = tuple(saved.get("class_names") or range(saved.get("classes_count") or count))
+    if list(saved.get("class_to_label", range(count))) != list(range(len(labels))):
+        raise ModelError(
+            "some of its classes had no training rows, and so have no output; "
+            "train without them in class_names or classes_count"
+        )
+    # With another threshold, the predicted class is not the likelier one.
+    return labels if float(info.get("binclass_probability_threshold", 0.5)) == 0.5 else None
+
+
+@cache
+def _full_tree(depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The left children of a full tree in heap order, and the saved split that each split is.
+
+    Saved split `d` sets bit `d` of the leaf's number, so the last one is the root.
+    """
+    left = np.append(2 * np.arange(2**depth - 1) + 1, np.full(2**depth, -1))
+    return left, np.repeat(np.arange(depth)[::-1], 2 ** np.arange(depth))
+
+
+def _oblivious(trees: list[Document]) -> Trees:
+    depths = [len(tree["splits"] or ()) for tree in trees]
+    check_limits(splits=sum(2 ** min(depth, 62) - 1 for depth in depths))
+    sizes = np.array([len(tree["leaf_values"]) for tree in trees])
+    width = max(sizes[0] >> depths[0], 1)
+    wrong = sizes != width << np.array(depths)
+    refuse_any(wrong, np.arange(len(trees)), "the wrong number of leaf values")
+    saved: list[Document] = []
+    lefts, sources = [], []
+    for tree, depth in zip(trees, depths):
+        left, source = _full_tree(depth)
+        lefts.append(left)
+        sources.append(len(saved) + source)
+        saved += tree["splits"] or ()
+    left = np.concatenate(lefts)
+    values = np.concatenate([tree["leaf_values"] for tree in trees], dtype=np.float64)
+    layout = lay_out(list(map(len, lefts)), left, left + 1)
+    return layout, saved, np.concatenate(sources), values.reshape(-1, width)
+
+
+def _nested(trees: list[Document]) -> Trees:
+    """The trees of the Depthwise and Lossguide policies, breadth first."""
+    counts, lefts, saved, values = [], [], [], []
+    for root in trees:
+        queue = [root]
+        for node in queue:
+            if "split" in node:
+                lefts.append(len(queue))
+                saved.append(node["split"])
+                queue.extend((node["left"], node["right"]))
+            else:
+                lefts.append(-1)
+                values.append(node["value"])
+        counts.append(len(queue))
+    left = np.array(lefts)
+    rows = np.array(values, np.float64).reshape(len(values), -1)
+    return lay_out(counts, left, left + 1), saved, np.arange(len(saved)), rows

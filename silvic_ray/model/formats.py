@@ -1,0 +1,83 @@
+"""Tell a model's format by its content or its class, and hand it to that format's reader."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model import catboost, lightgbm, sklearn, ubjson, xgboost
+from silvic_ray.model.forest import Forest
+
+_HOW_TO_SAVE = (
+    "save LightGBM with save_model('model.txt'), XGBoost with save_model('model.ubj'), CatBoost "
+    "with save_model('model.json', format='json'), or scikit-learn with skops.io.dump()"
+)
+_TEXT_START = rb"(\xef\xbb\xbf)?\s*"
+_REFUSED = {
+    _TEXT_START + rb"\Z": "the file is empty; copy or save it again",
+    rb"\x80[\x02-\x05]|c(copy_reg|sklearn|xgboost|lightgbm|catboost)": (
+        f"it is a pickle or joblib file, which could run any code if loaded; {_HOW_TO_SAVE}"
+    ),
+    rb"\x1f\x8b|x[\x01\x5e\x9c\xda]|BZh|\xfd7zXZ|\]\x00\x00|\x04\x22\x4d\x18|\x28\xb5\x2f\xfd": (
+        f"it is compressed; unpack it or, if joblib wrote it, {_HOW_TO_SAVE}"
+    ),
+    rb"CBM1": "CatBoost's .cbm format is not supported; use save_model(path, format='json')",
+    rb"binf|bs64": (
+        "XGBoost's old binary format is not supported; "
+        "load it in XGBoost 3.0 or earlier and use save_model('model.json')"
+    ),
+    rb"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
+}
+_OBJECT_READERS = {
+    "lightgbm": lightgbm.from_object,
+    "xgboost": xgboost.from_object,
+    "catboost": catboost.from_object,
+    "sklearn": sklearn.from_object,
+}
+
+
+def read_bytes(data: bytes) -> Forest:
+    if re.match(_TEXT_START + rb"tree\s*\n", data):
+        return lightgbm.read(data)
+    if data.startswith(b"PK\x03\x04"):
+        return sklearn.read_skops(data)
+    if re.match(rb"\{[iUIlL]", data):
+        return _read_document("UBJ", ubjson.decode, data)
+    if re.match(_TEXT_START + rb"[{\[]", data):
+        # Unlike the faster parsers, this one takes the NaN and Infinity that XGBoost writes.
+        return _read_document("JSON", json.loads, data)
+    for pattern, message in _REFUSED.items():
+        if re.match(pattern, data):
+            raise ModelError(message)
+    raise ModelError(f"it is not a model in a supported format; {_HOW_TO_SAVE}")
+
+
+def read_object(model: Any) -> Forest:
+    # The other libraries' wrappers derive from scikit-learn's classes, so the nearest base decides.
+    for base in type(model).__mro__:
+        if reader := _OBJECT_READERS.get(base.__module__.partition(".")[0]):
+            if not getattr(model, "__sklearn_is_fitted__", lambda: True)():
+                raise ModelError("it is not fitted; train it first")
+            return reader(model)
+    raise ModelError(
+        "it is not a model; give a path, a URI, or a trained LightGBM, XGBoost, CatBoost "
+        "or scikit-learn model"
+    )
+
+
+def _read_document(syntax: str, decode: Callable[[bytes], Any], data: bytes) -> Forest:
+    try:
+        document = decode(data)
+    except ValueError as error:
+        raise ModelError(
+            f"its {syntax} is truncated or damaged ({error}); copy or save it again"
+        ) from None
+    if isinstance(document, dict) and "learner" in document:
+        return xgboost.read(document)
+    if isinstance(document, dict) and "features_info" in document:
+        return catboost.read(document)
+    raise ModelError(
+        f"it is {syntax}, but not a saved model (what dump_model() writes is not exact); "
+        + _HOW_TO_SAVE
+    )

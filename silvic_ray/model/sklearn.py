@@ -1,0 +1,215 @@
+"""Read fitted scikit-learn trees and ensembles (1.4 and later), or skops files that hold them."""
+
+import io
+import zipfile
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model.forest import (
+    Feature,
+    Forest,
+    InputRules,
+    plain_levels,
+    refuse_any,
+    starts_of,
+)
+from silvic_ray.model.links import Link
+from silvic_ray.model.nodes import lay_out
+
+_LINKS = {
+    "IdentityLink": Link(),
+    "LogLink": Link("exp"),
+    "LogitLink": Link("sigmoid"),
+    "HalfLogitLink": Link("sigmoid", scale=2.0),
+    "MultinomialLogit": Link("softmax"),
+}
+# What these models need beyond skops' own list. skops distrusts the two tree types because
+# predicting with them checks no indexes; we never do that, and `Forest` checks every index.
+_TRUSTED = [
+    "sklearn.tree._tree.Tree",
+    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    "sklearn.utils.validation.check_array",
+    "functools.partial",
+]
+
+
+def read_skops(data: bytes) -> Forest:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if "schema.json" not in archive.namelist():
+            raise ModelError("it is a zip archive, but not a skops file; unpack the model from it")
+    try:
+        import skops.io
+    except ImportError:
+        raise ModelError(
+            "reading a skops file needs skops and scikit-learn; install silvic-ray's `skops` extra"
+        ) from None
+    try:
+        model = skops.io.loads(data, trusted=_TRUSTED)
+    except skops.io.exceptions.UntrustedTypesFoundException:
+        others = sorted(set(skops.io.get_untrusted_types(data=data)) - set(_TRUSTED))
+        raise ModelError(
+            f"it holds types that are not trusted ({', '.join(others)}); save only the "
+            "scikit-learn estimator with skops, and other libraries' models with save_model()"
+        ) from None
+    return from_object(model)
+
+
+def from_object(model: Any) -> Forest:
+    name = type(model).__name__
+    reader = _READERS.get(name.removesuffix("Regressor").removesuffix("Classifier"))
+    # A subclass may predict in its own way.
+    if reader is None or not type(model).__module__.startswith("sklearn."):
+        raise ModelError(
+            f"{name} is not supported; give scikit-learn's own {', '.join(_READERS)} regressor "
+            "or classifier (for a pipeline, its last step and transformed rows; "
+            "for a search, its best_estimator_)"
+        )
+    if not hasattr(model, "n_features_in_"):
+        raise ModelError("it is not fitted; train it first")
+    classes = None
+    if name.endswith("Classifier"):
+        if getattr(model, "n_outputs_", 1) > 1:
+            raise ModelError("a classifier of several targets is not supported; train one for each")
+        classes = plain_levels(model.classes_, "its class labels")
+        if len(classes) < 2:
+            raise ModelError("it was trained on a single class; train it on two or more")
+    named = hasattr(model, "feature_names_in_")
+    names = model.feature_names_in_ if named else (f"x{i}" for i in range(model.n_features_in_))
+    return Forest(
+        format="scikit-learn",
+        objective=name,
+        named=named,
+        classes=classes,
+        **reader(model, tuple(Feature(str(name)) for name in names)),
+    )
+
+
+def _trees(estimators: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """`convert` takes leaves' values, of shape (leaves, targets, classes), to a row for each."""
+    trees = [estimator.tree_ for estimator in estimators]
+    layout = lay_out(
+        [tree.node_count for tree in trees],
+        np.concatenate([tree.children_left for tree in trees]),
+        np.concatenate([tree.children_right for tree in trees]),
+    )
+
+    def at_splits(name: str) -> Any:
+        return np.concatenate([getattr(tree, name) for tree in trees])[layout.splits]
+
+    # Converted tree by tree: with many classes, the values of all nodes fill gigabytes.
+    leaves = [convert(tree.value[tree.children_left == -1]).astype(np.float32) for tree in trees]
+    return layout.fields(
+        feature=at_splits("feature"),
+        threshold=at_splits("threshold"),
+        missing_left=at_splits("missing_go_to_left"),
+        leaf_values=np.concatenate(leaves),
+    )
+
+
+def _rounds(trees: int, per_round: int) -> dict[str, Any]:
+    return {
+        "tree_output": np.arange(trees) % per_round,
+        "round_starts": np.arange(0, trees + 1, per_round),
+    }
+
+
+def _averaged(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]:
+    estimators = getattr(model, "estimators_", [model])
+
+    def convert(values: Any) -> Any:
+        rows = values.reshape(len(values), -1)
+        # Of two classes, only the second is scored.
+        return rows[:, 1:] if values.shape[2] == 2 else rows
+
+    trees = _trees(estimators, convert)
+    allows_missing = estimators[0]._support_missing_values(np.zeros((1, len(features))))
+    return {
+        "features": features,
+        "base": np.zeros(trees["leaf_values"].shape[1]),
+        "link": Link(divisor=len(estimators)),
+        "averaged": True,
+        "rules": InputRules("float32", refuses_missing=not allows_missing, refuses_infinite=True),
+        **_rounds(len(estimators), 1),
+        **trees,
+    }
+
+
+def _link(model: Any) -> Link:
+    name = type(model._loss.link).__name__
+    if name not in _LINKS:
+        raise ModelError(f"its loss has the link {name}, which is not supported")
+    return _LINKS[name]
+
+
+def _boosted(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]:
+    start = type(model.init_).__name__
+    constant = model.init_ == "zero" or (
+        start in ("DummyRegressor", "DummyClassifier") and model.init_.strategy != "stratified"
+    )
+    if not constant:
+        raise ModelError(f"its init estimator, {start}, is not constant; train with init=None")
+    return {
+        "features": features,
+        "base": model._raw_predict_init(np.zeros((1, len(features)), np.float32))[0],
+        "link": _link(model),
+        "rules": InputRules("float32", refuses_missing=True, refuses_infinite=True),
+        **_rounds(model.estimators_.size, model.estimators_.shape[1]),
+        **_trees(model.estimators_.ravel(), lambda values: model.learning_rate * values[:, 0]),
+    }
+
+
+def _with_levels(model: Any, features: tuple[Feature, ...]) -> tuple[tuple[Feature, ...], Any]:
+    """The features with their levels, and the input position of each column the trees read."""
+    if model._preprocessor is None:
+        return features, np.arange(len(features))
+    listed = list(features)
+    # The preprocessor moves categorical columns to the front.
+    order = np.argsort(~model.is_categorical_, kind="stable")
+    for i, found in zip(order, model._preprocessor.named_transformers_["encoder"].categories_):
+        # NaN is missing. None is a category of its own, which Arrow cannot tell from NaN.
+        levels = plain_levels(found[found == found], f"the categories of {listed[i].name!r}")
+        listed[i] = replace(listed[i], categorical=True, levels=levels)
+    return tuple(listed), order
+
+
+def _histogram(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]:
+    trees = [tree for one_round in model._predictors for tree in one_round]
+    nodes = np.concatenate([tree.nodes for tree in trees])
+    left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64))
+    layout = lay_out([len(tree.nodes) for tree in trees], left, nodes["right"])
+    splits = nodes[layout.splits]
+    features, order = _with_levels(model, features)
+    column = splits["feature_idx"]
+    outside = (column < 0) | (column >= len(order))
+    refuse_any(outside, layout.split_starts, "a feature index out of range")
+
+    sets = np.concatenate([tree.raw_left_cat_bitsets for tree in trees])
+    set_starts = starts_of([len(tree.raw_left_cat_bitsets) for tree in trees])
+    first_set = np.repeat(set_starts[:-1], np.diff(layout.split_starts))
+    return {
+        "features": features,
+        "base": model._baseline_prediction.ravel(),
+        "link": _link(model),
+        "rules": InputRules(arrays_hold_codes=False),
+        **_rounds(len(trees), model.n_trees_per_iteration_),
+        **layout.fields(
+            feature=order[column],
+            threshold=np.where(splits["is_categorical"], 0, splits["num_threshold"]),
+            missing_left=splits["missing_go_to_left"],
+            category_set=np.where(splits["is_categorical"], first_set + splits["bitset_idx"], -1),
+            set_starts=np.arange(len(sets) + 1) * sets.shape[1],
+            set_words=sets.ravel(),
+            leaf_values=nodes["value"][layout.leaves, None],
+        ),
+    }
+
+
+_READERS: dict[str, Callable[[Any, tuple[Feature, ...]], dict[str, Any]]] = {
+    **dict.fromkeys(["RandomForest", "ExtraTrees", "DecisionTree", "ExtraTree"], _averaged),
+    "GradientBoosting": _boosted,
+    "HistGradientBoosting": _histogram,
+}

@@ -1,0 +1,260 @@
+"""Read XGBoost's JSON and UBJ documents (1.2 to 3.4), so that raw scores are its margins' bits."""
+
+import ctypes
+import json
+from dataclasses import replace
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model import ubjson
+from silvic_ray.model.forest import (
+    Feature,
+    Forest,
+    InputRules,
+    Level,
+    check_limits,
+    refuse_any,
+    starts_of,
+)
+from silvic_ray.model.links import Link
+from silvic_ray.model.nodes import Layout, lay_out
+
+_LINKS = {
+    **dict.fromkeys(["reg:squarederror", "reg:linear", "reg:squaredlogerror"], "identity"),
+    **dict.fromkeys(["reg:pseudohubererror", "reg:absoluteerror", "reg:quantileerror"], "identity"),
+    **dict.fromkeys(["rank:pairwise", "rank:ndcg", "rank:map", "binary:logitraw"], "identity"),
+    **dict.fromkeys(["binary:logistic", "reg:logistic"], "sigmoid"),
+    **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], "exp"),
+    **dict.fromkeys(["survival:cox", "survival:aft"], "exp"),
+    "multi:softprob": "softmax",
+    "multi:softmax": "argmax",
+    "binary:hinge": "step",
+}
+_CATEGORY_LIMIT = 1 << 24
+# Unsigned levels are saved in signed arrays, beside one of these type numbers.
+_UNSIGNED_BITS = {12: 16, 14: 32, 16: 64}
+
+Document = dict[str, Any]
+Version = tuple[int, ...]
+
+
+def from_object(model: Any) -> Forest:
+    """Lower a Booster or a scikit-learn wrapper. Only a wrapper's `predict` stops early."""
+    if not hasattr(model, "get_booster"):
+        return replace(read(ubjson.decode(bytes(model.save_raw("ubj")))), best_rounds=None)
+    return read(ubjson.decode(bytes(model.get_booster().save_raw("ubj")))).with_missing(
+        model.missing
+    )
+
+
+def read(document: Document) -> Forest:
+    learner, version = document["learner"], tuple(map(int, document["version"]))
+    booster, parameters = learner["gradient_booster"], learner["learner_model_param"]
+    if booster["name"] not in ("gbtree", "dart"):
+        raise ModelError(f"the booster {booster['name']!r} is not supported; gbtree and dart are")
+    model = booster.get("gbtree", booster).get("model")
+    if model is None:
+        raise ModelError("it is XGBoost's configuration, with no trees; use save_model()")
+    objective = learner["objective"]["name"]
+    if objective not in _LINKS:
+        raise ModelError(f"the XGBoost objective {objective!r} is not supported")
+    outputs = max(int(parameters["num_class"]), int(parameters.get("num_target", 1)), 1)
+    trees = model["trees"]
+    check_limits(features=int(parameters["num_feature"]), outputs=outputs, trees=len(trees))
+    attributes = learner.get("attributes", {})
+    # Before 2.0, the scikit-learn wrappers saved their settings here.
+    wrapper = json.loads(attributes.get("scikit_learn", "{}"))
+
+    counts = [len(tree["left_children"]) for tree in trees]
+    left, right = (_joined(trees, f"{side}_children", counts) for side in ("left", "right"))
+    layout = lay_out(counts, left, right)
+    conditions = _joined(trees, "split_conditions", counts, np.float32)
+    splits = _splits(trees, counts, layout, conditions[layout.splits])
+    leaf_values = _leaf_values(trees, counts, layout, conditions, right)
+    # Dart's weights have moved between versions, and its name is gone from 3.3.
+    weights = booster.get("weight_drop", model.get("weight_drop", ()))
+    if len(weights):
+        leaf_values *= layout.per_leaf(np.array(weights, np.float32))[:, None]
+
+    sorts = objective == "reg:quantileerror" and version >= (3, 4)
+    classes = None
+    if objective.startswith("multi:") or (
+        objective in ("binary:logistic", "binary:hinge") and outputs == 1
+    ):
+        classes = tuple(wrapper.get("classes_") or range(max(outputs, 2)))
+    best = attributes.get("best_iteration")
+    return Forest(
+        format="XGBoost",
+        objective=objective,
+        features=_features(learner, model, version, splits["feature"][splits["category_set"] >= 0]),
+        named=bool(learner.get("feature_names")),
+        base=_base(parameters["base_score"], objective, version, outputs),
+        tree_output=np.asarray(model["tree_info"]),
+        round_starts=_round_starts(model, attributes, wrapper, outputs // leaf_values.shape[1]),
+        best_rounds=None if best is None else int(best) + 1,
+        leaf_values=leaf_values,
+        link=Link("sorted" if sorts else _LINKS[objective]),
+        classes=classes,
+        rules=InputRules(precision="float32", refuses_unseen=True),
+        **splits,
+    ).with_missing(wrapper.get("missing"))
+
+
+def _joined(trees: list[Document], key: str, counts: Any, dtype: type = np.int64) -> NDArray[Any]:
+    """One field of every tree, end to end, each tree holding as many values as it should."""
+    parts = [tree.get(key, ()) for tree in trees]
+    wrong = np.array([len(part) for part in parts]) != counts
+    refuse_any(wrong, np.arange(len(trees)), f"the wrong number of {key} values")
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts).astype(dtype)
+    return np.fromiter(chain.from_iterable(parts), dtype)
+
+
+def _splits(
+    trees: list[Document], counts: list[int], layout: Layout, condition: NDArray[np.float32]
+) -> dict[str, Any]:
+    sets = _category_sets(trees, counts, layout)
+    categorical = sets["category_set"] >= 0
+    # No `x <= t` is false for every x, as `x < -inf` is; its opposite, `x <= inf`, serves.
+    never = condition == -np.inf
+    threshold = np.where(never, np.inf, np.nextafter(condition, np.float32(-np.inf)))
+    # XGBoost sends a set's members right.
+    swap = categorical | never
+    return layout.fields(
+        feature=_joined(trees, "split_indices", counts)[layout.splits],
+        threshold=np.where(categorical, 0, threshold),
+        left=np.where(swap, layout.right, layout.left),
+        right=np.where(swap, layout.left, layout.right),
+        missing_left=_joined(trees, "default_left", counts, np.bool_)[layout.splits] ^ swap,
+        **sets,
+    )
+
+
+def _category_sets(trees: list[Document], counts: list[int], layout: Layout) -> dict[str, Any]:
+    set_counts = [len(tree.get("categories_nodes", ())) for tree in trees]
+    nodes, segments, sizes = (
+        _joined(trees, f"categories_{key}", set_counts) for key in ("nodes", "segments", "sizes")
+    )
+    code_counts = [len(tree.get("categories", ())) for tree in trees]
+    codes, code_starts = _joined(trees, "categories", code_counts), starts_of(sizes)
+    if not (
+        ((nodes >= 0) & (nodes < np.repeat(counts, set_counts)) & (sizes >= 0)).all()
+        and code_starts[-1] == len(codes)
+        and (
+            segments + np.repeat(starts_of(code_counts)[:-1], set_counts) == code_starts[:-1]
+        ).all()
+        and ((codes >= 0) & (codes < _CATEGORY_LIMIT)).all()
+    ):
+        raise ModelError("a category set is out of range, so the model is damaged; save it again")
+
+    node_set = np.full(sum(counts), -1, np.int32)
+    node_set[nodes + np.repeat(starts_of(counts)[:-1], set_counts)] = np.arange(len(nodes))
+    category_set = node_set[layout.splits]
+    if "split_type" in trees[0]:
+        categorical = _joined(trees, "split_type", counts, np.bool_)[layout.splits]
+        refuse_any(categorical & (category_set < 0), layout.split_starts, "a split with no set")
+        category_set[~categorical] = -1
+
+    owner = np.repeat(np.arange(len(nodes)), sizes)
+    word_counts = np.zeros(len(nodes), np.int64)
+    np.maximum.at(word_counts, owner, codes // 32 + 1)
+    set_starts = starts_of(word_counts)
+    check_limits(category_bits=32 * int(set_starts[-1]))
+    words = np.zeros(set_starts[-1], np.uint32)
+    np.bitwise_or.at(words, set_starts[owner] + codes // 32, (1 << codes % 32).astype(np.uint32))
+    return {"category_set": category_set, "set_starts": set_starts, "set_words": words}
+
+
+def _leaf_values(
+    trees: list[Document],
+    counts: list[int],
+    layout: Layout,
+    conditions: NDArray[np.float32],
+    right: NDArray[np.int64],
+) -> NDArray[np.float32]:
+    widths = {max(int(tree["tree_param"]["size_leaf_vector"]), 1) for tree in trees}
+    if len(widths) > 1:
+        raise ModelError("it mixes vector and scalar leaves; train with one multi_strategy")
+    width = widths.pop()
+    if width == 1:
+        return conditions[layout.leaves, None]
+    check_limits(outputs=width)
+    if "leaf_weights" in trees[0]:
+        key, row_counts = "leaf_weights", np.diff(layout.split_starts) + 1
+        rows = right[layout.leaves]
+        outside = (rows < 0) | (rows >= layout.per_leaf(row_counts))
+        refuse_any(outside, starts_of(row_counts), "a leaf index out of range")
+        rows += layout.per_leaf(starts_of(row_counts)[:-1])
+    else:
+        key, row_counts, rows = "base_weights", np.array(counts), layout.leaves
+    return _joined(trees, key, row_counts * width, np.float32).reshape(-1, width)[rows]
+
+
+def _round_starts(
+    model: Document, attributes: Document, wrapper: Document, groups: int
+) -> NDArray[np.int64]:
+    if "iteration_indptr" in model:
+        return np.asarray(model["iteration_indptr"])
+    # Before 1.6 the number of parallel trees was not saved, but it often left traces.
+    if "num_parallel_tree" in model["gbtree_model_param"]:
+        parallel = int(model["gbtree_model_param"]["num_parallel_tree"])
+    elif groups > 1:
+        parallel = int(np.argmax(np.asarray(model["tree_info"]) != 0))
+    elif "best_ntree_limit" in attributes:
+        parallel = int(attributes["best_ntree_limit"]) // (int(attributes["best_iteration"]) + 1)
+    else:
+        parallel = wrapper.get("num_parallel_tree") or 1
+    return np.arange(0, len(model["trees"]) + 1, parallel * groups)
+
+
+def _base(text: str, objective: str, version: Version, outputs: int) -> NDArray[np.float32]:
+    """The saved base score is a prediction; undo the link with XGBoost's own float32 steps."""
+    base = np.array(text.strip("[]").split(","), np.float32)
+    if _LINKS[objective] == "sigmoid" or (objective == "binary:logitraw" and version < (1, 3)):
+        if version >= (3, 2):
+            base = base.clip(np.float32(1e-6), 1 - np.float32(1e-6))
+        base = -_logf(1 / base - 1)
+    elif _LINKS[objective] == "exp":
+        base = _logf(base)
+    return np.broadcast_to(base, outputs)
+
+
+def _logf(values: NDArray[Any]) -> NDArray[np.float32]:
+    """C's logarithm: NumPy's, and a rounded float64 one, are sometimes a bit away from it."""
+    logf = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(("logf", ctypes.CDLL(None)))
+    return np.array([logf(value) for value in values.tolist()], np.float32)
+
+
+def _features(
+    learner: Document, model: Document, version: Version, in_sets: NDArray[np.int64]
+) -> tuple[Feature, ...]:
+    count = int(learner["learner_model_param"]["num_feature"])
+    names = learner.get("feature_names") or [f"f{i}" for i in range(count)]
+    encoders = model.get("cats", {}).get("enc") or [None] * count
+    if not len(names) == len(encoders) == count:
+        raise ModelError("it disagrees with itself on the number of features; save it again")
+    categorical = set(in_sets.tolist())
+    categorical.update(i for i, kind in enumerate(learner.get("feature_types", ())) if kind == "c")
+    return tuple(
+        Feature(name, i in categorical, _levels(name, encoder, version) if encoder else None)
+        for i, (name, encoder) in enumerate(zip(names, encoders))
+    )
+
+
+def _levels(name: str, encoder: Document, version: Version) -> tuple[Level, ...] | None:
+    values = np.asarray(encoder["values"]).tolist()
+    if "offsets" not in encoder:
+        bits = _UNSIGNED_BITS.get(encoder["type"])
+        return tuple(value % (1 << bits) if bits else value for value in values) or None
+    text = bytes(value & 0xFF for value in values)
+    # These versions count characters where they should count bytes. A cut may still decode.
+    if version < (3, 4) and not text.isascii():
+        raise ModelError(
+            f"feature {name!r} has categories that are not ASCII, which XGBoost before 3.4 cuts "
+            "short when it stores them; train with 3.4 or later, or with ASCII categories"
+        )
+    return tuple(text[start:stop].decode() for start, stop in pairwise(encoder["offsets"])) or None
