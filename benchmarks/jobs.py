@@ -1,0 +1,123 @@
+"""Whole jobs: make input files, and time silvic-ray, a Ray Data pipeline, and bare decoding."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import silvic_ray
+from benchmarks.measure import seconds_of
+from benchmarks.workloads import CACHE, Matrix, Workload
+from silvic_ray.predictor import usable_cores
+
+_DISTINCT_FILES = 4
+_GROUP_ROWS = 250_000
+
+Writer = Callable[[pa.Table, Path], Any]
+
+
+def write_parquet(table: pa.Table, path: Path, **options: Any) -> None:
+    pq.write_table(table, path, row_group_size=_GROUP_ROWS, **{"use_dictionary": False} | options)
+
+
+def input_table(workload: Workload, rows: int, number: int = 0) -> pa.Table:
+    table = workload.table(workload.rows(rows, seed=number + 1))
+    return table.append_column("id", pa.array(np.arange(rows) + number * rows))
+
+
+def input_folder(
+    workload: Workload, files: int, rows: int, write: Writer = write_parquet, kind: str = "parquet"
+) -> Path:
+    """`files` files of `rows` rows. Past the first few they are hard links, to spare the disk."""
+    folder = CACHE / f"{workload.name}-{files}x{rows}-{kind}"
+    if not (folder / "_SUCCESS").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        paths = [folder / f"{number:06d}.{kind}" for number in range(files)]
+        for number, path in enumerate(paths):
+            if number < _DISTINCT_FILES:
+                write(input_table(workload, rows, number), path)
+            else:
+                path.hardlink_to(paths[number % _DISTINCT_FILES])
+        (folder / "_SUCCESS").touch()
+    return folder
+
+
+def data_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[0-9]*"))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        yield Path(folder)
+
+
+def time_job(model: Path, source: Path | str, **options: Any) -> tuple[float, dict[str, Any]]:
+    """The wall time of `silvic_ray.score`, and its report."""
+    with scratch_folder() as folder:
+        began = time.perf_counter()
+        options = {"output": folder / "scores", "keep": ["id"]} | options
+        report = silvic_ray.score(model=model, input=source, **options)
+        return time.perf_counter() - began, report
+
+
+class PeerActor:
+    """What a user of another library would write for `map_batches`."""
+
+    def __init__(self, load: Callable[[], Callable[[Matrix], Any]], columns: list[str]) -> None:
+        self._predict, self._columns = load(), columns
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        rows = np.stack([batch[name].to_numpy() for name in self._columns], axis=1)
+        return pa.table({"id": batch["id"], "score": np.ravel(self._predict(rows))})
+
+
+def time_ray_data(
+    load: Callable[[], Callable[[Matrix], Any]],
+    columns: list[str],
+    files: list[Path],
+    actors: int,
+    batch_size: int | None = None,
+    **resources: Any,
+) -> float:
+    """`read_parquet`, a pool of the peer that `load` makes, and `write_parquet`, on a running Ray.
+
+    Actors reserve no CPU: otherwise they would starve the readers.
+    """
+    import ray.data
+
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    with scratch_folder() as folder:
+        began = time.perf_counter()
+        ray.data.read_parquet(list(map(str, files))).map_batches(
+            PeerActor,
+            fn_constructor_args=(load, columns),
+            batch_format="pyarrow",
+            batch_size=batch_size,
+            compute=ray.data.ActorPoolStrategy(size=actors),
+            **{"num_cpus": 0} | resources,
+        ).write_parquet(str(folder))
+        return time.perf_counter() - began
+
+
+def time_decoding(files: list[Path], then: Callable[[pa.Table, str], Any] | None = None) -> float:
+    """Decode every row group on every core, with no Ray. `then` gets each, and a name for it."""
+    groups = [(path, g) for path in files for g in range(pq.read_metadata(path).num_row_groups)]
+
+    def decode(item: tuple[Path, int]) -> None:
+        table = pq.ParquetFile(item[0]).read_row_group(item[1], use_threads=False)
+        if then is not None:
+            then(table, f"{item[0].stem}-{item[1]}")
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return seconds_of(lambda: list(pool.map(decode, groups)))
