@@ -1,0 +1,237 @@
+// Raw scores of a forest. Each thread encodes ROWS rows, then walks every tree for them.
+//
+// Encode. A plane is a sorted list of cuts on one feature, and a value's code in it is the number
+// of cuts below the value. Floats are compared as integers of the same order. A row's codes lie
+// LINE_BYTES apart, word by word, so that each thread of a warp has a memory bank to itself.
+//
+// Walk. A node is one word: [place of the code | is a set, if SETS | left child | rank field].
+// The rank field is the complement of the split's cut, so adding the code carries into the child
+// exactly when the row goes right. For a set it locates a bit per code. A leaf has a rank field
+// of 0 and is its own child, so a row that has arrived stays there.
+//
+// Add. One thread makes all of a row's additions, in the order of the tree records.
+//
+// Nothing here checks bounds. cuda_planes.py, cuda_trees.py and cuda_shape.py make the tables and
+// the upper-case constants, and a prelude defines the vocabulary.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int i32;
+typedef long long i64;
+typedef CODE_TYPE Code;
+typedef NODE_TYPE Node;
+
+#if CODES_SHARED
+#define CODE_SPACE SHARED
+#else
+#define CODE_SPACE GLOBAL
+#endif
+#if TREES_SHARED
+#define TREE_SPACE SHARED
+#else
+#define TREE_SPACE GLOBAL
+#endif
+
+constexpr u32 WARP = 32, LINE_BYTES = 4 * WARP, CODES_PER_WORD = 4 / sizeof(Code);
+constexpr Node RANK_MASK = (Node(1) << RANK_BITS) - 1;
+constexpr Node CHILD_MASK = ((Node(1) << CHILD_BITS) - 1) << RANK_BITS;
+constexpr Node SET_FLAG = Node(SETS) << (RANK_BITS + CHILD_BITS);
+constexpr int PLACE_SHIFT = RANK_BITS + CHILD_BITS + SETS;
+// Leaves too wide for registers are added straight to the scores.
+constexpr int HELD = LEAF_WIDTH <= 16 ? LEAF_WIDTH : 0;
+
+struct alignas(16) Quad { u32 words[4]; };
+struct Column { i64 start, stride, item_bytes; };
+struct Plane {
+  i64 zero_band64;
+  i32 zero_band32, feature, column, levels, missing_code, first_cut, first_class;
+};
+// A tree's record: this header, its nodes, a word per node for leaf values, then its sets.
+struct alignas(16) Header { u32 record_bytes, node_count, depth, output; };
+
+struct Rows {
+  GLOBAL const u8* values;
+  GLOBAL const Column* columns;  // Null for a matrix, which the next three describe.
+  i64 feature_stride, row_stride, item_bytes;
+};
+
+// Key is i32 if all values are float32, and otherwise i64. Cuts are in breadth-first order from 1.
+template <typename Key>
+FUNCTION void encode(const Rows rows, const i64 (&row)[ROWS], GLOBAL const Plane* planes,
+                     u32 plane_count, GLOBAL const Key* cuts, GLOBAL const u32* classes,
+                     CODE_SPACE u8* const (&codes)[ROWS]) {
+  constexpr bool NARROW = sizeof(Key) == 4;
+  constexpr Key MAGNITUDE = Key(NARROW ? 0x7fffffff : 0x7fffffffffffffff);
+  constexpr Key INFINITE = Key(NARROW ? 0x7f800000 : 0x7ff0000000000000);
+  // The searches of a group are equally long, so that their loads wait together.
+  NO_UNROLL for (u32 first = 0; first < plane_count; first += GROUP) {
+    GLOBAL const Plane* group = planes + first;
+    Key key[GROUP][ROWS];
+    u32 at[GROUP][ROWS], first_cut[GROUP];
+    UNROLL for (int p = 0; p < GROUP; p++) {
+      Column column = {group[p].feature * rows.feature_stride, rows.row_stride, rows.item_bytes};
+      if (rows.columns) column = rows.columns[group[p].column];
+      first_cut[p] = group[p].first_cut;
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        GLOBAL const u8* value = rows.values + column.start + row[r] * column.stride;
+        if (NARROW) key[p][r] = *(GLOBAL const i32*)value;
+        else if (column.item_bytes == 4) key[p][r] = Key(widen_bits(*(GLOBAL const i32*)value));
+        else key[p][r] = *(GLOBAL const Key*)value;
+      }
+    }
+    u32 missing = 0;
+    UNROLL for (int p = 0; p < GROUP; p++) {
+      const Key zero_band = NARROW ? Key(group[p].zero_band32) : Key(group[p].zero_band64);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        const Key size = key[p][r] & MAGNITUDE;
+        missing |= u32(size > INFINITE || size <= zero_band) << (p * ROWS + r);
+        key[p][r] = key[p][r] < 0 ? -size : size;
+        at[p][r] = 1;
+      }
+    }
+    const int levels = group->levels;
+    NO_UNROLL for (int level = 0; level < levels; level++)
+      UNROLL for (int p = 0; p < GROUP; p++)
+        UNROLL for (int r = 0; r < ROWS; r++)
+          at[p][r] = 2 * at[p][r] + (cuts[first_cut[p] + at[p][r]] < key[p][r]);
+    UNROLL for (int p = 0; p < GROUP; p++) {
+      const u32 place = (first / CODES_PER_WORD + p / CODES_PER_WORD) * LINE_BYTES;
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        u32 code = at[p][r] - (1u << levels);
+        if (SETS && group[p].first_class >= 0) code = classes[group[p].first_class + code];
+        if (missing >> (p * ROWS + r) & 1) code = group[p].missing_code;
+        ((CODE_SPACE Code*)(codes[r] + place))[p % CODES_PER_WORD] = Code(code);
+      }
+    }
+  }
+}
+
+struct Tree {
+  TREE_SPACE const u8* chunk;
+  u32 nodes, sets, set_unit;  // The first two are offsets in the chunk, as is every `at`.
+};
+
+// Where a row goes from `node`.
+FUNCTION u32 step(const Tree tree, Node node, CODE_SPACE const u8* codes) {
+  const u32 code = *(CODE_SPACE const Code*)(codes + u32(node >> PLACE_SHIFT));
+  // Selections, not a branch, which would make a thread's rows wait for one another.
+  const bool is_set = node & SET_FLAG;
+  const u32 bits_at = tree.sets + u32(node & RANK_MASK) * tree.set_unit + code / 8;
+  const u32 bits = SETS ? tree.chunk[is_set ? bits_at : tree.nodes] : 0;
+  node += is_set ? Node(bits >> code % 8 & 1) << RANK_BITS : code;
+  if (sizeof(Node) == 4 && RANK_BITS == 8 && CHILD_BITS == 8)
+    return index_by_second_byte(u32(node), tree.nodes);
+  return tree.nodes + u32((node & CHILD_MASK) >> (RANK_BITS - 2)) * u32(sizeof(Node) / 4);
+}
+
+// Take each row one level down. False if all of them were at leaves already.
+FUNCTION bool descend(const Tree tree, u32 (&at)[ROWS], CODE_SPACE u8* const (&codes)[ROWS]) {
+  Node node[ROWS], any = 0;
+  UNROLL for (int r = 0; r < ROWS; r++)
+    any |= node[r] = *(TREE_SPACE const Node*)(tree.chunk + at[r]);
+  UNROLL for (int r = 0; r < ROWS; r++) at[r] = step(tree, node[r], codes[r]);
+  return any & (RANK_MASK | SET_FLAG);
+}
+
+FUNCTION void walk(const Tree tree, u32 depth, u32 (&at)[ROWS],
+                   CODE_SPACE u8* const (&codes)[ROWS]) {
+  UNROLL for (int r = 0; r < ROWS; r++) at[r] = tree.nodes;
+  descend(tree, at, codes);
+  if (depth % 2 == 0) descend(tree, at, codes);
+  // Few rows reach a tree's deepest leaves, so a warp often ends early. One test serves two levels.
+  bool moving = depth > 2;
+  NO_UNROLL while (moving) {
+    descend(tree, at, codes);
+    depth -= 2;
+    moving = descend(tree, at, codes) & (depth > 2);
+  }
+}
+
+// `scores` has shape (row_count, output_count). Chunk c is quads chunk_starts[c] to [c + 1] of
+// `records`. `scratch` holds each block's codes, unless CODES_SHARED.
+KERNEL score(BUFFER(const u8, values), BUFFER(const Column, columns), i64 feature_stride,
+             i64 row_stride, i64 item_bytes, i64 row_count, BUFFER(float, scores),
+             BUFFER(u8, scratch), BUFFER(const Plane, planes), BUFFER(const i32, cuts32),
+             BUFFER(const i64, cuts64), BUFFER(const u32, classes), BUFFER(const Quad, records),
+             BUFFER(const i64, chunk_starts), BUFFER(const float, leaf_values),
+             BUFFER(const float, base), u32 plane_count, u32 chunk_count, u32 chunk_bytes,
+             u32 set_unit, u32 output_count) {
+  SHARED_ARRAY(Quad, shared);
+  const u32 thread = THREAD_INDEX, threads = THREAD_COUNT, code_bytes = plane_count * sizeof(Code);
+#if CODES_SHARED
+  SHARED u8* const block_codes = (SHARED u8*)shared + chunk_bytes;
+#else
+  GLOBAL u8* const block_codes = scratch + u64(BLOCK_INDEX) * threads * ROWS * code_bytes;
+#endif
+  CODE_SPACE u8* codes[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++)
+    codes[r] = block_codes + ((thread / WARP * ROWS + r) * WARP * code_bytes + thread % WARP * 4);
+
+  const i64 block_rows = threads * ROWS;
+  for (i64 first = BLOCK_INDEX * block_rows; first < row_count; first += BLOCK_COUNT * block_rows) {
+    // Threads past the end must reach each barrier, so they score the last row and store nothing.
+    i64 row[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      row[r] = first + r * threads + thread;
+      if (row[r] >= row_count) row[r] = row_count - 1;
+    }
+    const Rows rows = {values, columns, feature_stride, row_stride, item_bytes};
+    if (item_bytes == 4) encode(rows, row, planes, plane_count, cuts32, classes, codes);
+    else encode(rows, row, planes, plane_count, cuts64, classes, codes);
+
+    GLOBAL float* out[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      out[r] = first + r * threads + thread < row_count ? scores + row[r] * output_count : nullptr;
+      NO_UNROLL for (u32 k = 0; out[r] && k < output_count; k++) out[r][k] = base[k];
+    }
+    // Registers hold the outputs from `output` on, for as long as trees add to those.
+    u32 output = 0;
+    float sums[ROWS][HELD ? HELD : 1];
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int k = 0; k < HELD; k++) sums[r][k] = base[k];
+
+    NO_UNROLL for (u32 c = 0; c < chunk_count; c++) {
+      GLOBAL const Quad* source = records + chunk_starts[c];
+      const u32 quads = u32(chunk_starts[c + 1] - chunk_starts[c]);
+#if TREES_SHARED
+      BARRIER();  // No thread is still walking the last chunk.
+      for (u32 i = thread; i < quads; i += threads) shared[i] = source[i];
+      BARRIER();  // The chunk is whole. Codes need no barrier: only their own thread reads them.
+      SHARED const u8* chunk = (SHARED const u8*)shared;
+#else
+      GLOBAL const u8* chunk = (GLOBAL const u8*)source;
+#endif
+      NO_UNROLL for (u32 start = 0; start < quads * u32(sizeof(Quad));) {
+        const Header header = *(TREE_SPACE const Header*)(chunk + start);
+        const u32 nodes = start + sizeof(Header), leaves = nodes + header.node_count * sizeof(Node);
+        start += header.record_bytes;
+        if (SWITCHES && header.output != output) {
+          UNROLL for (int r = 0; r < ROWS; r++) {
+            if (!out[r]) continue;
+            UNROLL for (int k = 0; k < HELD; k++) out[r][output + k] = sums[r][k];
+            UNROLL for (int k = 0; k < HELD; k++) sums[r][k] = out[r][header.output + k];
+          }
+          output = header.output;
+        }
+        u32 at[ROWS];
+        walk({chunk, nodes, leaves + header.node_count * 4, set_unit}, header.depth, at, codes);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          TREE_SPACE const u8* leaf = chunk + (leaves + (at[r] - nodes) / u32(sizeof(Node) / 4));
+#if LEAF_WIDTH == 1
+          sums[r][0] = add_float32(sums[r][0], *(TREE_SPACE const float*)leaf);
+#else
+          GLOBAL const float* vector = leaf_values + u64(*(TREE_SPACE const u32*)leaf) * LEAF_WIDTH;
+          UNROLL for (int k = 0; k < HELD; k++) sums[r][k] = add_float32(sums[r][k], vector[k]);
+          NO_UNROLL for (int k = HELD; out[r] && k < LEAF_WIDTH; k++)
+            out[r][output + k] = add_float32(out[r][output + k], vector[k]);
+#endif
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int k = 0; k < HELD; k++)
+        if (out[r]) out[r][output + k] = sums[r][k];
+  }
+}

@@ -1,0 +1,164 @@
+"""The CUDA device: one kernel, compiled by NVRTC through CuPy, encodes rows and walks the trees."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.devices.cuda_planes import build_planes
+from silvic_ray.devices.cuda_program import build_program, source
+from silvic_ray.devices.cuda_shape import Card, Shape
+from silvic_ray.devices.cuda_staging import Staging
+from silvic_ray.devices.cuda_trees import pack_trees
+from silvic_ray.encode.codebook import build_codebook
+from silvic_ray.errors import DeviceError, InputError, RunError, SilvicError
+from silvic_ray.model.forest import Forest
+
+_INSTALL = "install silvic-ray[cuda12] or silvic-ray[cuda13], whichever CUDA nvidia-smi shows"
+
+# The statuses of the CUDA runtime and driver that have a remedy of their own.
+_OUT_OF_MEMORY = 2
+_DRIVER_TOO_OLD = 35
+
+
+def describe() -> str:
+    cupy = _cupy()
+    with _failures(cupy, DeviceError, "could not be opened"):
+        name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"]
+    return str(name.decode())
+
+
+def check(forest: Forest) -> None:
+    pack_trees(forest, build_planes(forest, build_codebook(forest)))
+
+
+def load(forest: Forest) -> "CudaDevice":
+    return CudaDevice(forest)
+
+
+def _cupy() -> Any:
+    """CuPy, once it is known to have a driver, a GPU and a compiler."""
+    try:
+        import cupy
+    except ImportError as error:
+        state = "is not installed" if error.name == "cupy" else f"fails to load ({_brief(error)})"
+        raise DeviceError(f"device 'cuda' needs CuPy, which {state}; {_INSTALL}") from error
+    try:
+        if not cupy.cuda.runtime.driverGetVersion():
+            raise DeviceError(
+                "device 'cuda' needs an NVIDIA driver, and this machine has none; "
+                "install one, give the container its GPUs, or use device 'cpu'"
+            )
+        cupy.cuda.runtime.getDeviceCount()  # It raises rather than count none.
+    except RuntimeError as error:
+        if getattr(error, "status", None) == _DRIVER_TOO_OLD:
+            raise DeviceError(
+                f"device 'cuda' needs a newer NVIDIA driver for this CuPy; update it, or {_INSTALL}"
+            ) from error
+        raise DeviceError(
+            f"device 'cuda' found no GPU ({_brief(error)}); "
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use device 'cpu'"
+        ) from error
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(
+            f"device 'cuda' needs NVRTC, which fails to load ({_brief(error)}); {_INSTALL}"
+        ) from error
+    return cupy
+
+
+def _brief(error: Exception) -> str:
+    """CuPy puts the cause of a failed import last, after a page of advice."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip("= ")]
+    return lines[-1 if isinstance(error, ImportError) else 0] if lines else type(error).__name__
+
+
+@contextmanager
+def _failures(cupy: Any, kind: type[SilvicError], what: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError, cupy.cuda.compiler.CompileException) as error:
+        if isinstance(error, MemoryError) or getattr(error, "status", None) == _OUT_OF_MEMORY:
+            raise DeviceError(
+                f"device 'cuda' has too little free memory ({_brief(error)}); "
+                "stop other work on the GPU, or use a larger one"
+            ) from error
+        raise kind(
+            f"device 'cuda' {what} ({_brief(error)}); check the GPU with nvidia-smi and try again"
+        ) from error
+
+
+class CudaDevice:
+    """Holds a forest on the GPU that is current when it is made.
+
+    Args:
+        forest: The model.
+        card: Limits to plan for, in place of the GPU's own and no higher than them.
+    """
+
+    def __init__(self, forest: Forest, card: Card | None = None) -> None:
+        self._cupy = cupy = _cupy()
+        self._output_count = forest.output_count
+        with _failures(cupy, DeviceError, "could not be set up"):
+            gpu = cupy.cuda.Device()
+            self._gpu_id, limits = gpu.id, Card.from_attributes(gpu.attributes)
+            program = build_program(forest, card or limits)
+            self.shape = program.shape
+            kernel = cupy.RawKernel(source(), "score", program.options)
+            # CuPy shares a compiled kernel between forests, so this must not depend on ours.
+            kernel.max_dynamic_shared_size_bytes = limits.block_shared_bytes
+            tables = [cupy.asarray(table.view(np.uint8)) for table in program.tables]
+            # Other streams will read the tables.
+            cupy.cuda.get_current_stream().synchronize()
+            self._launch = _Launcher(cupy, kernel, program.shape, (*tables, *program.counts))
+            self._staging = Staging(cupy, program.features, forest.output_count, self._launch)
+
+    def raw_scores(self, values: Any) -> Any:
+        """As `Device.raw_scores`. A CuPy matrix gives a CuPy array, by the current stream."""
+        cupy = self._cupy
+        # The current GPU is a setting of each thread.
+        with _failures(cupy, RunError, "failed while scoring"), cupy.cuda.Device(self._gpu_id):
+            if not isinstance(values, cupy.ndarray):
+                return self._staging.raw_scores(values)
+            if values.device.id != self._gpu_id:
+                raise InputError(
+                    f"the rows are on GPU {values.device.id}, but the model is on GPU "
+                    f"{self._gpu_id}; copy them there, or load the model on theirs"
+                )
+            scores = cupy.empty((values.shape[1], self._output_count), np.float32)
+            if len(scores):
+                sizes = values.itemsize, len(scores)
+                self._launch(values.data.ptr, 0, *sizes, scores.data.ptr, values.strides)
+                # A fault must surface here, and the tables must outlive the kernel.
+                cupy.cuda.get_current_stream().synchronize()
+            return scores
+
+
+@dataclass(frozen=True, eq=False)
+class _Launcher:
+    """Queues the kernel on the current stream."""
+
+    cupy: Any
+    kernel: Any
+    shape: Shape
+    forest_arguments: tuple[Any, ...]
+
+    def __call__(
+        self,
+        values_at: int,
+        columns_at: int,
+        item_bytes: int,
+        rows: int,
+        scores_at: int,
+        strides: tuple[int, int] = (0, 0),
+    ) -> None:
+        shape = self.shape
+        blocks = shape.blocks(rows)
+        # CuPy's pool gives freed memory only to later work on the same stream.
+        scratch = self.cupy.empty(blocks * shape.scratch_bytes, np.uint8)
+        numbers = map(np.int64, (values_at, columns_at, *strides, item_bytes, rows, scores_at))
+        arguments = *numbers, scratch, *self.forest_arguments
+        self.kernel((blocks,), (shape.threads,), arguments, shared_mem=shape.shared_bytes)

@@ -1,0 +1,161 @@
+"""The tables by which the CUDA kernel turns feature values into codes.
+
+A *plane* is one code per row. A numeric channel takes one plane if some code sends a missing value
+the right way at all of its splits, and otherwise one for each way. A plane with more cuts than a
+code can count is divided. A categorical channel's code is a *class*: the categories that no split
+tells apart share one.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.encode.codebook import Channel, Codebook
+from silvic_ray.model.forest import ZERO_BAND, Forest
+
+GROUP = 4
+"""Planes that the kernel searches at once. Their codes must fill whole words."""
+
+_INT32_FIELDS = "zero_band32 feature column levels missing_code first_cut first_class"
+PLANE = np.dtype(
+    [("zero_band64", "i8"), *((name, "i4") for name in _INT32_FIELDS.split())], align=True
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Planes:
+    """The kernel's tables, and for each split of the forest its `plane` and `index`.
+
+    A numeric split sends a code right if `code > index`. A categorical split does so if bit `code`
+    of `sets[plane][index]` is 1.
+    """
+
+    features: NDArray[np.int64]
+    """The features that the kernel reads, in order. A plane's `column` is a position here."""
+    table: NDArray[Any]
+    cuts32: NDArray[np.int32]
+    cuts64: NDArray[np.int64]
+    classes: NDArray[np.uint32]
+    sets: dict[int, NDArray[np.uint8]]
+    code_bytes: int
+    largest_code: int
+    plane: NDArray[np.int64]
+    index: NDArray[np.int64]
+
+    @property
+    def row_bytes(self) -> int:
+        return len(self.table) * self.code_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class _Plane:
+    channel: Channel
+    cuts: NDArray[np.float64]
+    missing_code: int
+    classes: NDArray[np.intp] | None = None
+
+    @property
+    def largest_code(self) -> int:
+        if self.classes is None:
+            return len(self.cuts)
+        return max(self.missing_code, int(self.classes.max()))
+
+
+def build_planes(forest: Forest, codebook: Codebook) -> Planes:
+    order = np.argsort(codebook.channel, kind="stable")
+    ends = np.cumsum(np.bincount(codebook.channel))
+    whole: list[tuple[_Plane, NDArray[np.intp]]] = []
+    index, set_tables = codebook.rank.astype(np.int64), {}
+    for channel, splits in zip(codebook.channels, np.split(order, ends[:-1])):
+        if channel.goes_right is not None:
+            classes, set_tables[channel] = _classes(channel.goes_right)
+            whole.append((_Plane(channel, channel.cuts, int(classes[0]), classes[1:]), splits))
+            continue
+        rank, left = codebook.rank[splits], forest.missing_left[splits]
+        agree = rank[~left].max(initial=0) < rank[left].min(initial=channel.code_count)
+        for side in [splits] if agree else [splits[left], splits[~left]]:
+            ranks, index[side] = np.unique(codebook.rank[side], return_inverse=True)
+            missing_code = int(index[side][~forest.missing_left[side]].max(initial=-1)) + 1
+            whole.append((_Plane(channel, channel.cuts[ranks - 1], missing_code), side))
+
+    code_bytes = _code_bytes([plane for plane, _ in whole])
+    room = 256**code_bytes - 1
+    planes: list[_Plane] = []
+    plane_of, sets = np.empty_like(index), {}
+    for plane, splits in whole:
+        if plane.classes is not None:
+            plane_of[splits], sets[len(planes)] = len(planes), set_tables[plane.channel]
+            planes.append(plane)
+            continue
+        part, index[splits] = np.divmod(index[splits], room)
+        plane_of[splits] = len(planes) + part
+        for first in range(0, len(plane.cuts), room):
+            cuts = plane.cuts[first : first + room]
+            missing_code = min(max(plane.missing_code - first, 0), len(cuts))
+            planes.append(_Plane(plane.channel, cuts, missing_code))
+
+    # A leaf reads the first plane, so there is one even in a forest with no split.
+    planes = planes or [_Plane(Channel(0, False, np.zeros(0), None), np.zeros(0), 0)]
+    planes += [_Plane(planes[-1].channel, np.zeros(0), 0)] * (-len(planes) % GROUP)
+    largest_code = max(plane.largest_code for plane in planes)
+    return Planes(*_tables(planes), sets, code_bytes, largest_code, plane_of, index)
+
+
+def _classes(goes_right: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
+    """Each of a channel's codes as a class, and each of its sets as a bit per class."""
+    answers = np.packbits(np.ascontiguousarray(goes_right.T), axis=1)
+    whole_rows = answers.view(f"V{answers.shape[1]}").ravel()
+    _, examples, classes = np.unique(whole_rows, return_index=True, return_inverse=True)
+    return classes, np.packbits(goes_right[:, examples], axis=1, bitorder="little")
+
+
+def _code_bytes(planes: list[_Plane]) -> int:
+    """The width that holds every class and gives a row the fewest bytes of codes."""
+    largest_class = max((p.largest_code for p in planes if p.classes is not None), default=0)
+
+    def row_bytes(width: int) -> int:
+        return width * sum(max(-(-p.largest_code // (256**width - 1)), 1) for p in planes)
+
+    return min((width for width in (1, 2, 4) if largest_class < 256**width), key=row_bytes)
+
+
+def _tables(
+    planes: list[_Plane],
+) -> tuple[
+    NDArray[np.int64], NDArray[Any], NDArray[np.int32], NDArray[np.int64], NDArray[np.uint32]
+]:
+    table = np.zeros(len(planes), PLANE)
+    table["feature"] = [plane.channel.feature for plane in planes]
+    features, table["column"] = np.unique(table["feature"], return_inverse=True)
+    table["missing_code"] = [plane.missing_code for plane in planes]
+    banded = [plane.channel.zero_is_missing for plane in planes]
+    table["zero_band32"] = np.where(banded, np.float32(ZERO_BAND).view(np.int32), -1)
+    table["zero_band64"] = np.where(banded, np.float64(ZERO_BAND).view(np.int64), -1)
+
+    classes = [np.zeros(0, np.intp) if p.classes is None else p.classes for p in planes]
+    sizes = np.array([len(part) for part in classes])
+    table["first_class"] = np.where(sizes > 0, np.cumsum(sizes) - sizes, -1)
+
+    counts = np.array([len(plane.cuts) for plane in planes])
+    table["levels"] = np.frexp(counts.reshape(-1, GROUP).max(axis=1))[1].repeat(GROUP)
+    sizes = 1 << table["levels"].astype(np.int64)
+    table["first_cut"] = np.cumsum(sizes) - sizes
+    # In a full search tree, the k-th cut lies as far above the bottom as k has trailing zeros.
+    k = np.arange(1, counts.sum() + 1) - np.repeat(np.cumsum(counts) - counts, counts)
+    places = table["first_cut"].repeat(counts) + (sizes.repeat(counts) + k) // (2 * (k & -k))
+    wide = np.full(sizes.sum(), np.inf)
+    wide[places] = np.concatenate([plane.cuts for plane in planes])
+    # A float32 is above a cut exactly if it is above that cut rounded down to float32.
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = wide.astype(np.float32)
+        narrow = np.where(narrow > wide, np.nextafter(narrow, np.float32(-np.inf)), narrow)
+    all_classes = np.concatenate(classes).astype(np.uint32)
+    return features.astype(np.int64), table, _keys(narrow), _keys(wide), all_classes
+
+
+def _keys(floats: NDArray[Any]) -> NDArray[Any]:
+    """Integers in the same order as the floats, with both zeros as 0."""
+    sizes = np.abs(floats).view(f"i{floats.itemsize}")
+    return np.where(floats < 0, -sizes, sizes)

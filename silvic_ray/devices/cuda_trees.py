@@ -1,0 +1,146 @@
+"""Pack trees into the records that the CUDA kernel walks. `score.cu` describes the format."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.devices.cuda_planes import Planes
+from silvic_ray.errors import ModelError
+from silvic_ray.model.forest import Forest
+
+WARP = 32
+QUAD_BYTES = 16
+MAX_CHUNK_BYTES = 1 << 31
+"""The kernel's offsets within a chunk have 32 bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trees:
+    records: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+    """Where each record starts, in bytes, and where the last ends."""
+    node_bytes: int
+    rank_bits: int
+    child_bits: int
+    set_unit: int
+    """A set's rank field counts this many bytes. It is 0 if the forest has no sets."""
+    mean_depth: float
+
+    @property
+    def largest_bytes(self) -> int:
+        return int(np.diff(self.starts).max())
+
+    def chunk_starts(self, chunk_bytes: int) -> NDArray[np.int64]:
+        """Bounds, in quads, of runs of whole records that each fit in `chunk_bytes`."""
+        bounds = [0]
+        while bounds[-1] < self.starts[-1]:
+            end = np.searchsorted(self.starts, bounds[-1] + chunk_bytes, side="right") - 1
+            bounds.append(int(self.starts[end]))
+        return np.array(bounds, np.int64) // QUAD_BYTES
+
+
+def pack_trees(forest: Forest, planes: Planes) -> Trees:
+    split_counts = np.diff(forest.split_starts)
+    node_counts = 2 * split_counts + 1
+    tree = np.repeat(np.arange(forest.tree_count), split_counts)
+    set_splits = np.flatnonzero(forest.category_set >= 0)
+    set_tree = tree[set_splits]
+
+    # Fields of at least a byte each let the kernel pick the child with one instruction.
+    most_sets = int(np.bincount(set_tree).max(initial=0))
+    rank_bits = max(8, planes.largest_code.bit_length(), most_sets.bit_length())
+    child_bits = max(8, int(node_counts.max() - 1).bit_length())
+    flag_shift = rank_bits + child_bits
+    place_shift = flag_shift + bool(most_sets)
+    node_bits = place_shift + (planes.row_bytes * WARP - 1).bit_length()
+    node_bytes = 4 if node_bits <= 32 else 8
+
+    set_unit, set_offsets, set_bytes = _place_sets(forest, planes, set_splits, set_tree, rank_bits)
+    sizes = QUAD_BYTES + node_counts * (node_bytes + 4) + set_bytes
+    sizes += -sizes % QUAD_BYTES
+    if node_bits > 64 or sizes.max() > MAX_CHUNK_BYTES:
+        raise ModelError(
+            f"a tree of {split_counts.max() + 1:,} leaves over {len(planes.features):,} features "
+            "is too large for device 'cuda'; use device 'cpu'"
+        )
+    order = _record_order(forest)
+    starts = np.append(0, np.cumsum(sizes[order]))
+    header_at = np.empty_like(sizes)
+    header_at[order] = starts[:-1]
+    nodes_at = header_at + QUAD_BYTES
+    values_at = nodes_at + node_counts * node_bytes
+
+    records = np.zeros(starts[-1], np.uint8)
+    words, nodes = records.view(np.uint32), records.view(f"u{node_bytes}")
+    depths = np.maximum(np.maximum.reduceat(forest.leaf_depths, forest.leaf_starts[:-1]), 1)
+    for field, column in enumerate([sizes, node_counts, depths, forest.tree_output]):
+        words[header_at // 4 + field] = column
+
+    left_slot, split_slot, leaf_slot = _slots(forest, tree)
+    word, byte = np.divmod(planes.plane * planes.code_bytes, 4)
+    rank_field = (1 << rank_bits) - 1 - planes.index
+    rank_field[set_splits] = 1 << flag_shift | set_offsets
+    split_words = (4 * WARP * word + byte) << place_shift | left_slot << rank_bits | rank_field
+    nodes[nodes_at[tree] // node_bytes + split_slot] = split_words
+
+    leaf_tree = np.repeat(np.arange(forest.tree_count), split_counts + 1)
+    nodes[nodes_at[leaf_tree] // node_bytes + leaf_slot] = leaf_slot << rank_bits
+    words[values_at[leaf_tree] // 4 + leaf_slot] = (
+        forest.leaf_values[:, 0].view(np.uint32)
+        if forest.leaf_width == 1
+        else np.arange(len(leaf_tree))
+    )
+
+    set_at = (values_at + 4 * node_counts)[set_tree] + set_unit * set_offsets
+    set_plane, set_index = planes.plane[set_splits], planes.index[set_splits]
+    for plane, bits in planes.sets.items():
+        mine = set_plane == plane
+        records[set_at[mine, None] + np.arange(bits.shape[1])] = bits[set_index[mine]]
+    return Trees(records, starts, node_bytes, rank_bits, child_bits, set_unit, float(depths.mean()))
+
+
+def _record_order(forest: Forest) -> NDArray[np.intp]:
+    """Trees by output, which keeps each output's own order, unless vector leaves partly overlap."""
+    if (forest.tree_output % forest.leaf_width).any():
+        return np.arange(forest.tree_count)
+    return np.argsort(forest.tree_output, kind="stable")
+
+
+def _place_sets(
+    forest: Forest, planes: Planes, splits: NDArray[np.intp], tree: NDArray[np.intp], rank_bits: int
+) -> tuple[int, NDArray[np.int64], NDArray[np.int64]]:
+    """The least unit in which offsets fit a rank field, each set's offset, each tree's bytes."""
+    widths = np.zeros(len(planes.table), np.int64)
+    widths[list(planes.sets)] = [bits.shape[1] for bits in planes.sets.values()]
+    first_set = np.searchsorted(tree, np.arange(forest.tree_count + 1))
+    unit = 1
+    while True:
+        before = np.append(0, np.cumsum(-(-widths[planes.plane[splits]] // unit)))
+        offsets = before[:-1] - before[first_set[tree]]
+        if offsets.max(initial=0) < 1 << rank_bits:
+            return unit if len(splits) else 0, offsets, unit * np.diff(before[first_set])
+        unit *= 2
+
+
+def _slots(forest: Forest, tree: NDArray[np.intp]) -> tuple[NDArray[np.int64], ...]:
+    """Within its tree, the slot of each split's left child, of each split and of each leaf.
+
+    The order is breadth first, so that the nodes that a warp reads at once lie in different banks.
+    """
+    first_split, first_leaf = forest.split_starts[tree], forest.leaf_starts[tree]
+    children = np.column_stack([forest.left, forest.right])
+    inner = children >= 0
+    targets = np.where(inner, first_split[:, None] + children, first_leaf[:, None] + ~children)
+    levels = [forest.split_starts[:-1][np.diff(forest.split_starts) > 0]]
+    while len(levels[-1]):
+        levels.append(targets[levels[-1]][inner[levels[-1]]])
+    order = np.concatenate(levels)
+    order = order[np.argsort(tree[order], kind="stable")]
+
+    left_slot, split_slot = np.zeros((2, len(tree)), np.int64)
+    left_slot[order] = 1 + 2 * (np.arange(len(tree)) - first_split)
+    child_slots = left_slot[:, None] + np.arange(2)
+    leaf_slot = np.zeros(len(forest.leaf_values), np.int64)
+    split_slot[targets[inner]], leaf_slot[targets[~inner]] = child_slots[inner], child_slots[~inner]
+    return left_slot, split_slot, leaf_slot

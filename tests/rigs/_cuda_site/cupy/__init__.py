@@ -1,0 +1,49 @@
+"""A stand-in for the part of CuPy that the CUDA device uses, for tests on machines with no GPU.
+
+Kernels are compiled for the host. Work on a stream happens only when something waits for it, and
+new memory holds poison, so a missing wait gives wrong scores.
+"""
+
+import numpy as np
+
+from cupy import cuda
+from cupy._kernel import RawKernel
+
+__all__ = ["RawKernel", "asarray", "cuda", "empty", "ndarray"]
+
+STAND_IN = True
+
+
+class ndarray(np.ndarray):
+    @property
+    def data(self):
+        return cuda.MemoryPointer(self.ctypes.data, self)
+
+    @property
+    def device(self):
+        return cuda.Device(0)
+
+    def get(self):
+        cuda.get_current_stream().synchronize()
+        return np.array(self)
+
+    def set(self, source):
+        cuda.get_current_stream().queue(np.copyto, self, np.array(source))
+
+
+def empty(shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    if size > cuda.free_bytes:
+        raise MemoryError(f"Out of memory allocating {size:,} bytes")
+    return np.full(size, 0xDB, np.uint8).view(dtype).reshape(shape).view(ndarray)
+
+
+def asarray(source):
+    if source.dtype.kind not in "biuf":
+        raise ValueError(f"Unsupported dtype {source.dtype}")
+    fortran = source.flags.f_contiguous
+    array = (
+        empty(source.shape[::-1], source.dtype).T if fortran else empty(source.shape, source.dtype)
+    )
+    array.set(source)
+    return array
