@@ -10,6 +10,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from silvic_ray.columns.kinds import Kind, kind_of, pandas_categories
+from silvic_ray.columns.levels import LevelIndex
 from silvic_ray.columns.pairing import level_kinds, pair_levels
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Feature, Forest, InputRules
@@ -38,6 +39,10 @@ class Binding:
     def kinds(self) -> list[set[Kind]]:
         """For each feature, the kinds of column that can feed it."""
         return [level_kinds(f.levels) if f.levels else {"number"} for f in self.features]
+
+    @cached_property
+    def level_indexes(self) -> list[LevelIndex | None]:
+        return [None if f.levels is None else LevelIndex(f.levels) for f in self.features]
 
     def find(self, names: Sequence[str]) -> list[int]:
         """Each feature's position among a table's column names."""

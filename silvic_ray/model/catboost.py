@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.errors import ModelError
-from silvic_ray.model.forest import Feature, Forest, InputRules, Level, check_limits, refuse_any
+from silvic_ray.model.checks import check_limits, refuse_any
+from silvic_ray.model.forest import Feature, Forest, InputRules, Level
 from silvic_ray.model.links import Link
 from silvic_ray.model.nodes import Layout, lay_out
 
@@ -107,6 +108,8 @@ def _classes(info: Document, outputs: int) -> tuple[Level, ...] | None:
     saved = info.get("class_params") or info.get("multiclass_params") or {}
     count = max(outputs, 2)
     labels = tuple(saved.get("class_names") or range(saved.get("classes_count") or count))
+    if saved.get("class_label_type") == "Float":
+        labels = tuple(map(float, labels))
     if list(saved.get("class_to_label", range(count))) != list(range(len(labels))):
         raise ModelError(
             "some of its classes had no training rows, and so have no output; "

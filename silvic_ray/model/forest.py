@@ -11,31 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from silvic_ray.errors import InputError, ModelError
+from silvic_ray.model.checks import check_ranges, check_shapes, checked_depths
 from silvic_ray.model.links import Link
 
 Level = str | int | float | bool
 
 # LightGBM takes every value of this magnitude or less for zero.
 ZERO_BAND = float(np.float32(1e-35))
-
-LIMITS = {
-    "features": 1_000_000,
-    "outputs": 10_000,
-    "trees": 10_000_000,
-    "splits": 200_000_000,
-    "leaf values": 1_000_000_000,
-    "category bits": 16_000_000_000,
-}
-
-
-def check_limits(**counts: int) -> None:
-    """Refuse a model past a limit. Readers call this before they allocate by a stated count."""
-    for key, count in counts.items():
-        name = key.replace("_", " ")
-        if count > LIMITS[name]:
-            raise ModelError(f"it has {count:,} {name}, and the limit is {LIMITS[name]:,}")
-    if counts.get("trees") == 0:
-        raise ModelError("it has no trees; train it before saving it")
 
 
 def starts_of(counts: ArrayLike) -> NDArray[np.int64]:
@@ -44,7 +26,7 @@ def starts_of(counts: ArrayLike) -> NDArray[np.int64]:
 
 
 def plain_levels(values: Iterable[Any], what: str) -> tuple[Level, ...]:
-    """A trained object's labels or categories as Python's own types."""
+    """Class labels or categories as Python's own types."""
     levels = []
     for value in values:
         if not isinstance(value, Level | np.bool_ | np.integer | np.floating):
@@ -143,12 +125,12 @@ class Forest:
             with np.errstate(over="ignore"):
                 array = np.ascontiguousarray(given, dtype).view()
             # An index must not wrap around into range.
-            if array.dtype.kind == "i" and not np.array_equal(array, given):
-                raise ModelError(f"a {name} index is out of range; save the model again")
+            if array.dtype.kind in "iu" and not np.array_equal(array, given):
+                raise ModelError(f"a {name} value is out of range; save the model again")
             array.flags.writeable = False
             object.__setattr__(self, name, array)
-        _check_shapes(self)
-        _check_ranges(self)
+        check_shapes(self, _PER_SPLIT)
+        check_ranges(self)
         self.leaf_depths  # noqa: B018 - finding the depths proves that the nodes form trees.
 
     @property
@@ -174,7 +156,7 @@ class Forest:
     @cached_property
     def leaf_depths(self) -> NDArray[np.int32]:
         """How many splits lie above each leaf."""
-        return _leaf_depths(self)
+        return checked_depths(self)
 
     @cached_property
     def used_features(self) -> NDArray[np.int64]:
@@ -244,85 +226,3 @@ _DTYPES = _PER_SPLIT | {
     "set_starts": np.int64,
     "set_words": np.uint32,
 }
-
-
-def _partitions(starts: NDArray[np.int64], total: int) -> bool:
-    ordered = bool((np.diff(starts) >= 0).all())
-    return len(starts) > 0 and starts[0] == 0 and starts[-1] == total and ordered
-
-
-def _check_shapes(forest: Forest) -> None:
-    splits, trees = len(forest.feature), forest.tree_count
-    check_limits(
-        features=len(forest.features),
-        outputs=forest.output_count,
-        trees=trees,
-        splits=splits,
-        leaf_values=forest.leaf_values.size,
-    )
-    if not forest.features:
-        raise ModelError("it has no features; train it before saving it")
-    if not (
-        all(getattr(forest, name).shape == (splits,) for name in _PER_SPLIT)
-        and len(forest.split_starts) == trees + 1
-        and _partitions(forest.split_starts, splits)
-        and _partitions(forest.round_starts, trees)
-        and _partitions(forest.set_starts, len(forest.set_words))
-        and forest.leaf_values.ndim == 2
-        and forest.leaf_width > 0
-        and len(forest.leaf_values) == splits + trees
-        and (forest.classes is None or len(forest.classes) == max(forest.output_count, 2))
-    ):
-        raise ModelError("its arrays disagree in length, so it is damaged; save it again")
-
-
-def refuse_any(faulty: Any, starts: NDArray[np.int64], fault: str) -> None:
-    """Name the tree of the first faulty item, where tree `t` has the items from `starts[t]` on."""
-    if faulty.any():
-        tree = np.searchsorted(starts, faulty.argmax(), side="right") - 1
-        raise ModelError(f"tree {tree} has {fault}, so the model is damaged; save it again")
-
-
-def _check_ranges(forest: Forest) -> None:
-    starts, sizes = forest.split_starts, np.diff(forest.split_starts)
-    size = np.repeat(sizes, sizes)
-    last_output = forest.output_count - forest.leaf_width
-    ranges: list[tuple[Any, Any, Any, Any, str]] = [
-        (forest.feature, 0, len(forest.features) - 1, starts, "a feature"),
-        (forest.category_set, -1, len(forest.set_starts) - 2, starts, "a category set"),
-        (forest.left, ~size, size - 1, starts, "a child"),
-        (forest.right, ~size, size - 1, starts, "a child"),
-        (forest.tree_output, 0, last_output, np.arange(len(starts)), "an output"),
-    ]
-    for values, low, high, owners, what in ranges:
-        refuse_any((values < low) | (values > high), owners, f"{what} index out of range")
-    refuse_any(np.isnan(forest.threshold) & (forest.category_set < 0), starts, "a NaN threshold")
-    finite = np.isfinite(forest.leaf_values).all(axis=1)
-    refuse_any(~finite, forest.leaf_starts, "a leaf value that is not finite in float32")
-    if not np.isfinite(forest.base).all():
-        raise ModelError("its base score is not finite in float32; train it again")
-
-
-def _leaf_depths(forest: Forest) -> NDArray[np.int32]:
-    """Find depths by pointer doubling, which takes log(depth) passes and ends on cycles too."""
-    splits, sizes = len(forest.feature), np.diff(forest.split_starts)
-    first_split = np.repeat(forest.split_starts[:-1].astype(np.int32), sizes)
-    first_leaf = np.repeat((splits + forest.leaf_starts[:-1]).astype(np.int32), sizes)
-    # Nodes are all splits, then all leaves, then one slot above every root.
-    top = splits + len(forest.leaf_values)
-    above = np.full(top + 1, top, np.int32)
-    for child in (forest.left, forest.right):
-        above[np.where(child >= 0, first_split + child, first_leaf + ~child)] = np.arange(splits)
-    depth: NDArray[np.int32] = (above != top).astype(np.int32)
-    # With as many links as non-root nodes, a shared child leaves another node without a parent.
-    is_root = np.arange(splits) == first_split
-    refuse_any((depth[:splits] == 0) != is_root, forest.split_starts, "a cycle or a shared node")
-    orphan = (depth[splits:top] == 0) & np.repeat(sizes > 0, sizes + 1)
-    refuse_any(orphan, forest.leaf_starts, "a cycle or a shared node")
-    for _ in range(int(sizes.max()).bit_length()):
-        if (above == top).all():
-            break
-        depth += depth[above]
-        above = above[above]
-    refuse_any(above[:splits] != top, forest.split_starts, "a cycle")
-    return depth[splits:top]

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from silvic_ray.errors import ModelError
 from silvic_ray.model import catboost, lightgbm, sklearn, ubjson, xgboost
 from silvic_ray.model.forest import Forest
@@ -45,8 +47,7 @@ def read_bytes(data: bytes) -> Forest:
     if re.match(rb"\{[iUIlL]", data):
         return _read_document("UBJ", ubjson.decode, data)
     if re.match(_TEXT_START + rb"[{\[]", data):
-        # Unlike the faster parsers, this one takes the NaN and Infinity that XGBoost writes.
-        return _read_document("JSON", json.loads, data)
+        return _read_document("JSON", _decode_json, data)
     for pattern, message in _REFUSED.items():
         if re.match(pattern, data):
             raise ModelError(message)
@@ -64,6 +65,14 @@ def read_object(model: Any) -> Forest:
         "it is not a model; give a path, a URI, or a trained LightGBM, XGBoost, CatBoost "
         "or scikit-learn model"
     )
+
+
+def _decode_json(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        # Three times slower, but it takes the NaN and Infinity that XGBoost sometimes writes.
+        return json.loads(data)
 
 
 def _read_document(syntax: str, decode: Callable[[bytes], Any], data: bytes) -> Forest:

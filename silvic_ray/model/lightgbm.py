@@ -5,19 +5,19 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.errors import ModelError
+from silvic_ray.model.checks import check_limits, refuse_any
 from silvic_ray.model.forest import (
     ZERO_BAND,
     Feature,
     Forest,
     InputRules,
     Level,
-    check_limits,
     plain_levels,
-    refuse_any,
     starts_of,
 )
 from silvic_ray.model.links import Link
@@ -50,7 +50,7 @@ def from_object(model: Any) -> Forest:
 
 
 def read(data: bytes) -> Forest:
-    """Lower a saved model. `tree_sizes` is ignored: it is wrong once line ends change."""
+    """Lower a saved model. The byte counts in `tree_sizes` are ignored: CRLF makes them wrong."""
     body, end, trailer = data.decode("utf-8-sig").partition("\nend of trees")
     if not end:
         raise ModelError("the file is truncated ('end of trees' is missing); copy or save it again")
@@ -62,6 +62,8 @@ def read(data: bytes) -> Forest:
 
     outputs = int(header["num_tree_per_iteration"])
     check_limits(outputs=outputs, trees=len(trees))
+    if "tree_sizes" in header and len(header["tree_sizes"].split()) != len(trees):
+        raise ModelError("its header disagrees on the number of trees; save it again")
     if outputs < 1 or len(trees) % outputs:
         raise ModelError(f"{len(trees)} trees do not make whole rounds of {outputs}; save it again")
     rounds, averaged = len(trees) // outputs, "average_output" in header
@@ -127,19 +129,27 @@ def _pandas_levels(trailer: str, features: tuple[Feature, ...]) -> tuple[tuple[L
     ):
         raise ModelError("the file is truncated after its trees; copy or save it again")
     try:
-        return tuple(map(tuple, json.loads(line[1]) or ())) if line else ()
+        lists = json.loads(line[1]) if line else None
     except json.JSONDecodeError:
         raise ModelError(
             "its pandas_categorical line is truncated; copy or save it again"
         ) from None
+    return tuple(plain_levels(levels, "its categories") for levels in lists or ())
 
 
 def _numbers(trees: list[Block], key: str, dtype: type, counts: Any) -> NDArray[Any]:
     """One field of every tree, end to end, each tree holding as many values as it should."""
-    words = [tree.get(key, "").split() for tree in trees]
-    wrong = np.array([len(some) for some in words]) != counts
-    refuse_any(wrong, np.arange(len(trees)), f"the wrong number of {key} values")
-    return np.array([word for some in words for word in some], dtype)
+    texts = [tree.get(key, "") for tree in trees]
+    found = np.array([text.count(" ") + bool(text) for text in texts])
+    refuse_any(found != counts, np.arange(len(trees)), f"the wrong number of {key} values")
+    if not found.any():
+        return np.zeros(0, dtype)
+    text = " ".join(filter(None, texts))
+    if dtype is np.float64:
+        # Three times faster than NumPy's parser, and as exact. Quotes let `inf` through.
+        quoted = '["' + text.replace(" ", '","') + '"]'
+        return np.array(msgspec.json.decode(quoted, type=list[float], strict=False))
+    return np.loadtxt([text], dtype, comments=None, delimiter=" ", ndmin=1)
 
 
 def _trees(trees: list[Block]) -> dict[str, Any]:
@@ -154,9 +164,12 @@ def _trees(trees: list[Block]) -> dict[str, Any]:
     if (categorical & ~((threshold >= 0) & (threshold < own_sets))).any():
         raise ModelError("a category set index is out of range; save the model again")
     first_set = np.repeat(starts_of(set_counts)[:-1], sizes)
-    set_sizes = [np.diff(np.array(tree.get("cat_boundaries", "").split(), int)) for tree in trees]
-    if [len(some) for some in set_sizes] != set_counts.tolist():
-        raise ModelError("cat_boundaries disagrees with num_cat; save the model again")
+    # A tree with sets lists where each starts, and where the last one stops.
+    bound_counts = set_counts + (set_counts > 0)
+    bounds = _numbers(trees, "cat_boundaries", np.int32, bound_counts)
+    ends = starts_of(bound_counts)[1:][set_counts > 0]
+    set_starts = starts_of(np.delete(np.diff(bounds), ends[:-1] - 1))
+    word_counts = np.diff(set_starts[starts_of(set_counts)])
 
     # Values in the zero band count as 0, so a threshold inside it moves to the band's edge.
     in_band = (threshold >= -ZERO_BAND) & (threshold < ZERO_BAND)
@@ -173,6 +186,6 @@ def _trees(trees: list[Block]) -> dict[str, Any]:
         "zero_is_missing": ~categorical & (missing == _MISSING_ZERO),
         "category_set": np.where(categorical, first_set + threshold, -1),
         "leaf_values": _numbers(trees, "leaf_value", np.float64, sizes + 1)[:, None],
-        "set_starts": starts_of(np.concatenate(set_sizes)),
-        "set_words": _numbers(trees, "cat_threshold", np.uint32, [s.sum() for s in set_sizes]),
+        "set_starts": set_starts,
+        "set_words": _numbers(trees, "cat_threshold", np.uint32, word_counts),
     }

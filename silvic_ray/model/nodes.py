@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from silvic_ray.model.forest import check_limits, refuse_any, starts_of
+from silvic_ray.model.checks import check_limits, refuse_any
+from silvic_ray.model.forest import starts_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,14 +9,8 @@ from typing import Any
 import numpy as np
 
 from silvic_ray.errors import ModelError
-from silvic_ray.model.forest import (
-    Feature,
-    Forest,
-    InputRules,
-    plain_levels,
-    refuse_any,
-    starts_of,
-)
+from silvic_ray.model.checks import refuse_any
+from silvic_ray.model.forest import Feature, Forest, InputRules, plain_levels, starts_of
 from silvic_ray.model.links import Link
 from silvic_ray.model.nodes import lay_out
 
@@ -97,17 +91,17 @@ def _trees(estimators: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
         np.concatenate([tree.children_right for tree in trees]),
     )
 
-    def at_splits(name: str) -> Any:
-        return np.concatenate([getattr(tree, name) for tree in trees])[layout.splits]
-
-    # Converted tree by tree: with many classes, the values of all nodes fill gigabytes.
-    leaves = [convert(tree.value[tree.children_left == -1]).astype(np.float32) for tree in trees]
-    return layout.fields(
-        feature=at_splits("feature"),
-        threshold=at_splits("threshold"),
-        missing_left=at_splits("missing_go_to_left"),
-        leaf_values=np.concatenate(leaves),
-    )
+    # Tree by tree: each stays in cache, and with many classes all nodes' values fill gigabytes.
+    parts = []
+    for tree in trees:
+        is_leaf = tree.children_left == -1
+        splits, leaves = np.flatnonzero(~is_leaf), np.flatnonzero(is_leaf)
+        values = convert(tree.value[leaves]).astype(np.float32)
+        parts.append(
+            (tree.feature[splits], tree.threshold[splits], tree.missing_go_to_left[splits], values)
+        )
+    names = ("feature", "threshold", "missing_left", "leaf_values")
+    return layout.fields(**dict(zip(names, map(np.concatenate, zip(*parts)))))
 
 
 def _rounds(trees: int, per_round: int) -> dict[str, Any]:

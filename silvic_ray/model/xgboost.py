@@ -11,15 +11,8 @@ from numpy.typing import NDArray
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model import ubjson
-from silvic_ray.model.forest import (
-    Feature,
-    Forest,
-    InputRules,
-    Level,
-    check_limits,
-    refuse_any,
-    starts_of,
-)
+from silvic_ray.model.checks import check_limits, refuse_any
+from silvic_ray.model.forest import Feature, Forest, InputRules, Level, starts_of
 from silvic_ray.model.links import Link
 from silvic_ray.model.nodes import Layout, lay_out
 

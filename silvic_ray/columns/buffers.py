@@ -1,0 +1,70 @@
+"""Read Arrow arrays as NumPy arrays, straight from their buffers.
+
+pyarrow's own `to_numpy`, `fill_null` and `array` import pandas, which takes longer than loading
+a model, and `to_numpy` rounds integers to float64 when there are nulls.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") == 1
+_CLEAR_BITS = ~_BITS
+# A float with every bit set is a NaN.
+_NAN_MASKS = {size: -_CLEAR_BITS.astype(f"i{size}") for size in (2, 4, 8)}
+
+
+def _expand(column: pa.Array, buffer: int, per_byte: NDArray[Any]) -> NDArray[Any]:
+    """An item for each of the column's bits in a bitmap, from a table of eight for each byte."""
+    first, skip = divmod(column.offset, 8)
+    stop = skip + len(column)
+    bitmap = np.frombuffer(column.buffers()[buffer], np.uint8, -(-stop // 8), first)
+    return per_byte.take(bitmap, axis=0).ravel()[skip:stop]
+
+
+@cache
+def _dtype(data_type: pa.DataType) -> np.dtype[Any]:
+    signed = pa.types.is_signed_integer(data_type)
+    kind = "f" if pa.types.is_floating(data_type) else "i" if signed else "u"
+    return np.dtype(f"{kind}{data_type.byte_width}")
+
+
+def numbers(column: pa.Array) -> NDArray[Any]:
+    """Integers and floats in place, or booleans unpacked. What stands for a null is arbitrary."""
+    if not len(column):
+        return np.zeros(0, np.int8)
+    if pa.types.is_boolean(column.type):
+        return _expand(column, 1, _BITS)
+    dtype = _dtype(column.type)
+    data = memoryview(column.buffers()[1]).toreadonly()
+    return np.frombuffer(data, dtype, len(column), column.offset * dtype.itemsize)
+
+
+def nulls(column: pa.Array) -> NDArray[np.bool_]:
+    # Neither extreme need have a bitmap.
+    if column.null_count in (0, len(column)):
+        return np.full(len(column), column.null_count > 0)
+    return _expand(column, 0, _CLEAR_BITS)
+
+
+def nulls_as_nan(column: pa.Array, values: NDArray[Any]) -> NDArray[Any]:
+    """`values` with NaN where `column` is null, in one pass with no branch to mispredict."""
+    if not column.null_count:
+        return values
+    filled = _expand(column, 0, _NAN_MASKS[values.itemsize])
+    filled |= values.view(filled.dtype)
+    return filled.view(values.dtype)
+
+
+def per_row(column: pa.DictionaryArray, per_entry: NDArray[Any], for_null: Any) -> NDArray[Any]:
+    """Spread what is known of each dictionary entry over the rows."""
+    if not len(per_entry):
+        return np.full(len(column), for_null)
+    # The index under a null may be out of range.
+    rows: NDArray[Any] = per_entry.take(numbers(column.indices), mode="clip")
+    if column.null_count:
+        np.putmask(rows, nulls(column), for_null)
+    return rows
