@@ -1,4 +1,4 @@
-"""What the device suite leaves out: large formats, tiles, rows on the GPU, and failures."""
+"""What the device suite leaves out: large formats, tiles, threads and rows on the GPU."""
 
 import os
 import subprocess
@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 from silvic_ray import Predictor, reference
-from silvic_ray.devices import cuda, cuda_shape, cuda_staging, cuda_trees
-from silvic_ray.errors import DeviceError, InputError, ModelError, RunError
+from silvic_ray.devices import cuda, cuda_shape, cuda_staging
 from silvic_ray.model.links import Link
 from silvic_ray.selftest import probe_values
 from tests.forests import assert_same_bits, random_forest
@@ -26,12 +25,6 @@ def cupy(monkeypatch):
     import cupy
 
     return cupy
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    """For faults that a real GPU cannot be asked to have."""
-    return rig.install_stand_in(monkeypatch)
 
 
 def check(device, forest, values):
@@ -66,6 +59,16 @@ def test_subnormal_leaves_thresholds_and_values(cupy):
     device, narrow = cuda.load(forest), probe_values(forest, 300, np.float32)
     check(device, forest, narrow)
     check(device, forest, [narrow[0].astype(np.float64), *narrow[1:]])
+
+
+@pytest.mark.parametrize("largest", [np.nextafter(np.float32(2**121), 0), 2.0**121, 3e38])
+def test_leaves_of_every_exponent(cupy, largest):
+    """A leaf's exponent is what tells it from a split."""
+    forest = random_forest(trees=1, leaves=300)
+    sizes = np.minimum(2.0 ** np.arange(-150, 150), largest)
+    values = np.random.default_rng(0).permutation(sizes) * np.resize([1, -1], 300)
+    forest = replace(forest, base=[-0.0], leaf_values=values[:, None])
+    check(cuda.load(forest), forest, probe_values(forest, 20_000))
 
 
 def test_many_tiles_in_every_layout(cupy, monkeypatch):
@@ -136,82 +139,3 @@ def test_a_new_process_finds_the_device():
     done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip()
-
-
-def fail(error):
-    def raiser(*arguments):
-        raise error
-
-    return raiser
-
-
-def test_no_cupy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    cuda.check(random_forest())
-    with pytest.raises(DeviceError, match=r"'cuda' needs CuPy, which is not installed.*\[cuda12\]"):
-        cuda.describe()
-
-
-def test_no_nvrtc_gpu_or_driver(stand_in, monkeypatch):
-    def refused(message):
-        with pytest.raises(DeviceError, match=f"'cuda' {message}"):
-            cuda.describe()
-
-    runtime = stand_in.cuda.runtime
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr(stand_in.cuda.nvrtc, "getVersion", fail(RuntimeError("not found")))
-    refused("needs NVRTC")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    refused("found no GPU")
-    monkeypatch.setattr(runtime, "getDeviceCount", fail(runtime.CUDARuntimeError(35)))
-    refused("needs a newer NVIDIA driver")
-    monkeypatch.setattr(runtime, "driverGetVersion", lambda: 0)
-    refused("needs an NVIDIA driver")
-
-
-def test_too_little_memory(stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in.cuda, "free_bytes", 100_000)
-    with pytest.raises(DeviceError, match=r"'cuda' has too little free memory .*allocating"):
-        cuda.load(random_forest())
-
-
-def test_a_fault_is_a_run_error_and_spoils_no_later_call(stand_in, monkeypatch):
-    forest = random_forest()
-    device = cuda.load(forest)
-    with monkeypatch.context() as patch:
-        patch.setattr(stand_in.cuda.Event, "synchronize", fail(stand_in.cuda.CUDARuntimeError(700)))
-        with pytest.raises(RunError, match=r"'cuda' failed while scoring .*700"):
-            device.raw_scores(probe_values(forest, 900, np.float32))
-    check(device, forest, probe_values(forest, 500))
-
-
-def test_rows_on_another_gpu(stand_in, monkeypatch):
-    forest = random_forest()
-    monkeypatch.setattr(stand_in.ndarray, "device", stand_in.cuda.Device(1))
-    with pytest.raises(InputError, match="rows are on GPU 1, but the model is on GPU 0"):
-        cuda.load(forest).raw_scores(stand_in.asarray(probe_values(forest, 5)))
-
-
-def test_a_tree_past_the_kernels_offsets_is_refused(monkeypatch):
-    monkeypatch.setattr(cuda_trees, "MAX_CHUNK_BYTES", 1000)
-    with pytest.raises(ModelError, match=r"100 leaves .* too large for device 'cuda'"):
-        cuda.check(random_forest(leaves=100))
-
-
-@pytest.mark.parametrize("barrier", ["// No thread is still walking", "// The chunk is whole"])
-def test_the_rig_notices_a_missing_barrier(barrier):
-    """In a process of its own, because a kernel that reads poison may crash."""
-    code = f"""
-from silvic_ray.devices import cuda
-from tests.test_cuda import check, hard_forest, probe_values
-broken = cuda.source().replace("BARRIER();  {barrier}", "//")
-cuda.source = lambda: broken
-forest = hard_forest("many_chunks")
-device = cuda.load(forest)
-print("loaded", flush=True)
-check(device, forest, probe_values(forest, 700))
-"""
-    variables = os.environ | {"PYTHONPATH": f"{rig.SITE}{os.pathsep}{rig.SITE.parents[2]}"}
-    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
-    assert done.stdout == b"loaded\n", done.stderr
-    assert done.returncode != 0

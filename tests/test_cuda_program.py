@@ -63,6 +63,7 @@ def test_the_hard_forests_reach_every_format():
     assert {c["CODE_TYPE"] for c in reached} == {"u8", "u16", "u32"}
     assert len({(c["NODE_TYPE"], c["SETS"]) for c in reached}) == 4
     assert len({(c["CODES_SHARED"], c["TREES_SHARED"]) for c in reached}) == 4
+    assert {c["LEAVES_INLINE"] for c in reached if c["LEAF_WIDTH"] == 1} == {0, 1}
     assert len(np.unique(hard_forest("thresholds_100000").threshold)) > 100_000
     forest = hard_forest("divided_plane")
     planes = build_planes(forest, build_codebook(forest))

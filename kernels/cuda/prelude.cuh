@@ -32,6 +32,14 @@ FUNCTION long long widen_bits(int bits) {
   return __double_as_longlong(wide);
 }
 
+FUNCTION float float_of_bits(unsigned bits) { return __uint_as_float(bits); }
+
+// A value that is computed here, rather than moved under the condition that uses it.
+FUNCTION unsigned eager(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // `start + 4 * (the second byte of word)`, in one instruction.
 FUNCTION unsigned index_by_second_byte(unsigned word, unsigned start) {
   return __dp4a(word, 4u << 8, start);

@@ -4,10 +4,14 @@
 // of cuts below the value. Floats are compared as integers of the same order. A row's codes lie
 // LINE_BYTES apart, word by word, so that each thread of a warp has a memory bank to itself.
 //
-// Walk. A node is one word: [place of the code | is a set, if SETS | left child | rank field].
+// Walk. A split is one word: [place of the code | is a set, if SETS | left child | rank field].
 // The rank field is the complement of the split's cut, so adding the code carries into the child
-// exactly when the row goes right. For a set it locates a bit per code. A leaf has a rank field
-// of 0 and is its own child, so a row that has arrived stays there.
+// exactly when the row goes right. For a set it locates a bit per code.
+//
+// Shared memory's pipe bounds the walk, so a leaf's word is its value, and a row that holds one
+// loads nothing more. Five bits of a place, which would choose the thread, are 0 in every split.
+// A leaf is complemented and rotated to put the top of its exponent there. Unless LEAVES_INLINE,
+// it holds a row of `leaf_values` instead of a float.
 //
 // Add. One thread makes all of a row's additions, in the order of the tree records.
 //
@@ -39,6 +43,8 @@ constexpr Node RANK_MASK = (Node(1) << RANK_BITS) - 1;
 constexpr Node CHILD_MASK = ((Node(1) << CHILD_BITS) - 1) << RANK_BITS;
 constexpr Node SET_FLAG = Node(SETS) << (RANK_BITS + CHILD_BITS);
 constexpr int PLACE_SHIFT = RANK_BITS + CHILD_BITS + SETS;
+constexpr Node LEAF_MARK = Node(WARP - 1) << (PLACE_SHIFT + 2);
+constexpr int NODE_BITS = 8 * sizeof(Node);
 // Leaves too wide for registers are added straight to the scores.
 constexpr int HELD = LEAF_WIDTH <= 16 ? LEAF_WIDTH : 0;
 
@@ -48,8 +54,11 @@ struct Plane {
   i64 zero_band64;
   i32 zero_band32, feature, column, levels, missing_code, first_cut, first_class;
 };
-// A tree's record: this header, its nodes, a word per node for leaf values, then its sets.
-struct alignas(16) Header { u32 record_bytes, node_count, depth, output; };
+// A tree's record is a Header, then the rest of its nodes, then its sets. The root is a split.
+// Most forests need only the Start, which is one load.
+struct alignas(8) Start { u32 record_bytes; Node root; };
+struct Header { u32 output, sets; Start start; };
+constexpr u32 ROOT_OFFSET = sizeof(Header) - sizeof(Node);
 
 struct Rows {
   GLOBAL const u8* values;
@@ -110,43 +119,54 @@ FUNCTION void encode(const Rows rows, const i64 (&row)[ROWS], GLOBAL const Plane
 
 struct Tree {
   TREE_SPACE const u8* chunk;
-  u32 nodes, sets, set_unit;  // The first two are offsets in the chunk, as is every `at`.
+  u32 nodes, sets, set_unit;  // The first two are offsets in the chunk.
 };
 
-// Where a row goes from `node`.
-FUNCTION u32 step(const Tree tree, Node node, CODE_SPACE const u8* codes) {
-  const u32 code = *(CODE_SPACE const Code*)(codes + u32(node >> PLACE_SHIFT));
-  // Selections, not a branch, which would make a thread's rows wait for one another.
-  const bool is_set = node & SET_FLAG;
-  const u32 bits_at = tree.sets + u32(node & RANK_MASK) * tree.set_unit + code / 8;
-  const u32 bits = SETS ? tree.chunk[is_set ? bits_at : tree.nodes] : 0;
-  node += is_set ? Node(bits >> code % 8 & 1) << RANK_BITS : code;
+struct Walker { Node node; u32 code; };
+
+FUNCTION bool is_split(Node node) { return !(node & LEAF_MARK); }
+
+FUNCTION u32 leaf_bits(Node leaf) {
+  return ~u32(leaf >> LEAF_TURN | leaf << (NODE_BITS - LEAF_TURN) % NODE_BITS);
+}
+
+FUNCTION u32 child_offset(const Tree tree, Node node) {
   if (sizeof(Node) == 4 && RANK_BITS == 8 && CHILD_BITS == 8)
     return index_by_second_byte(u32(node), tree.nodes);
   return tree.nodes + u32((node & CHILD_MASK) >> (RANK_BITS - 2)) * u32(sizeof(Node) / 4);
 }
 
-// Take each row one level down. False if all of them were at leaves already.
-FUNCTION bool descend(const Tree tree, u32 (&at)[ROWS], CODE_SPACE u8* const (&codes)[ROWS]) {
-  Node node[ROWS], any = 0;
+// Take each row that is at a split one level down. Each condition guards only a load, so it needs
+// no branch, and the rows' loads wait together.
+template <bool AT_ROOT>
+FUNCTION void descend(const Tree tree, Walker (&rows)[ROWS], CODE_SPACE u8* const (&codes)[ROWS]) {
   UNROLL for (int r = 0; r < ROWS; r++)
-    any |= node[r] = *(TREE_SPACE const Node*)(tree.chunk + at[r]);
-  UNROLL for (int r = 0; r < ROWS; r++) at[r] = step(tree, node[r], codes[r]);
-  return any & (RANK_MASK | SET_FLAG);
+    if (AT_ROOT || is_split(rows[r].node))
+      rows[r].code = *(CODE_SPACE const Code*)(codes[r] + u32(rows[r].node >> PLACE_SHIFT));
+  UNROLL for (int r = 0; SETS && r < ROWS; r++) {
+    Walker& row = rows[r];
+    const bool at_set = (row.node & (LEAF_MARK | SET_FLAG)) == SET_FLAG;
+    const u32 at = eager(tree.sets + u32(row.node & RANK_MASK) * tree.set_unit + row.code / 8);
+    const u32 bits = at_set ? tree.chunk[at] : at;
+    const u32 carry = eager((bits >> row.code % 8 & 1) << RANK_BITS);
+    if (at_set) row.code = carry;
+  }
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    Walker& row = rows[r];
+    const u32 at = eager(child_offset(tree, row.node + row.code));
+    if (AT_ROOT || is_split(row.node)) row.node = *(TREE_SPACE const Node*)(tree.chunk + at);
+  }
 }
 
-FUNCTION void walk(const Tree tree, u32 depth, u32 (&at)[ROWS],
-                   CODE_SPACE u8* const (&codes)[ROWS]) {
-  UNROLL for (int r = 0; r < ROWS; r++) at[r] = tree.nodes;
-  descend(tree, at, codes);
-  if (depth % 2 == 0) descend(tree, at, codes);
-  // Few rows reach a tree's deepest leaves, so a warp often ends early. One test serves two levels.
-  bool moving = depth > 2;
-  NO_UNROLL while (moving) {
-    descend(tree, at, codes);
-    depth -= 2;
-    moving = descend(tree, at, codes) & (depth > 2);
-  }
+FUNCTION void walk(const Tree tree, Walker (&rows)[ROWS], CODE_SPACE u8* const (&codes)[ROWS]) {
+  descend<true>(tree, rows, codes);
+  bool moving;
+  NO_UNROLL do {  // One test serves two levels.
+    descend<false>(tree, rows, codes);
+    descend<false>(tree, rows, codes);
+    moving = false;
+    UNROLL for (int r = 0; r < ROWS; r++) moving |= is_split(rows[r].node);
+  } while (moving);
 }
 
 // `scores` has shape (row_count, output_count). Chunk c is quads chunk_starts[c] to [c + 1] of
@@ -203,10 +223,11 @@ KERNEL score(BUFFER(const u8, values), BUFFER(const Column, columns), i64 featur
 #else
       GLOBAL const u8* chunk = (GLOBAL const u8*)source;
 #endif
-      NO_UNROLL for (u32 start = 0; start < quads * u32(sizeof(Quad));) {
-        const Header header = *(TREE_SPACE const Header*)(chunk + start);
-        const u32 nodes = start + sizeof(Header), leaves = nodes + header.node_count * sizeof(Node);
-        start += header.record_bytes;
+      NO_UNROLL for (u32 at = 0; at < quads * u32(sizeof(Quad));) {
+        TREE_SPACE const Header& header = *(TREE_SPACE const Header*)(chunk + at);
+        const Start start = header.start;
+        const Tree tree = {chunk, at + ROOT_OFFSET, at + header.sets, set_unit};
+        at += start.record_bytes;
         if (SWITCHES && header.output != output) {
           UNROLL for (int r = 0; r < ROWS; r++) {
             if (!out[r]) continue;
@@ -215,14 +236,15 @@ KERNEL score(BUFFER(const u8, values), BUFFER(const Column, columns), i64 featur
           }
           output = header.output;
         }
-        u32 at[ROWS];
-        walk({chunk, nodes, leaves + header.node_count * 4, set_unit}, header.depth, at, codes);
+        Walker walkers[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) walkers[r].node = start.root;
+        walk(tree, walkers, codes);
         UNROLL for (int r = 0; r < ROWS; r++) {
-          TREE_SPACE const u8* leaf = chunk + (leaves + (at[r] - nodes) / u32(sizeof(Node) / 4));
-#if LEAF_WIDTH == 1
-          sums[r][0] = add_float32(sums[r][0], *(TREE_SPACE const float*)leaf);
+          const u32 leaf = leaf_bits(walkers[r].node);
+#if LEAVES_INLINE
+          sums[r][0] = add_float32(sums[r][0], float_of_bits(leaf));
 #else
-          GLOBAL const float* vector = leaf_values + u64(*(TREE_SPACE const u32*)leaf) * LEAF_WIDTH;
+          GLOBAL const float* vector = leaf_values + u64(leaf) * LEAF_WIDTH;
           UNROLL for (int k = 0; k < HELD; k++) sums[r][k] = add_float32(sums[r][k], vector[k]);
           NO_UNROLL for (int k = HELD; out[r] && k < LEAF_WIDTH; k++)
             out[r][output + k] = add_float32(out[r][output + k], vector[k]);

@@ -96,7 +96,7 @@ def build_planes(forest: Forest, codebook: Codebook) -> Planes:
             missing_code = min(max(plane.missing_code - first, 0), len(cuts))
             planes.append(_Plane(plane.channel, cuts, missing_code))
 
-    # A leaf reads the first plane, so there is one even in a forest with no split.
+    # A forest with no split gets a plane too, so that no table or row is empty.
     planes = planes or [_Plane(Channel(0, False, np.zeros(0), None), np.zeros(0), 0)]
     planes += [_Plane(planes[-1].channel, np.zeros(0), 0)] * (-len(planes) % GROUP)
     largest_code = max(plane.largest_code for plane in planes)
@@ -158,4 +158,5 @@ def _tables(
 def _keys(floats: NDArray[Any]) -> NDArray[Any]:
     """Integers in the same order as the floats, with both zeros as 0."""
     sizes = np.abs(floats).view(f"i{floats.itemsize}")
-    return np.where(floats < 0, -sizes, sizes)
+    keys: NDArray[Any] = np.where(floats < 0, -sizes, sizes)
+    return keys

@@ -50,11 +50,13 @@ def build_program(forest: Forest, card: Card) -> Program:
         "CHILD_BITS": trees.child_bits,
         "SETS": int(trees.set_unit > 0),
         "LEAF_WIDTH": forest.leaf_width,
+        "LEAF_TURN": trees.leaf_turn,
+        "LEAVES_INLINE": int(trees.leaves_inline),
         "SWITCHES": int(forest.tree_output.any()),
         "CODES_SHARED": int(shape.codes_shared),
         "TREES_SHARED": int(shape.chunk_bytes > 0),
     }
-    vectors = forest.leaf_values if forest.leaf_width > 1 else forest.leaf_values[:0]
+    vectors = forest.leaf_values[:0] if trees.leaves_inline else forest.leaf_values
     search_tables = planes.table, planes.cuts32, planes.cuts64, planes.classes
     tables = *search_tables, trees.records, chunk_starts, vectors.ravel(), forest.base
     counts = [len(planes.table), len(chunk_starts) - 1, shape.chunk_bytes, trees.set_unit]

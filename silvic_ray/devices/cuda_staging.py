@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.devices.base import Values
+from silvic_ray.errors import DeviceError
 
 _TILE_ROWS = 1 << 15
 _MAX_BUFFER_BYTES = 32 << 20
@@ -27,7 +28,13 @@ class _Slot:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         # Waiting on a blocking event frees the core for decoding; waiting on a stream spins.
         self.done = cupy.cuda.Event(block=True, disable_timing=True)
-        self.host = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+        try:
+            self.host = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+        except RuntimeError as error:
+            raise DeviceError(
+                f"device 'cuda' could not pin {size:,} bytes of host memory ({error}); "
+                "free some, or raise the process's memory limit"
+            ) from error
         # CuPy's pool hands out memory that is free only in the order of the current stream.
         with self.stream:
             self.device = cupy.empty(size, np.uint8)

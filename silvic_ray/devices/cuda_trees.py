@@ -14,6 +14,10 @@ QUAD_BYTES = 16
 MAX_CHUNK_BYTES = 1 << 31
 """The kernel's offsets within a chunk have 32 bits."""
 
+# A leaf is told from a split by a 0 among the five bits of its float32 from this one up.
+_MARK_SHIFT = 26
+_LEAST_UNMARKED = 2.0**121
+
 
 @dataclass(frozen=True, eq=False)
 class Trees:
@@ -25,6 +29,10 @@ class Trees:
     child_bits: int
     set_unit: int
     """A set's rank field counts this many bytes. It is 0 if the forest has no sets."""
+    leaf_turn: int
+    """How many bits a leaf's word is rotated left."""
+    leaves_inline: bool
+    """Whether a leaf's word holds its value, rather than its number."""
     mean_depth: float
 
     @property
@@ -42,7 +50,8 @@ class Trees:
 
 def pack_trees(forest: Forest, planes: Planes) -> Trees:
     split_counts = np.diff(forest.split_starts)
-    node_counts = 2 * split_counts + 1
+    bare = split_counts == 0
+    node_counts = 2 * split_counts + 1 + bare
     tree = np.repeat(np.arange(forest.tree_count), split_counts)
     set_splits = np.flatnonzero(forest.category_set >= 0)
     set_tree = tree[set_splits]
@@ -57,7 +66,9 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
     node_bytes = 4 if node_bits <= 32 else 8
 
     set_unit, set_offsets, set_bytes = _place_sets(forest, planes, set_splits, set_tree, rank_bits)
-    sizes = QUAD_BYTES + node_counts * (node_bytes + 4) + set_bytes
+    root_offset = 8 + node_bytes
+    sets_offset = root_offset + node_counts * node_bytes
+    sizes = sets_offset + set_bytes
     sizes += -sizes % QUAD_BYTES
     if node_bits > 64 or sizes.max() > MAX_CHUNK_BYTES:
         raise ModelError(
@@ -68,13 +79,11 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
     starts = np.append(0, np.cumsum(sizes[order]))
     header_at = np.empty_like(sizes)
     header_at[order] = starts[:-1]
-    nodes_at = header_at + QUAD_BYTES
-    values_at = nodes_at + node_counts * node_bytes
+    first_node = (header_at + root_offset) // node_bytes
 
     records = np.zeros(starts[-1], np.uint8)
     words, nodes = records.view(np.uint32), records.view(f"u{node_bytes}")
-    depths = np.maximum(np.maximum.reduceat(forest.leaf_depths, forest.leaf_starts[:-1]), 1)
-    for field, column in enumerate([sizes, node_counts, depths, forest.tree_output]):
+    for field, column in enumerate([forest.tree_output, sets_offset, sizes]):
         words[header_at // 4 + field] = column
 
     left_slot, split_slot, leaf_slot = _slots(forest, tree)
@@ -82,22 +91,26 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
     rank_field = (1 << rank_bits) - 1 - planes.index
     rank_field[set_splits] = 1 << flag_shift | set_offsets
     split_words = (4 * WARP * word + byte) << place_shift | left_slot << rank_bits | rank_field
-    nodes[nodes_at[tree] // node_bytes + split_slot] = split_words
+    nodes[first_node[tree] + split_slot] = split_words
 
     leaf_tree = np.repeat(np.arange(forest.tree_count), split_counts + 1)
-    nodes[nodes_at[leaf_tree] // node_bytes + leaf_slot] = leaf_slot << rank_bits
-    words[values_at[leaf_tree] // 4 + leaf_slot] = (
-        forest.leaf_values[:, 0].view(np.uint32)
-        if forest.leaf_width == 1
-        else np.arange(len(leaf_tree))
-    )
+    leaf_turn = (place_shift + 2 - _MARK_SHIFT) % (8 * node_bytes)
+    inline = forest.leaf_width == 1 and bool(np.abs(forest.leaf_values).max() < _LEAST_UNMARKED)
+    held = forest.leaf_values[:, 0] if inline else np.arange(len(leaf_tree), dtype=np.uint32)
+    leaves = (~held.view(np.uint32)).astype(nodes.dtype)
+    turned = leaves << leaf_turn | leaves >> -leaf_turn % (8 * node_bytes)
+    # A tree that is one leaf gets a root that sends every row left to it.
+    nodes[first_node[bare]] = 1 << rank_bits
+    nodes[(first_node + bare)[leaf_tree] + leaf_slot] = turned
 
-    set_at = (values_at + 4 * node_counts)[set_tree] + set_unit * set_offsets
+    set_at = (header_at + sets_offset)[set_tree] + set_unit * set_offsets
     set_plane, set_index = planes.plane[set_splits], planes.index[set_splits]
     for plane, bits in planes.sets.items():
         mine = set_plane == plane
         records[set_at[mine, None] + np.arange(bits.shape[1])] = bits[set_index[mine]]
-    return Trees(records, starts, node_bytes, rank_bits, child_bits, set_unit, float(depths.mean()))
+    depths = np.maximum.reduceat(forest.leaf_depths, forest.leaf_starts[:-1])
+    formats = node_bytes, rank_bits, child_bits, set_unit, leaf_turn, inline
+    return Trees(records, starts, *formats, float(depths.mean()))
 
 
 def _record_order(forest: Forest) -> NDArray[np.intp]:

@@ -30,6 +30,11 @@ def _overlapping_vectors():
     return replace(forest, tree_output=np.arange(forest.tree_count) * 3 % 4)
 
 
+def _huge_leaves():
+    forest = random_forest()
+    return replace(forest, leaf_values=forest.leaf_values / abs(forest.leaf_values).max() * 1e37)
+
+
 def _divided_plane():
     """One feature has more cuts than a byte counts, and missing values fall among them."""
     forest = random_forest(trees=40, leaves=60, features=8)
@@ -51,6 +56,7 @@ _BUILDERS = {
     "wide_rows": lambda: random_forest(trees=100, leaves=60, features=5000, categorical=20),
     "wide_rows_large_trees": lambda: random_forest(trees=2, leaves=6000, features=3000),
     "wide_leaves": lambda: random_forest(outputs=40, leaf_width=20),
+    "huge_leaves": _huge_leaves,
     "overlapping_vectors": _overlapping_vectors,
 }
 HARD_FORESTS = list(_BUILDERS)

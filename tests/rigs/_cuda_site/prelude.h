@@ -29,6 +29,10 @@ FUNCTION long long widen_bits(int bits) {
   return __builtin_bit_cast(long long, double(__builtin_bit_cast(float, bits)));
 }
 
+FUNCTION float float_of_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+FUNCTION unsigned eager(unsigned value) { return value; }
+
 FUNCTION unsigned index_by_second_byte(unsigned word, unsigned start) {
   return start + 4 * (word >> 8 & 255);
 }

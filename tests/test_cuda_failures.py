@@ -1,0 +1,132 @@
+"""What a user sees when the CUDA device cannot work. None of this needs a GPU."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from silvic_ray.devices import cuda, cuda_trees
+from silvic_ray.errors import DeviceError, InputError, ModelError, RunError
+from silvic_ray.selftest import probe_values
+from tests.forests import random_forest
+from tests.rigs import cuda as rig
+from tests.test_cuda import check
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """For faults that a real GPU cannot be asked to have."""
+    return rig.install_stand_in(monkeypatch)
+
+
+def run_beside_stand_in(code):
+    variables = os.environ | {"PYTHONPATH": f"{rig.SITE}{os.pathsep}{rig.SITE.parents[2]}"}
+    return subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+
+
+def fail(error):
+    def raiser(*arguments):
+        raise error
+
+    return raiser
+
+
+def test_no_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    cuda.check(random_forest())
+    with pytest.raises(DeviceError, match=r"'cuda' needs CuPy, which is not installed.*\[cuda12\]"):
+        cuda.describe()
+
+
+def test_a_driver_imports_no_cupy():
+    code = """
+import importlib.util, sys
+from silvic_ray import cli, devices
+from tests.forests import random_forest
+devices.backend("cuda").check(random_forest())
+assert importlib.util.find_spec("cupy") and "cupy" not in sys.modules
+"""
+    done = run_beside_stand_in(code)
+    assert done.returncode == 0, done.stderr
+
+
+def test_cupy_that_fails_to_load(monkeypatch, tmp_path):
+    advice = "\n=====\nFailed to import CuPy.\n\nOriginal error:\n  no libcudart\n=====\n"
+    (tmp_path / "cupy.py").write_text(f"raise ImportError({advice!r})")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with pytest.raises(DeviceError, match=r"needs CuPy, which fails to load \(no libcudart\)"):
+        cuda.describe()
+
+
+def test_no_nvrtc_gpu_or_driver(stand_in, monkeypatch):
+    def refused(message):
+        with pytest.raises(DeviceError, match=f"'cuda' {message}"):
+            cuda.describe()
+
+    runtime = stand_in.cuda.runtime
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(stand_in.cuda.nvrtc, "getVersion", fail(RuntimeError("not found")))
+    refused("needs NVRTC")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    refused("found no GPU")
+    monkeypatch.setattr(runtime, "getDeviceCount", fail(runtime.CUDARuntimeError(35)))
+    refused("needs a newer NVIDIA driver")
+    monkeypatch.setattr(runtime, "driverGetVersion", lambda: 0)
+    refused("needs an NVIDIA driver")
+
+
+def test_too_little_memory(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in.cuda, "free_bytes", 100_000)
+    with pytest.raises(DeviceError, match=r"'cuda' has too little free memory .*allocating"):
+        cuda.load(random_forest())
+
+
+def test_too_little_pinned_memory(stand_in, monkeypatch):
+    refusal = stand_in.cuda.CUDARuntimeError(2)
+    monkeypatch.setattr(stand_in.cuda, "alloc_pinned_memory", fail(refusal))
+    with pytest.raises(DeviceError, match=r"'cuda' could not pin .* of host memory"):
+        cuda.load(random_forest())
+
+
+def test_a_fault_is_a_run_error_and_spoils_no_later_call(stand_in, monkeypatch):
+    forest = random_forest()
+    device = cuda.load(forest)
+    with monkeypatch.context() as patch:
+        patch.setattr(stand_in.cuda.Event, "synchronize", fail(stand_in.cuda.CUDARuntimeError(700)))
+        with pytest.raises(RunError, match=r"'cuda' failed while scoring .*700"):
+            device.raw_scores(probe_values(forest, 900, np.float32))
+    check(device, forest, probe_values(forest, 500))
+
+
+def test_rows_on_another_gpu(stand_in, monkeypatch):
+    forest = random_forest()
+    monkeypatch.setattr(stand_in.ndarray, "device", stand_in.cuda.Device(1))
+    with pytest.raises(InputError, match="rows are on GPU 1, but the model is on GPU 0"):
+        cuda.load(forest).raw_scores(stand_in.asarray(probe_values(forest, 5)))
+
+
+def test_a_tree_past_the_kernels_offsets_is_refused(monkeypatch):
+    monkeypatch.setattr(cuda_trees, "MAX_CHUNK_BYTES", 1000)
+    with pytest.raises(ModelError, match=r"100 leaves .* too large for device 'cuda'"):
+        cuda.check(random_forest(leaves=100))
+
+
+@pytest.mark.parametrize("barrier", ["// No thread is still walking", "// The chunk is whole"])
+def test_the_rig_notices_a_missing_barrier(barrier):
+    """In a process of its own, because a kernel that reads poison may crash."""
+    code = f"""
+from silvic_ray.devices import cuda
+from tests.test_cuda import check, hard_forest, probe_values
+broken = cuda.source().replace("BARRIER();  {barrier}", "//")
+cuda.source = lambda: broken
+forest = hard_forest("many_chunks")
+device = cuda.load(forest)
+print("loaded", flush=True)
+check(device, forest, probe_values(forest, 700))
+"""
+    done = run_beside_stand_in(code)
+    assert done.stdout == b"loaded\n", done.stderr
+    assert done.returncode != 0
