@@ -21,7 +21,10 @@ _REFUSED = {
 _MARKER = re.compile(
     r"(?:^|/)(_delta_log|\.hoodie|_temporary)(?:/|$)|(?:^|/)(metadata)/[^/]*\.metadata\.json"
 )
-_HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/))|_\$folder\$$")
+# Hadoop's hidden names, but for partitions such as `_day=1/`, and what Excel and Windows leave.
+_HIDDEN = re.compile(
+    r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/)|~\$|Thumbs\.db$|desktop\.ini$)|_\$folder\$$"
+)
 _GLOB = re.compile(r"[*?[]")
 
 Listing = dict[str, dict[str, Any]]

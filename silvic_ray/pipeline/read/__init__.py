@@ -3,23 +3,25 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyarrow as pa
 
 from silvic_ray.columns.binding import Binding
+from silvic_ray.columns.values import BadCells
 from silvic_ray.errors import InputError, SilvicError
 from silvic_ray.pipeline.inputs import version_of
 from silvic_ray.pipeline.read.base import Batch, FileReader, Span
-from silvic_ray.pipeline.read.parquet import ParquetReader
+from silvic_ray.pipeline.read.cells import CellParser, DecimalMark, apparent_type
+from silvic_ray.pipeline.read.csv_rows import CsvReader
+from silvic_ray.pipeline.read.formats import can_split, open_reader
+from silvic_ray.pipeline.read.partitions import key_column, partition_keys
 from silvic_ray.pipeline.records import InputFile, Piece
 from silvic_ray.storage import Location, is_storage_fault
 
+__all__ = ["Source", "can_split", "changed", "kept_positions"]
+
 _BATCH_VALUES = 1 << 22
-
-
-def can_split(uri: str) -> bool:
-    """Whether several workers can each read some of this file."""
-    return True
 
 
 def changed(uri: str) -> InputError:
@@ -45,15 +47,24 @@ class Source:
     keep: tuple[str, ...]
 
     def peek(self, file: InputFile) -> tuple[pa.Schema, int | None]:
-        """A file's columns, for `bind`, and its row count if it states one. Needs only names."""
+        """A file's columns, for `bind`, and its row count if it states one. Needs only names.
+
+        CSV columns and partition keys have no type: they are shown as string if they hold words,
+        which helps to pair unnamed category lists, and otherwise as null, which fits any feature.
+        """
         with self._open(file) as reader:
-            return reader.schema, reader.rows
+            schema = reader.schema
+            if isinstance(reader, CsvReader):
+                schema = pa.schema([(n, apparent_type(reader.sample(n))) for n in schema.names])
+            for name, value in self._keys(file, reader).items():
+                schema = schema.append(pa.field(name, apparent_type([value or ""])))
+            return schema, reader.rows
 
     def check(self, file: InputFile) -> None:
         """Raise InputError unless the file has every wanted column in a type that fits."""
         with self._open(file) as reader:
             if reader.rows != 0:
-                self._wanted(reader.schema)
+                self._wanted(reader.schema, self._keys(file, reader))
 
     def batches(self, pieces: Iterable[Piece]) -> Iterator[Batch]:
         """The pieces' rows in order. Small files are joined, so that tiles are full."""
@@ -74,7 +85,18 @@ class Source:
         if waiting:
             yield _join(waiting)
 
-    def _wanted(self, schema: pa.Schema) -> list[str]:
+    @cached_property
+    def _parsers(self) -> list[CellParser]:
+        return [CellParser(self.binding.features[index]) for index in self.binding.used]
+
+    def _keys(self, file: InputFile, reader: FileReader) -> dict[str, str | None]:
+        """The file's partition keys, less those that it has a column for."""
+        keys, names = partition_keys(self.location.of_uri(file.uri).path), reader.schema.names
+        return {name: value for name, value in keys.items() if name not in names}
+
+    def _wanted(self, schema: pa.Schema, keys: Iterable[str]) -> list[str]:
+        for name in keys:
+            schema = schema.append(pa.field(name, pa.null()))
         positions, names = self.binding.locate(schema), schema.names
         kept_positions(schema, self.keep)
         return [names[positions[index]] for index in self.binding.used]
@@ -83,11 +105,32 @@ class Source:
         with self._open(piece.file) as reader:
             if reader.rows == 0:
                 return
-            features = self._wanted(reader.schema)
-            names = list(dict.fromkeys([*features, *self.keep])) or reader.schema.names[:1]
+            keys = self._keys(piece.file, reader)
+            features = self._wanted(reader.schema, keys)
+            wanted = dict.fromkeys([*features, *self.keep])
+            names = [name for name in wanted if name not in keys] or reader.schema.names[:1]
+            # The columns that come as text, each with its decimal mark.
+            marks: dict[str, DecimalMark] = {name: "." for name in keys if name in wanted}
+            if isinstance(reader, CsvReader):
+                marks |= dict.fromkeys(names, reader.decimal_mark)
             for first_row, table in reader.tables(names, piece, rows):
                 span = Span(piece.file.uri, first_row, table.num_rows)
-                yield Batch(table.select(features), table.select(self.keep), [span])
+                for name in keys.keys() & wanted:
+                    table = table.append_column(name, key_column(keys[name], span.rows))
+                parsed, bad = self._parsed(table.select(features), marks)
+                yield Batch(parsed, table.select(self.keep), [span], bad)
+
+    def _parsed(
+        self, features: pa.Table, marks: dict[str, DecimalMark]
+    ) -> tuple[pa.Table, list[BadCells]]:
+        if marks.keys().isdisjoint(names := features.column_names):
+            return features, []
+        columns, bad = features.columns, []
+        for at, (name, parser) in enumerate(zip(names, self._parsers)):
+            if name in marks:
+                columns[at], cells = parser(columns[at], marks[name])
+                bad += cells
+        return pa.Table.from_arrays(columns, names), bad
 
     @contextmanager
     def _open(self, file: InputFile) -> Iterator[FileReader]:
@@ -106,7 +149,7 @@ class Source:
                     else version_of(opened.details) != file.version
                 ):
                     raise FileNotFoundError
-                yield ParquetReader(opened, remote=not place.is_local)
+                yield open_reader(opened, file.uri, not place.is_local, self.binding, self.keep)
         except FileNotFoundError:
             raise changed(file.uri) from None
         except SilvicError as error:

@@ -11,6 +11,8 @@ from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.values import BadCells, table_values
 from silvic_ray.pipeline.records import Piece
 
+_REQUEST_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class Span:
@@ -55,3 +57,9 @@ class FileReader(Protocol):
         self, names: Sequence[str], piece: Piece, rows: int
     ) -> Iterator[tuple[int, pa.Table]]:
         """The piece's columns `names`, about `rows` at a time, each with its first row's number."""
+
+
+def from_start(file: pa.NativeFile, buffered: bool) -> pa.NativeFile:
+    """A stream with a position of its own, because Arrow reads ahead in another thread."""
+    stream = file.get_stream(0, file.size())
+    return pa.BufferedInputStream(stream, _REQUEST_BYTES) if buffered else stream
