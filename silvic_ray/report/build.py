@@ -49,6 +49,7 @@ def build_report(prepared: Prepared, receipts: Sequence[Receipt], engine: str) -
             len(forest.features),
             forest.output_count,
         ),
+        transform=list(job.transform),
         inputs=schema.Inputs(
             str(prepared.task.source.location),
             len(prepared.files),
@@ -85,7 +86,7 @@ def _warnings(features: list[schema.Feature], sampled: bool) -> list[str]:
         f"{feature.name!r} {'holds an unseen category' if feature.unseen_rate else 'is missing'}"
         f"{' or nothing' if feature.unseen_rate and feature.missing_rate else ''} in {every}"
         for feature in features
-        if not any(feature.shares)
+        if feature.is_empty
     ]
 
 
@@ -104,9 +105,7 @@ def _features(bins: Bins, profile: Profile) -> list[schema.Feature]:
         if codes:
             names = np.array([str(level) for level in feature.levels or codes], object)
             groups = np.split(names, np.searchsorted(codes, edges, "right"))
-            labels = [
-                group[0] + f" and {len(group) - 1} more" * (len(group) > 1) for group in groups
-            ]
+            labels = [group[0] + f" (+{len(group) - 1})" * (len(group) > 1) for group in groups]
         categorical = feature.categorical or bool(codes)
         features.append(
             schema.Feature(

@@ -3,11 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.errors import InputError
 from silvic_ray.report.schema import Drift, Feature, Report, Scores
 
+# The customary index above which a population has shifted.
+NOTABLE_DRIFT = 0.1
 _LEAST_SHARE = 1e-4
 _LEAST_GROUP_SHARE = 0.02
-_LEAST_GROUP_ROWS = 50
+_LEAST_GROUP_ROWS = 100
 
 Shares = NDArray[np.float64]
 
@@ -21,7 +24,7 @@ def _grouped(shares: Shares, rows: int) -> Shares:
     """Join thin neighbouring bins of shape (2, bins), whose sampling noise would read as drift."""
     least = max(_LEAST_GROUP_SHARE, min(_LEAST_GROUP_ROWS / rows, 0.25))
     starts, held = [0], 0.0
-    for index, share in enumerate(shares.mean(axis=0)):
+    for index, share in enumerate(shares.mean(axis=0).tolist()):
         if held >= least:
             starts.append(index)
             held = 0.0
@@ -47,7 +50,14 @@ def _feature_drift(before: Feature, now: Feature, rows: int) -> float:
 
 
 def compare(baseline: Report, report: Report, limit: float | None) -> Drift:
-    """Both must be of one model, so that their features and bins line up."""
+    """Both must be of one model, so that their features line up."""
+    same_bins = all(old.edges == new.edges for old, new in zip(baseline.features, report.features))
+    if baseline.transform != report.transform or not same_bins:
+        raise InputError(
+            f"{baseline.output}: this baseline was scored with "
+            f"{'another --transform' if same_bins else 'other --categories'}; "
+            "score it with this job's options, or drop --baseline"
+        )
     rows = min(baseline.rows_profiled, report.rows_profiled)
     return Drift(
         baseline.output,
@@ -67,3 +77,12 @@ def moved_most(drift: Drift, above: float) -> list[tuple[str, float]]:
     """The scores and features whose index is over `above`, the largest first."""
     indexes = [*drift.scores.items(), *drift.features.items()]
     return sorted((item for item in indexes if item[1] > above), key=lambda item: -item[1])
+
+
+def shift_level(drift: Drift) -> float:
+    """Whatever holds a commit has shifted, even under the customary index."""
+    return NOTABLE_DRIFT if drift.limit is None else min(drift.limit, NOTABLE_DRIFT)
+
+
+def shifted(drift: Drift) -> list[tuple[str, float]]:
+    return moved_most(drift, shift_level(drift))

@@ -20,14 +20,25 @@ _MOST_OUTPUTS = 64
 _MOST_SPLITS_SEEN = 200_000
 _MOST_HELD_VALUES = 1 << 20
 _WANTED_ROWS = 16_000
+_WANTED_ROWS_IF_WIDE = 4_000
+_WANTED_VALUES = 1 << 19
 _LEAST_RATE = 1 / 256
 # A score's bin is its float32 sign, exponent and first 8 mantissa bits: 0.4% of its size or less.
 SCORE_SHIFT = 15
 SCORE_BINS = 1 << 32 - SCORE_SHIFT
 
 
-def profile_rate(expected_rows: float) -> float:
-    return min(max(_WANTED_ROWS / max(expected_rows, 1), _LEAST_RATE), 1.0)
+def score_bin_bounds(bins: Sequence[float]) -> NDArray[np.float64]:
+    """Shape (bins, 2): the least and the greatest score of the bins that start at these values."""
+    near = np.array(bins, np.float32)
+    far = (near.view(np.uint32) | (1 << SCORE_SHIFT) - 1).view(np.float32)
+    return np.sort(np.stack([near, far], axis=1).astype(np.float64))
+
+
+def profile_rate(expected_rows: float, features: int = 1) -> float:
+    """The share of rows to sample. The cost is by the value, so wide rows are sampled less."""
+    rows = min(max(_WANTED_VALUES / max(features, 1), _WANTED_ROWS_IF_WIDE), _WANTED_ROWS)
+    return min(max(rows / max(expected_rows, 1), _LEAST_RATE), 1.0)
 
 
 @dataclass(frozen=True)
@@ -125,7 +136,7 @@ class Profiler:
     def __init__(self, bins: Bins, rate: float, rng: np.random.Generator) -> None:
         self._bins, self._rate, self._rng = bins, rate, rng
         self._counts = np.zeros(bins.starts[-1])
-        self._held: list[NDArray[np.float64]] = []
+        self._held: list[NDArray[Any]] = []
         self._score_bins = [np.zeros(0, np.int64)]
         self._summary = np.zeros((3, 0))
         self._rows = self._sampled = 0
@@ -151,7 +162,8 @@ class Profiler:
                 .clip(max=len(good) - 1)
             ]
         )
-        held = np.empty((len(binding.used), count))
+        dtype = np.result_type(np.float32, *{values[index].dtype for index in binding.used})
+        held = np.empty((len(binding.used), count), dtype)
         for position, index in enumerate(binding.used):
             held[position] = values[index][rows]
             if binding.features[index].levels and np.isnan(held[position]).any():
@@ -170,23 +182,25 @@ class Profiler:
         self._rows, self._sampled = self._rows + len(good), self._sampled + count
 
     def _bin_held(self) -> None:
-        bins, held = self._bins, np.concatenate(self._held, axis=1)
-        self._held = []
-        for position, index in enumerate(bins.binding.used):
-            feature, values = bins.binding.features[index], held[position]
-            counts = self._counts[bins.starts[position] : bins.starts[position + 1]]
-            if feature.levels or feature.known_codes:
-                known = (
-                    values >= 0
-                    if feature.levels
-                    else np.isin(np.trunc(values), feature.known_codes or ())
-                )
-                unseen = ~known & ~np.isnan(values)
-                counts[-1] += unseen.sum()
-                values = np.trunc(values[~unseen])
+        bins = self._bins
+        held = np.concatenate(self._held, axis=1) if len(self._held) > 1 else self._held[0]
+        self._held, below = [], np.zeros(len(self._counts), np.int64)
+        for index, values, edges, start in zip(bins.binding.used, held, bins.edges, bins.starts):
+            feature = bins.binding.features[index]
+            if feature.categorical:
+                values = np.trunc(values)
+            if feature.levels:
+                values = values[values != -np.inf]
+            elif feature.known_codes:
+                values = values[np.isin(values, feature.known_codes) | np.isnan(values)]
             # Sorting is vectorised, and beats a search per value. NaN sorts last.
-            ends = np.sort(values).searchsorted([*bins.edges[position], np.inf, np.nan], "right")
-            counts[:-1] += np.diff(ends, prepend=0)
+            values.sort()
+            end = start + len(edges)
+            below[start:end] = values.searchsorted(edges, "right")
+            below[end : end + 3] = values.searchsorted(np.nan), len(values), held.shape[1]
+        counts = np.diff(below, prepend=0)
+        counts[bins.starts[:-1]] = below[bins.starts[:-1]]
+        self._counts += counts
 
     def finish(self) -> Profile:
         if self._held:

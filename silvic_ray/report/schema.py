@@ -71,6 +71,14 @@ class Feature(Struct):
     labels: list[str] | None
     """For categories, what each bin holds."""
 
+    @property
+    def absent_rate(self) -> float:
+        return self.missing_rate + (self.unseen_rate or 0)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.shares)
+
 
 class Drift(Struct):
     """Population stability indexes against the baseline, by name."""
@@ -96,6 +104,7 @@ class Report(Struct, kw_only=True):
     devices: dict[str, int]
     """Rows scored on each."""
     model: Model
+    transform: list[str]
     inputs: Inputs
     verification: Verification
     seconds: Seconds

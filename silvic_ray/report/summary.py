@@ -1,29 +1,35 @@
 """A report in a few lines, for the end of a log."""
 
-from silvic_ray.report.drift import moved_most
+from collections.abc import Sequence
+
+from silvic_ray.report import words
+from silvic_ray.report.drift import shifted
 from silvic_ray.report.schema import Report
 
-# The customary index above which a population has shifted.
-NOTABLE_DRIFT = 0.1
+_MOST_WARNINGS = 10
+
+
+def list_moved(moved: Sequence[tuple[str, float]]) -> str:
+    return words.listed([f"{words.short(name)} ({index:.2f})" for name, index in moved])
 
 
 def summarise(report: Report) -> str:
-    seconds, verified = report.seconds.total, report.verification.rows
+    seconds = report.seconds.total
     rate = (
         "" if report.inputs.shards_reused else f" ({report.rows / max(seconds, 1e-3):,.0f} rows/s)"
     )
+    rows, verified = words.count(report.rows, "row"), words.count(report.verification.rows, "row")
     lines = [
-        f"Scored {report.rows:,} rows on {', '.join(report.devices)} in {seconds:.1f} s{rate}",
-        f"Verified {verified:,} rows against the reference, bit for bit",
+        f"Scored {rows} on {', '.join(report.devices)} in {seconds:.1f} s{rate}",
+        f"Verified {verified} against the reference, bit for bit",
     ]
     if report.rows_rejected:
-        lines.append(f"Set {report.rows_rejected:,} bad rows aside in {report.output}/_rejected")
+        rejected = words.count(report.rows_rejected, "bad row")
+        lines.append(f"Set {rejected} aside in {report.output}/_rejected")
     if report.drift:
-        moved = ", ".join(
-            f"{n} ({index:.2f})" for n, index in moved_most(report.drift, NOTABLE_DRIFT)[:10]
-        )
+        moved = list_moved(shifted(report.drift))
         lines.append(f"Shifted since the baseline: {moved or 'nothing'}")
-    lines += [f"Warning: {warning}" for warning in report.warnings[:10]]
-    if len(report.warnings) > 10:
-        lines.append(f"There are {len(report.warnings) - 10} more warnings in the report")
+    lines += [f"Warning: {warning}" for warning in report.warnings[:_MOST_WARNINGS]]
+    if (more := len(report.warnings) - _MOST_WARNINGS) > 0:
+        lines.append(f"The report has {words.count(more, 'more warning')}")
     return "\n".join([*lines, f"Output: {report.output}"])

@@ -1,0 +1,53 @@
+"""Numbers and names as people read them."""
+
+import math
+from collections.abc import Sequence
+
+_LONGEST_NAME = 80
+_MOST_LISTED = 10
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def percent(share: float) -> str:
+    """Never 0% for some rows, nor 100% for all but some."""
+    if 0.999 < share < 1:
+        return ">99.9%"
+    if 0 < share < 0.001:
+        return f"{100 * share:.{1 - math.floor(math.log10(100 * share))}f}".rstrip("0") + "%"
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "not finite"
+    if 10**digits - 1 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:.{digits}g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{1000 * seconds:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    if (whole := round(seconds)) < 3600:
+        return "{} min {} s".format(*divmod(whole, 60))
+    return "{} h {} min".format(*divmod(round(seconds / 60), 60))
+
+
+def printable(name: str) -> str:
+    """Spell out the control characters that could redraw a terminal or reverse a line."""
+    return name if name.isprintable() else repr(name)[1:-1]
+
+
+def short(name: str, longest: int = _LONGEST_NAME) -> str:
+    """Cut from the middle, since related names tend to differ at either end."""
+    shown, half = printable(name), longest // 2
+    return shown if len(shown) <= longest else f"{shown[:half]}…{shown[1 - half :]}"
+
+
+def listed(items: Sequence[str], most: int = _MOST_LISTED) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
