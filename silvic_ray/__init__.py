@@ -13,7 +13,7 @@ from silvic_ray.errors import (
 )
 
 if TYPE_CHECKING:
-    from silvic_ray.pipeline.dataset import score_dataset
+    from silvic_ray.engines.ray_dataset import score_dataset
     from silvic_ray.pipeline.run import score
     from silvic_ray.predictor import Predictor
 
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` pays for neither Numba nor Ray.
-_HOMES = {"Predictor": "predictor", "score": "pipeline.run", "score_dataset": "pipeline.dataset"}
+_HOMES = {"Predictor": "predictor", "score": "pipeline.run", "score_dataset": "engines.ray_dataset"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,6 @@ from silvic_ray.devices import RAY_RESOURCES
 from silvic_ray.errors import InputError
 
 _DATE = re.compile(r"\{date([+-]\d{1,4})?(?::([^{}]+))?\}")
-_DATED = ("model", "input", "output", "baseline")
 _LISTS = ("keep", "outputs", "transform", "categories", "features")
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -97,22 +96,28 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def is_dated(self) -> bool:
-        return any(_DATE.search(path) for path in self._paths().values())
+        paths = (self.model, self.input, self.output, self.baseline)
+        return any(_DATE.search(path) for path in paths if isinstance(path, str))
 
-    def on(self, date: dt.date) -> Self:
-        """This job with `{date}`, `{date-1}` and `{date:%Y/%m/%d}` filled in."""
+    def on(self, date: dt.date | None) -> Self:
+        """This job with its date filled in. `baselines` fills in the baseline's."""
+        paths = {name: getattr(self, name) for name in ("model", "input", "output")}
+        filled = {name: _fill(path, date) for name, path in paths.items() if isinstance(path, str)}
+        return msgspec.structs.replace(self, date=date, **filled)
 
-        def fill(match: re.Match[str]) -> str:
-            return format(date + dt.timedelta(int(match[1] or 0)), match[2] or "%Y-%m-%d")
+    def baselines(self, days: int) -> list[str]:
+        """The baseline of this job's date, then those of the days before it that differ."""
+        dates = [self.date and self.date - dt.timedelta(back) for back in range(days)]
+        return list(dict.fromkeys(_fill(self.baseline or "", date) for date in dates))
 
-        paths = {name: _DATE.sub(fill, path) for name, path in self._paths().items()}
-        for name, path in paths.items():
-            if unknown := re.search(r"\{[A-Za-z][^{}]*\}", path):
-                raise InputError(f"option `{name}`: {unknown[0]} is no placeholder; use {{date}}")
-        return msgspec.structs.replace(self, date=date if self.is_dated else self.date, **paths)
 
-    def _paths(self) -> dict[str, str]:
-        return {name: path for name in _DATED if isinstance(path := getattr(self, name), str)}
+def _fill(path: str, date: dt.date | None) -> str:
+    """Replace `{date}`, `{date-1}` and `{date:%Y/%m/%d}`."""
+    if unknown := re.search(r"\{[A-Za-z][^{}]*\}", _DATE.sub("", path)):
+        raise InputError(f"{unknown[0]} in a path is no placeholder; use {{date}}")
+    if date is None:
+        return path
+    return _DATE.sub(lambda m: format(date + dt.timedelta(int(m[1] or 0)), m[2] or "%F"), path)
 
 
 def _plain(name: str, value: Any) -> Any:

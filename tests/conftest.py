@@ -38,3 +38,26 @@ def pytest_configure(config):
 def device(request, monkeypatch):
     """The name of each device in turn, on its hardware if there is some and its rig if not."""
     return import_module(f"tests.rigs.{request.param}").install(monkeypatch)
+
+
+@pytest.fixture
+def night(tmp_path):
+    return import_module("tests.nights").Night(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with import_module("tests.s3").serve() as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    yield s3_server
+    s3_server.hook = None
+
+
+@pytest.fixture
+def s3_night(s3):
+    return import_module("tests.nights").Night(s3.bucket())

@@ -73,5 +73,5 @@ def open_engine(prepared: Prepared) -> Iterator[Engine]:
     from silvic_ray.engines.ray_data import RayEngine
     from silvic_ray.engines.ray_session import ray_session
 
-    with ray_session(job.address, quiet=True) as embedded:
+    with ray_session(job.address) as embedded:
         yield RayEngine(prepared, kinds, embedded)

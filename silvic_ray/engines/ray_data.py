@@ -1,6 +1,5 @@
 """Run the stages on Ray Data: shard descriptors, scoring actors, then verifier actors."""
 
-import math
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from ray.util.metrics import Counter
 from silvic_ray.devices import RAY_RESOURCES
 from silvic_ray.engines import Results
 from silvic_ray.engines.ray_actors import Scorer, Verifier, pack, unpack, unseen_path
-from silvic_ray.engines.ray_pools import Pool, find_pools, live_nodes, on_node
+from silvic_ray.engines.ray_pools import Pool, find_pools, live_nodes, on_node, verifier_count
 from silvic_ray.engines.ray_session import last_line
 from silvic_ray.errors import RunError
 from silvic_ray.pipeline.plan import plan_blocks
@@ -23,8 +22,6 @@ from silvic_ray.pipeline.records import Failure, Receipt, Shard, Verified
 from silvic_ray.storage import redact
 
 _STALL_S = 4 * 3600
-# The reference takes about as long for one row as a core takes for this many.
-_REFERENCE_COST = 100
 _METRICS = {
     "silvic_rows": ("Rows scored", lambda receipt: receipt.rows),
     "silvic_rows_rejected": ("Bad rows set aside", lambda receipt: receipt.rows_rejected),
@@ -35,12 +32,6 @@ _METRICS = {
     "silvic_input_bytes": ("Bytes of input files scored", lambda receipt: receipt.shard.size),
     "silvic_retries": ("Shards tried again", lambda receipt: receipt.retries),
 }
-
-
-def verifier_count(pools: Sequence[Pool], rate: float) -> int:
-    """Enough to keep up, and no more than there are cores."""
-    needed = math.ceil(sum(pool.weight for pool in pools) * (rate + 5e-5) * _REFERENCE_COST)
-    return min(needed, sum(pool.size * pool.cores for pool in pools))
 
 
 class RayEngine:
@@ -135,7 +126,7 @@ class RayEngine:
                 max_tasks_in_flight_per_actor=1 if len(blocks) <= size else 2,
                 **(overlap if task.threads_for(pool.cores) > 1 and len(blocks) > size else {}),
             )
-            source = ray.data.from_arrow([pack(block) for block in blocks])
+            source = ray.data.from_blocks([pack(block) for block in blocks])
             _configure(source.context, job.wait_for_devices)
             arguments = (shipped, task, pool.kind)
             branches.append(_stage(source, Scorer, arguments, compute, pool.request))

@@ -1,6 +1,7 @@
 """Find a cluster's devices, and size an actor pool for each kind."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from silvic_ray.model.forest import Forest
 # How many CPU cores' scoring one device is worth, at most. It only splits work between kinds.
 _WORTH_IN_CORES = {"cpu": 1, "cuda": 200, "neuron": 1}
 _CORES_FED_BY_ONE_DECODER = 2.5
+# The reference takes about as long for one row as a core takes for this many.
+_REFERENCE_COST = 100
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +57,16 @@ class Pool:
         return self.size * min(_WORTH_IN_CORES[self.kind], _CORES_FED_BY_ONE_DECODER * self.cores)
 
     @property
+    def shared_request(self) -> dict[str, Any]:
+        """Ask Ray for the device, but for no CPU, so that nothing else can block the asker."""
+        if self.kind == "neuron":
+            return {"num_cpus": 0, "resources": {RAY_RESOURCES[self.kind]: 1}}
+        return {"num_cpus": 0, "num_gpus": int(self.kind == "cuda")}
+
+    @property
     def request(self) -> dict[str, Any]:
-        """What one actor asks Ray for. An accelerator reserves no CPU, so none can block it."""
-        if self.kind == "cpu":
-            return {"num_cpus": 1}
-        device = (
-            {"num_gpus": 1} if self.kind == "cuda" else {"resources": {RAY_RESOURCES[self.kind]: 1}}
-        )
-        return {"num_cpus": 0, **device}
+        """What one of a job's actors asks Ray for."""
+        return {"num_cpus": 1} if self.kind == "cpu" else self.shared_request
 
 
 def find_pools(named: Sequence[str], forest: Forest, wait_s: float, most: int | None) -> list[Pool]:
@@ -81,6 +86,12 @@ def find_pools(named: Sequence[str], forest: Forest, wait_s: float, most: int | 
         cores = min((cores_per_device(kind, resources) for resources in hosts), default=1)
         pools.append(Pool(kind, min(size, most or size), cores))
     return pools
+
+
+def verifier_count(pools: Sequence[Pool], rate: float) -> int:
+    """Enough to keep up, and no more than there are cores."""
+    needed = math.ceil(sum(pool.weight for pool in pools) * (rate + 5e-5) * _REFERENCE_COST)
+    return min(needed, sum(pool.size * pool.cores for pool in pools))
 
 
 def _takes(kind: str, forest: Forest) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray._private import node, ray_constants
+import ray.data
+from ray._private import node, ray_constants, worker
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from silvic_ray.engines import named_cluster
 from silvic_ray.errors import RunError
@@ -27,30 +30,47 @@ _LOOPBACK_ONLY = {
 
 
 @contextmanager
-def ray_session(address: str | None, quiet: bool = False) -> Iterator[bool]:
-    """Have Ray running, and leave it as it was found. Gives whether this started a private one."""
+def ray_session(address: str | None = None, **resources: Any) -> Iterator[bool]:
+    """Have Ray running quietly, and leave it as it was found. Gives whether it is a private one.
+
+    `resources` are for `ray.init`, if this starts Ray.
+    """
     with ExitStack() as stack:
-        if quiet:
-            stack.enter_context(_silenced())
+        stack.enter_context(_silenced())
         if ray.is_initialized():
             yield False
             return
-        # These raise if a later Ray drops a name, rather than quietly opening ports.
+        # A patch raises if a later Ray drops its name, rather than quietly opening ports.
         stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-        cluster, options = named_cluster(address), {}
-        if cluster is None:
-            options = _confine(stack)
+        cluster = named_cluster(address)
+        options = {} if cluster else _confine(stack) | resources
         stack.callback(ray.shutdown)
         _start(cluster, options)
         yield cluster is None
 
 
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _confine(stack: ExitStack) -> dict[str, Any]:
     # Workers must import the very package that the driver did, installed or not.
-    path = os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])])
-    )
-    stack.enter_context(patch.dict(os.environ, _LOOPBACK_ONLY, PYTHONPATH=path))
+    folders = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+    path = os.pathsep.join(filter(None, folders))
+    # A token for this run alone keeps other users of the machine out, and leaves no file.
+    tokens = AuthenticationTokenLoader.instance()
+    tokens.reset_cache()
+    stack.callback(tokens.reset_cache)
+    token = secrets.token_hex(32)
+    stack.enter_context(_environment(**_LOOPBACK_ONLY, PYTHONPATH=path, RAY_AUTH_TOKEN=token))
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     # The dashboard's process probes cloud metadata addresses even when the dashboard is off.
     stack.enter_context(patch.object(node.Node, "start_api_server"))
@@ -63,8 +83,13 @@ def _confine(stack: ExitStack) -> dict[str, Any]:
 
 def _start(cluster: str | None, options: dict[str, Any]) -> None:
     on_term = signal.getsignal(signal.SIGTERM)
+    # The driver's C++ half prints errors in healthy runs. Other processes keep their log level.
+    level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
+    connect_quietly = _environment(RAY_BACKEND_LOG_LEVEL=level)(worker.connect)
     try:
-        ray.init(cluster or "local", logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        with patch.object(worker, "connect", connect_quietly):
+            quiet: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+            ray.init(cluster or "local", **quiet, **options)
     except Exception as error:
         action = f"join the Ray cluster at {cluster}" if cluster else "start Ray"
         remedy = "check --address and the auth token" if cluster else "try --engine inline"
@@ -83,7 +108,6 @@ def last_line(error: BaseException) -> str:
 @contextmanager
 def _silenced() -> Iterator[None]:
     """Keep Ray's lines off the console. Its own log files still get them."""
-    import ray.data  # noqa: F401 - sets up the handlers.
 
     def drop(_: logging.LogRecord) -> bool:
         return False

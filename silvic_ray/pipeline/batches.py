@@ -41,14 +41,14 @@ class Scored:
     table: pa.Table
     device: str
 
-    def evidence(self, positions: NDArray[np.int64], staged: pa.Table) -> Evidence:
-        """For the rows that should be at `positions` of `table`; `staged` is what is there."""
+    def evidence(self, positions: NDArray[np.int64]) -> Evidence:
+        """For the rows that should be at `positions` of `table`. `staged` is left empty."""
         rows = self.good[positions]
         origin = plain(sources(self.batch.spans, rows))
         origin = origin.append_column("device", as_strings([self.device] * len(rows)))
         origin = origin.append_column("raw", score_column(self.scores.raw[rows]))
         return Evidence(
-            take(self.batch.features, rows), take(self.batch.kept, rows), origin, staged
+            take(self.batch.features, rows), take(self.batch.kept, rows), origin, pa.table({})
         )
 
     def rejections(self, most: int) -> list[dict[str, Any]]:
@@ -79,7 +79,7 @@ class BatchScorer:
         self._device = backend.load(forest)
         self_test(forest, self._device.raw_scores, self.device)
 
-    def score(self, recipe: Recipe, batch: Batch, name_sources: bool = True) -> Scored:
+    def score(self, recipe: Recipe, batch: Batch) -> Scored:
         values, bad = feature_values(recipe.binding, batch.features)
         scores = recipe.outputs(self._device.raw_scores(values))
         bad = [*batch.bad, *bad]
@@ -88,11 +88,7 @@ class BatchScorer:
                 BadCells("score", np.flatnonzero(~scores.finite), "comes out NaN or infinite")
             )
         good = np.arange(batch.rows)
-        table = (
-            sources(batch.spans, good)
-            if name_sources and not batch.kept.num_columns
-            else plain(batch.kept)
-        )
+        table = sources(batch.spans, good) if not batch.kept.num_columns else plain(batch.kept)
         table = pa.Table.from_arrays(
             [*table.columns, *scores.columns.values()], [*table.column_names, *scores.columns]
         )

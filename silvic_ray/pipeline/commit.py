@@ -67,6 +67,7 @@ def commit(
     reports: Mapping[str, bytes],
     check_hold: Callable[[], None],
 ) -> None:
+    check_hold()
     folder, staging = Folder.scan(output), output / STAGING
     parts = [part for receipt in manifest.shards for part in receipt.files]
     for part in parts:

@@ -1,35 +1,28 @@
 """Everything that can be known before a worker starts: model, files, columns and shards."""
 
-import datetime as dt
-import logging
-import time
 import uuid
 from dataclasses import dataclass, replace
 from typing import Any
-
-import msgspec
 
 from silvic_ray.columns.binding import Binding, bind, name_columns
 from silvic_ray.errors import InputError
 from silvic_ray.model import load_forest
 from silvic_ray.model.forest import Forest
 from silvic_ray.pipeline import plan
-from silvic_ray.pipeline.folder import REPORT, STAGING, STARTED, SUCCESS, Folder, each
+from silvic_ray.pipeline.dates import find_baseline
+from silvic_ray.pipeline.folder import STAGING, Folder, each
 from silvic_ray.pipeline.inputs import list_inputs
 from silvic_ray.pipeline.outputs import Outputs
 from silvic_ray.pipeline.read import Source, can_split
 from silvic_ray.pipeline.records import InputFile, Piece, Receipt, Shard, digest
 from silvic_ray.pipeline.task import Recipe, Task
 from silvic_ray.report.profile import profile_rate
-from silvic_ray.report.schema import Report, decode_report
+from silvic_ray.report.schema import Report
 from silvic_ray.spec import Job, Scoring
 from silvic_ray.storage import Location
 
 _FILES_CHECKED_EARLY = 8
 _FILES_SEARCHED_FOR_ROWS = 64
-_RETRY_WINDOW_S = 12 * 3600
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,34 +38,6 @@ class Prepared:
     shards: list[Shard]
     """Those still to be scored."""
     baseline: Report | None
-
-
-def fill_date(job: Job) -> Job:
-    """Use `--date`, or today in UTC, or yesterday if this is a retry of last evening's run."""
-    if job.date or not job.is_dated:
-        return job.on(job.date or dt.date.min)
-    now = time.time()
-    today = dt.datetime.fromtimestamp(now, dt.UTC).date()
-    yesterday = job.on(today - dt.timedelta(1))
-    try:
-        first_try = msgspec.json.decode(
-            (Location.parse(yesterday.output, job.storage) / STARTED).read()
-        )
-    except FileNotFoundError:
-        return job.on(today)
-    if first_try["date"] == str(yesterday.date) and now - first_try["time"] < _RETRY_WINDOW_S:
-        log.info(
-            "Keeping the date %s, whose run began before midnight and is unfinished", yesterday.date
-        )
-        return yesterday
-    return job.on(today)
-
-
-def note_first_try(job: Job, folder: Folder) -> None:
-    if job.date and STARTED not in folder.sizes and SUCCESS not in folder.sizes:
-        (folder.location / STARTED).write(
-            msgspec.json.encode({"date": job.date, "time": time.time()})
-        )
 
 
 def load_model(options: Scoring) -> Forest:
@@ -91,7 +56,7 @@ def no_rows(source: Location) -> InputError:
 def prepare(job: Job, folder: Folder, started: float) -> Prepared:
     forest, output = load_model(job), folder.location
     outputs = Outputs.of(forest, job)
-    baseline = _read_baseline(job, forest)
+    baseline = find_baseline(job, forest)
     location = Location.parse(job.input, job.storage)
     files = job_inputs(job, location, output)
     source, rows_per_byte = bind_source(job, forest, location, files)
@@ -155,22 +120,6 @@ def bind_source(
 def _key(forest: Forest, binding: Binding, job: Job) -> str:
     columns = [(feature.name, feature.levels) for feature in binding.features]
     return digest([forest.fingerprint, columns, job.keep, job.outputs, job.transform])
-
-
-def _read_baseline(job: Job, forest: Forest) -> Report | None:
-    if job.baseline is None:
-        return None
-    place = Location.parse(job.baseline, job.storage)
-    if (place / SUCCESS).info() is None or (place / REPORT).info() is None:
-        raise InputError(f"{place}: this baseline is not a finished output; name one that is")
-    baseline = decode_report((place / REPORT).read(), str(place / REPORT))
-    if baseline.model.fingerprint != forest.fingerprint:
-        raise InputError(
-            f"{place}: this baseline was scored by another model; "
-            "score it with this one, or drop --baseline"
-        )
-    baseline.output = str(place)
-    return baseline
 
 
 def stored_options(job: Job) -> dict[str, Any]:

@@ -41,10 +41,10 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def add(self, receipt: Receipt) -> None:
-        self._rows += receipt.rows
-        self._bytes += receipt.shard.size
-        self._done += 1
+    def add(self, receipts: Sequence[Receipt]) -> None:
+        self._rows += sum(receipt.rows for receipt in receipts)
+        self._bytes += sum(receipt.shard.size for receipt in receipts)
+        self._done += len(receipts)
         self._last_result = time.monotonic()
 
     def _tick(self) -> None:

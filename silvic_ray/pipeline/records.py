@@ -115,7 +115,8 @@ class Failure(Struct, tag=True):
 
     @classmethod
     def of(cls, error: errors.SilvicError) -> "Failure":
-        return cls(type(error).__name__, str(error))
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        return cls(kind.__name__, str(error))
 
     def error(self) -> errors.SilvicError:
         error: errors.SilvicError = getattr(errors, self.kind)(self.message)

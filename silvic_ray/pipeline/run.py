@@ -4,7 +4,7 @@ import datetime as dt
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import msgspec
 
 from silvic_ray.engines import named_cluster, open_engine
 from silvic_ray.errors import CheckError, InputError, SilvicError
-from silvic_ray.pipeline.batches import describe_rejection
+from silvic_ray.pipeline.collect import count_rejected, first_rejection, score_shards
 from silvic_ray.pipeline.commit import check_complete, commit, tidy, unify_types
+from silvic_ray.pipeline.dates import fill_date, note_first_try
 from silvic_ray.pipeline.folder import (
     FAILURE,
     PAGE,
@@ -21,23 +22,18 @@ from silvic_ray.pipeline.folder import (
     STAGING,
     SUCCESS,
     Folder,
-    Journal,
     OutputRefusedError,
 )
 from silvic_ray.pipeline.lock import exclusive
 from silvic_ray.pipeline.prepare import (
     Prepared,
-    fill_date,
     job_inputs,
     no_rows,
-    note_first_try,
     prepare,
     stored_options,
 )
-from silvic_ray.pipeline.progress import Progress
 from silvic_ray.pipeline.read import changed
-from silvic_ray.pipeline.records import MANIFEST_VERSION, Failure, Manifest, Receipt, Verified
-from silvic_ray.pipeline.score import too_many_bad_rows
+from silvic_ray.pipeline.records import MANIFEST_VERSION, Manifest
 from silvic_ray.report.build import build_report
 from silvic_ray.report.drift import moved_most
 from silvic_ray.report.page import render_page
@@ -111,19 +107,20 @@ def _dry_run(prepared: Prepared) -> dict[str, Any]:
 
 
 def _run(job: Job, folder: Folder, started: float, check_hold: Callable[[], None]) -> Report:
-    note_first_try(job, folder)
+    if SUCCESS not in folder.sizes:
+        note_first_try(job, folder)
     prepared, output = prepare(job, folder, started), folder.location
     if foreign := folder.foreign:
         log.warning(
             "Leaving %s alone; readers of the whole folder may trip on it", output / foreign[0]
         )
-    _count_rejected(prepared, prepared.reused, 0)
+    count_rejected(prepared, prepared.reused)
     if finished := _finished_report(prepared, folder):
         log.info("Nothing to do: this job has finished before")
         tidy(folder)
         return finished
 
-    engine, receipts = _score_shards(prepared) if prepared.shards else ("none", [])
+    engine, receipts = score_shards(prepared) if prepared.shards else ("none", [])
     receipts = sorted([*prepared.reused, *receipts], key=lambda receipt: receipt.shard.pieces[0])
     check_complete(prepared.pieces, receipts)
     source = prepared.task.source.location
@@ -132,12 +129,16 @@ def _run(job: Job, folder: Folder, started: float, check_hold: Callable[[], None
     if not any(receipt.rows for receipt in receipts):
         if any(receipt.rejected for receipt in receipts):
             raise InputError(
-                f"every row is bad, such as {_example(prepared, receipts)}; repair the input"
+                f"every row is bad, such as {first_rejection(prepared, receipts)}; repair the input"
             )
         raise no_rows(source)
     unify_types(output, receipts)
 
     report = build_report(prepared, receipts, engine)
+    if job.baseline and not prepared.baseline:
+        report.warnings.insert(
+            0, "drift was not measured: no earlier night has this model's scores"
+        )
     _hold_if_drifted(prepared, report)
     manifest = Manifest(
         format_version=MANIFEST_VERSION,
@@ -165,56 +166,6 @@ def _finished_report(prepared: Prepared, folder: Folder) -> Report | None:
     same_inputs = {r.shard for r in manifest.shards} == {r.shard for r in prepared.reused}
     same_gate = not prepared.baseline or compared == (prepared.baseline.output, job.max_drift)
     return report if is_current and same_inputs and same_gate else None
-
-
-def _score_shards(prepared: Prepared) -> tuple[str, list[Receipt]]:
-    journal, receipts = Journal(prepared.output), []
-    rejected = sum(receipt.rows_rejected for receipt in prepared.reused)
-    prepared.task.run_marker.write(b"")
-    with open_engine(prepared) as engine:
-        reuse = f" ({len(prepared.reused):,} more are reused)" if prepared.reused else ""
-        log.info(
-            "Scoring %s shard%s%s on %s",
-            f"{len(prepared.shards):,}",
-            "s" * (len(prepared.shards) > 1),
-            reuse,
-            engine.describe(),
-        )
-        with (
-            Progress(prepared.shards, engine.waiting_for) as progress,
-            closing(engine.run(prepared.shards)) as blocks,
-        ):
-            try:
-                for results in blocks:
-                    verified = [r.receipt for r in results if isinstance(r, Verified)]
-                    journal.add(verified)
-                    receipts += verified
-                    for receipt in verified:
-                        progress.add(receipt)
-                    for result in results:
-                        if isinstance(result, Failure):
-                            raise result.error()
-                    rejected = _count_rejected(prepared, verified, rejected)
-            except BaseException:
-                with suppress(SilvicError):
-                    journal.flush()
-                raise
-            journal.flush()
-    return engine.name, receipts
-
-
-def _count_rejected(prepared: Prepared, receipts: list[Receipt], so_far: int) -> int:
-    total = so_far + sum(receipt.rows_rejected for receipt in receipts)
-    if total > prepared.job.max_bad_rows:
-        raise too_many_bad_rows(prepared.job.max_bad_rows, _example(prepared, receipts))
-    return total
-
-
-def _example(prepared: Prepared, receipts: list[Receipt]) -> str:
-    part = next(receipt.rejected for receipt in receipts if receipt.rejected)
-    staged = prepared.task.staging / part.staged_name
-    lines = (staged if staged.info() else prepared.output / part.name).read()
-    return describe_rejection(msgspec.json.decode(lines.partition(b"\n")[0]))
 
 
 def _report_files(report: Report, prepared: Prepared) -> dict[str, bytes]:

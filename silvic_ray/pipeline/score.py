@@ -111,7 +111,7 @@ class _ShardOutput:
         with timed(receipt, "verify"):
             rate = self._task.recipe.verify_rate
             positions, share = rows_to_verify(self._rng, len(scored.table), rate, self._sampled)
-            evidence = scored.evidence(positions, staged=None)
+            evidence = scored.evidence(positions)
         receipt.least_share_sampled = min(receipt.least_share_sampled, share)
         self._waiting.append((scored.table, self._rows + positions, evidence))
         self._sampled += len(positions)

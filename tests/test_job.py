@@ -1,0 +1,178 @@
+"""A job from files to a committed folder, and the input that it refuses."""
+
+import datetime as dt
+from decimal import Decimal
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import silvic_ray
+from silvic_ray import InputError, reference
+from silvic_ray.pipeline import score
+from silvic_ray.selftest import probe_values
+from tests.forests import SHAPES, assert_same_bits, random_forest
+from tests.nights import MODEL, Night, make_rows, raw_scores
+
+
+def test_every_reader_takes_the_folder_as_it_is(night):
+    report = night.run()
+    night.assert_exact()
+    folder = str(night.output)
+    assert report == night.json("_report.json")
+    assert report["rows"] == len(pq.read_table(folder)) == len(pd.read_parquet(folder)) == 1200
+    assert duckdb.sql(f"select count(*) from '{folder}/**/*.parquet'").fetchall() == [(1200,)]
+    assert not Path(folder, "_staging").exists()
+
+
+def test_rows_are_named_by_file_and_number_without_keep(night):
+    night.put("big.parquet", make_rows(5000), row_group_size=700)
+    night.run(keep=None, outputs="raw_score", shard_mb=0.1)
+    got = night.read()
+    assert got.schema.names == ["source_file", "source_row", "raw_score"]
+    assert got.schema.types == [pa.string(), pa.int64(), pa.float32()]
+    for name, table in night.tables.items():
+        mine = got.filter(pa.compute.equal(got["source_file"], str(night.input / name)))
+        mine = mine.sort_by("source_row")
+        assert mine["source_row"].to_pylist() == list(range(len(table)))
+        assert_same_bits(mine["raw_score"].to_numpy(), raw_scores(table)[:, 0])
+
+
+@pytest.mark.parametrize("shard_mb", [0.001, 0.2, None])
+def test_any_shard_layout_gives_the_same_bits(night, shard_mb, monkeypatch):
+    monkeypatch.setattr(score, "PART_BYTES", 20_000)
+    night.put("big.parquet", make_rows(9000, 10_000), row_group_size=1100)
+    night.put("empty.parquet", make_rows(0))
+    night.run(shard_mb=shard_mb)
+    night.assert_exact()
+
+
+@pytest.mark.parametrize("shape", ["only_leaves", "categorical", "outputs"])
+def test_jobs_on_every_device(device, shape, tmp_path):
+    forest = random_forest(**SHAPES[shape])
+    values = probe_values(forest, 700)
+    pq.write_table(
+        pa.table(list(values), [f.name for f in forest.features]), tmp_path / "in.parquet"
+    )
+    report = silvic_ray.score(
+        model=forest,
+        input=tmp_path / "in.parquet",
+        output=tmp_path / "out",
+        device=device,
+        verify_rate=1,
+    )
+    got = np.array(pq.read_table(tmp_path / "out")["score"].to_pylist(), np.float32)
+    assert_same_bits(got.reshape(700, -1), reference.raw_scores(forest, values))
+    assert report["verification"]["rows"] == 700
+    assert next(iter(report["devices"])).startswith(device)
+
+
+def test_kept_columns_of_any_type_come_out_unchanged(tmp_path):
+    night, rows = Night(tmp_path, files=0), make_rows(3)
+    extras = {
+        "text": pa.array(["007", None, "ü"]),
+        "view": pa.array(["a", "b", None], pa.string_view()),
+        "level": pa.array(["x", "y", "x"]).dictionary_encode(),
+        "when": pa.array([dt.datetime(2020, 1, 1), None, None], pa.timestamp("ns", "UTC")),
+        "money": pa.array([Decimal("1.10"), None, Decimal("2")]),
+        "nested": pa.array([{"a": [1, 2]}, None, {"a": []}]),
+        "a.b": pa.array([1, 2, 3], pa.uint64()),
+        "nothing": pa.nulls(3),
+    }
+    for name, column in extras.items():
+        rows = rows.append_column(name, column)
+    night.put("a.parquet", rows)
+    night.run(keep=["id", "mean area", *extras])
+    kept = ["id", "mean area", *extras]
+    assert night.read().select(kept).to_pylist() == rows.select(kept).to_pylist()
+
+
+def test_a_dry_run_plans_and_writes_nothing(night):
+    plan = night.run(dry_run=True)
+    assert (plan["files"], plan["shards_to_score"]) == (4, 4)
+    assert not Path(night.output.path).exists()
+
+
+def test_iterations(night):
+    night.run(iterations=3)
+    night.assert_exact(iterations=3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model": "absent.txt"}, "absent.txt"),
+        ({"input": "/absent"}, "no such input"),
+        ({"keep": "id,nope"}, "'nope' to keep is absent"),
+        ({"keep": "score"}, "two columns named 'score'"),
+        ({"outputs": "scores"}, "option `outputs"),
+        ({"transform": "cube"}, "no transform 'cube'"),
+        ({"iterations": 41}, "40"),
+        ({"verify_rate": 2}, "option `verify_rate`"),
+        ({"device": "tpu"}, "no device 'tpu'"),
+        ({"colour": "red"}, "no option `colour`"),
+        ({"output": "out/{day}"}, "{day} in a path is no placeholder"),
+        ({"output": "out", "engine": "ray", "address": "127.0.0.1:1"}, "relative path"),
+    ],
+)
+def test_bad_options(night, changes, words):
+    with pytest.raises(InputError) as refusal:
+        night.run(**changes)
+    assert words in str(refusal.value)
+    night.assert_nothing_published()
+
+
+def test_the_output_may_not_lie_in_the_input(night):
+    with pytest.raises(InputError, match="overlap"):
+        night.run(output=str(night.input / "scores"))
+
+
+def test_no_rows_at_all(tmp_path):
+    night = Night(tmp_path, files=2, rows=0)
+    with pytest.raises(InputError, match="has no rows"):
+        night.run()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda rows: rows.drop_columns("worst radius"), "worst.radius"),
+        (lambda rows: rows.set_column(21, "worst radius", [["x"] * 9]), "'worst radius' is string"),
+    ],
+)
+def test_a_late_file_with_a_wrong_column_is_named(tmp_path, change, words):
+    night = Night(tmp_path, files=20, rows=9)
+    night.put("11.parquet", change(make_rows(9)))
+    with pytest.raises(InputError, match=rf"11\.parquet: .*{words}"):
+        night.run()
+    night.assert_nothing_published()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-100], lambda data: data[:4] + bytes(9000) + data[9004:]]
+)
+def test_a_corrupt_shard_is_named_and_the_same_command_finishes_after_repair(night, damage):
+    shard = night.input / "3.parquet"
+    shard.write(damage(shard.read()))
+    with pytest.raises(InputError, match=r"3\.parquet: the file is corrupt") as failure:
+        night.run()
+    night.assert_nothing_published()
+    cause = night.json("_failure.json")
+    assert (cause["exit_code"], cause["message"]) == (2, str(failure.value))
+    night.put("3.parquet", night.tables["3.parquet"])
+    night.run()
+    night.assert_exact()
+
+
+def test_a_job_file_with_flags_over_it(night, tmp_path):
+    (tmp_path / "job.toml").write_text(
+        f"model = '{MODEL}'\ninput = '{night.input}'\noutput = '/absent'\nverify-rate = 1\n"
+        "keep = ['id']\noutputs = ['score', 'raw_score']\n"
+    )
+    report = silvic_ray.score(config=tmp_path / "job.toml", output=night.output.path)
+    assert (report["verification"]["rows"], report["engine"]) == (1200, "inline")
+    night.assert_exact()
