@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -142,12 +143,7 @@ class Source:
                 if place.is_local
                 else place.fs.open(place.path, cache_type="none") as opened
             ):
-                # A local file's times may differ between nodes; the driver checks those.
-                if (
-                    opened.size() != file.size
-                    if place.is_local
-                    else version_of(opened.details) != file.version
-                ):
+                if not _is_as_listed(file, place, opened):
                     raise FileNotFoundError
                 yield open_reader(opened, file.uri, not place.is_local, self.binding, self.keep)
         except FileNotFoundError:
@@ -161,6 +157,14 @@ class Source:
                 f"{file.uri}: the file is corrupt or not a table ({str(error).strip()}); "
                 "repair or remove it, then run the same command again"
             ) from None
+
+
+def _is_as_listed(file: InputFile, place: Location, opened: Any) -> bool:
+    if place.is_local:
+        # A local file's times may differ between nodes; the driver checks those.
+        return bool(opened.size() == file.size)
+    # An object store's open file knows its version, which saves a request. Other files do not.
+    return version_of(getattr(opened, "details", None) or place.fs.info(place.path)) == file.version
 
 
 def _alike(first: Batch, second: Batch) -> bool:
