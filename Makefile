@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint bench constraints
+
+demo: .venv/core
+	$(BIN)/silvic-ray score --model examples/model.txt --input examples/shards \
+		--output build/demo --keep id --outputs score,class --engine ray --overwrite
+
+test: .venv/dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+constraints:
+	uv pip compile pyproject.toml --extra bench --extra gcs --extra azure --universal --quiet \
+		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/dev .venv/bench: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$(@F)]'
+	touch $@
