@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePosixPath
+from datetime import datetime
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from silvic_ray.errors import InputError
@@ -22,9 +23,7 @@ _MARKER = re.compile(
     r"(?:^|/)(_delta_log|\.hoodie|_temporary)(?:/|$)|(?:^|/)(metadata)/[^/]*\.metadata\.json"
 )
 # Hadoop's hidden names, but for partitions such as `_day=1/`, and what Excel and Windows leave.
-_HIDDEN = re.compile(
-    r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/)|~\$|Thumbs\.db$|desktop\.ini$)|_\$folder\$$"
-)
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/)|~\$|Thumbs\.db$|desktop\.ini$)|_\$folder\$$")
 _GLOB = re.compile(r"[*?[]")
 
 Listing = dict[str, dict[str, Any]]
@@ -34,8 +33,10 @@ def version_of(info: Mapping[str, Any]) -> str:
     """Local times are both taken, because a copy may keep the time of last modification."""
     if tag := info.get("ETag") or info.get("etag"):
         return str(tag).strip('"')
-    times = ("mtime", "created", "LastModified", "last_modified", "updated")
-    return "/".join(str(info[name]) for name in times if name in info)
+    names = ("mtime", "created", "LastModified", "last_modified", "updated")
+    times = (info[name] for name in names if name in info)
+    # Some file systems list a time as a number, but describe one file with a datetime.
+    return "/".join(str(t.timestamp() if isinstance(t, datetime) else t) for t in times)
 
 
 def list_inputs(source: Location, require_success: bool = False) -> list[InputFile]:
@@ -85,15 +86,23 @@ def _files(
     place: Location, entries: Listing, descend: bool
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     for path, listed in entries.items():
-        info = place.at(path).info() if listed.get("islink") else listed
-        if info is None:
-            raise InputError(f"{path}: this link leads nowhere; mend or remove it")
+        info = _link_target(place.at(path)) if listed.get("islink") else listed
         if info["type"] == "directory":
             if descend or listed.get("islink"):
                 yield from _walk(place.at(path)).items()
         # Some tools mark a folder in an object store with an empty key.
         elif info["size"] or "." in path.rpartition("/")[2]:
             yield path, info
+
+
+def _link_target(link: Location) -> dict[str, Any]:
+    if link.is_local:
+        # Every folder on the way counts, as two links may lead to each other's folders.
+        if os.path.realpath(link.path) in map(os.path.realpath, Path(link.path).parents):
+            raise InputError(f"{link}: this link leads back to a folder above it; remove it")
+    if (info := link.info()) is None:
+        raise InputError(f"{link}: this link leads nowhere; mend or remove it")
+    return info
 
 
 def _glob(pattern: Location, root: Location) -> Listing:
