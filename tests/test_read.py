@@ -15,7 +15,12 @@ import pytest
 
 import silvic_ray
 from silvic_ray import InputError
-from silvic_ray.pipeline.read import can_split
+from silvic_ray.columns.binding import bind
+from silvic_ray.model import load_forest
+from silvic_ray.pipeline.inputs import list_inputs
+from silvic_ray.pipeline.read import Source, can_split
+from silvic_ray.pipeline.records import Piece
+from silvic_ray.storage import Location
 from tests.forests import assert_same_bits
 
 CITIES = ["007", "NA", "New York", "São Paulo", "a,b"]
@@ -119,6 +124,15 @@ def test_each_row_of_a_split_file_is_scored_once_under_its_number(tmp_path, kind
     assert_scores(got.append_column("id", pa.array(people()["id"])), people())
     parts = len(list((tmp_path / "out").glob("*.parquet")))
     assert (parts > 1) == (kind in ("parquet", "feather"))
+
+
+def test_readers_of_one_file_in_memory_keep_their_own_positions():
+    place = Location.parse(f"memory://{uuid.uuid4()}/a.parquet")
+    place.write(encoded("parquet", people()))
+    source = Source(place, bind(load_forest(model()), pa.Schema.from_pandas(people())), ("id",))
+    shared = place.fs.open(place.path)
+    assert sum(batch.rows for batch in source.batches(map(Piece, list_inputs(place)))) == 60
+    assert shared.tell() == 0
 
 
 def test_only_files_with_an_index_are_planned_in_pieces():

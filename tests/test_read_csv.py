@@ -119,7 +119,8 @@ def test_bad_cells_can_be_set_aside(tmp_path):
 def test_kept_columns_stay_as_written(tmp_path):
     source = put(tmp_path / "a.csv", f"{HEADER.upper()}\nNA,07,1.50,TRUE,007\n,1e1,,0,Rome\n")
     keep = ["id", "age", "net income", "city"]
-    assert score(source, tmp_path / "out", keep=keep).select(keep).to_pydict() == {
+    got = score(source, tmp_path / "out", keep=keep, categories=["city"])
+    assert got.select(keep).to_pydict() == {
         "id": ["NA", ""],
         "age": ["07", "1e1"],
         "net income": ["1.50", ""],

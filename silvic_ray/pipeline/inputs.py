@@ -96,10 +96,10 @@ def _files(
 
 
 def _link_target(link: Location) -> dict[str, Any]:
-    if link.is_local:
-        # Every folder on the way counts, as two links may lead to each other's folders.
-        if os.path.realpath(link.path) in map(os.path.realpath, Path(link.path).parents):
-            raise InputError(f"{link}: this link leads back to a folder above it; remove it")
+    # Every folder on the way counts, as two links may lead to each other's folders.
+    above = map(os.path.realpath, Path(link.path).parents)
+    if link.is_local and os.path.realpath(link.path) in above:
+        raise InputError(f"{link}: this link leads back to a folder above it; remove it")
     if (info := link.info()) is None:
         raise InputError(f"{link}: this link leads nowhere; mend or remove it")
     return info

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from io import BytesIO
 from typing import Any
 
 import pyarrow as pa
@@ -145,7 +146,9 @@ class Source:
             ):
                 if not _is_as_listed(file, place, opened):
                     raise FileNotFoundError
-                yield open_reader(opened, file.uri, not place.is_local, self.binding, self.keep)
+                # memory:// gives every thread the same file, and so the same position in it.
+                own = BytesIO(opened.getvalue()) if isinstance(opened, BytesIO) else opened
+                yield open_reader(own, file.uri, not place.is_local, self.binding, self.keep)
         except FileNotFoundError:
             raise changed(file.uri) from None
         except SilvicError as error:

@@ -69,7 +69,8 @@ class CsvReader:
             return
         positions, first_row, last = [self._positions[name] for name in names], 0, None
         for last in self._tables(positions, rows):
-            self._check_quotes(last)
+            if not self._quotes_pair_up and any(map(self._may_hold_a_row, last.columns)):
+                self._check_quotes()
             columns = [last[str(at)] for at in positions]
             if self._layout.padded:
                 columns = [pc.ascii_ltrim(c, " ") if c.type == "string" else c for c in columns]
@@ -126,6 +127,8 @@ class CsvReader:
         except (pa.ArrowInvalid, UnicodeError) as error:
             if misfits:
                 row = misfits[0]
+                if re.search(r"[\r\n]", row.text):
+                    self._check_quotes()
                 raise InputError(
                     f"the header has {self._width} cells, but the row {row.text[:100]!r} near line "
                     f"{row.number:,} has {row.actual_columns}; complete or remove it, and check "
@@ -184,10 +187,8 @@ class CsvReader:
                 return None
         return blank
 
-    def _check_quotes(self, table: pa.Table) -> None:
+    def _check_quotes(self) -> None:
         """Arrow lets an unclosed quote swallow the next rows. Python's strict reader does not."""
-        if self._quotes_pair_up or not any(map(self._may_hold_a_row, table.columns)):
-            return
         csv.field_size_limit(max(csv.field_size_limit(), 2 * self._block_bytes))
         lines = io.TextIOWrapper(self._stream(), self._layout.encoding, "replace", newline="")
         good = skipped = self._layout.lines_before_rows
