@@ -93,7 +93,7 @@ def test_more_threads_than_lanes(cupy, monkeypatch):
     monkeypatch.setattr(cuda_staging, "_TILE_ROWS", 200)
     allocate, sizes = cupy.cuda.alloc_pinned_memory, []
     monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", lambda n: sizes.append(n) or allocate(n))
-    forest, together = random_forest(), threading.Barrier(6)
+    forest, together = random_forest(), threading.Barrier(6, timeout=90)
     device = cuda.load(forest)
 
     def score(seed):
@@ -136,6 +136,7 @@ def test_predictor_links_on_the_gpu(cupy):
 def test_a_new_process_finds_the_device():
     code = "from silvic_ray.devices import cuda; print(cuda.describe())"
     variables = os.environ | rig.environment()
-    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=variables, capture_output=True, timeout=90)
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip()

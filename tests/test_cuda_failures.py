@@ -1,6 +1,8 @@
 """What a user sees when the CUDA device cannot work. None of this needs a GPU."""
 
 import os
+import re
+import signal
 import subprocess
 import sys
 
@@ -23,7 +25,8 @@ def stand_in(monkeypatch):
 
 def run_beside_stand_in(code):
     variables = os.environ | {"PYTHONPATH": f"{rig.SITE}{os.pathsep}{rig.SITE.parents[2]}"}
-    return subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=variables, capture_output=True, timeout=90)
 
 
 def fail(error):
@@ -69,13 +72,19 @@ def test_no_nvrtc_gpu_or_driver(stand_in, monkeypatch):
     runtime = stand_in.cuda.runtime
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(stand_in.cuda.nvrtc, "getVersion", fail(RuntimeError("not found")))
-    refused("needs NVRTC")
+    refused(r"needs NVRTC.*\[ctk\]")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     refused("found no GPU")
     monkeypatch.setattr(runtime, "getDeviceCount", fail(runtime.CUDARuntimeError(35)))
     refused("needs a newer NVIDIA driver")
     monkeypatch.setattr(runtime, "driverGetVersion", lambda: 0)
     refused("needs an NVIDIA driver")
+
+
+def test_no_cuda_headers(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in, "RawKernel", fail(RuntimeError("Failed to find CUDA headers.")))
+    with pytest.raises(DeviceError, match=r"could not compile its kernel .*headers.*\[ctk\]"):
+        cuda.load(random_forest())
 
 
 def test_too_little_memory(stand_in, monkeypatch):
@@ -109,9 +118,19 @@ def test_rows_on_another_gpu(stand_in, monkeypatch):
 
 
 def test_a_tree_past_the_kernels_offsets_is_refused(monkeypatch):
-    monkeypatch.setattr(cuda_trees, "MAX_CHUNK_BYTES", 1000)
-    with pytest.raises(ModelError, match=r"100 leaves .* too large for device 'cuda'"):
-        cuda.check(random_forest(leaves=100))
+    # A record is 12 bytes of header and 4 for each of its 2 * leaves - 1 nodes.
+    monkeypatch.setattr(cuda_trees, "MAX_CHUNK_BYTES", 1024)
+    cuda.check(random_forest(leaves=127))
+    with pytest.raises(ModelError, match=r"128 leaves .* too large for device 'cuda'"):
+        cuda.check(random_forest(leaves=128))
+
+
+def test_the_rig_stops_an_endless_walk(stand_in, monkeypatch):
+    endless = cuda.source().replace("while (moving)", "while (true)")
+    monkeypatch.setattr(cuda, "source", lambda: endless)
+    forest = random_forest()
+    with pytest.raises(RunError, match="a walk that never ends"):
+        cuda.load(forest).raw_scores(probe_values(forest, 5))
 
 
 @pytest.mark.parametrize("barrier", ["// No thread is still walking", "// The chunk is whole"])
@@ -129,4 +148,6 @@ check(device, forest, probe_values(forest, 700))
 """
     done = run_beside_stand_in(code)
     assert done.stdout == b"loaded\n", done.stderr
-    assert done.returncode != 0
+    crashed = done.returncode in (-signal.SIGSEGV, -signal.SIGBUS)
+    noticed = rb"Arrays are not equal|a walk that never ends|misaligned address"
+    assert crashed or re.search(noticed, done.stderr), done.stderr

@@ -17,6 +17,8 @@ from silvic_ray.errors import DeviceError, InputError, RunError, SilvicError
 from silvic_ray.model.forest import Forest
 
 _INSTALL = "install silvic-ray[cuda12] or silvic-ray[cuda13], whichever CUDA nvidia-smi shows"
+_INSTALL_TOOLKIT = "install the CUDA Toolkit, or cupy-cuda12x[ctk] or cupy-cuda13x[ctk]"
+_CHECK_GPU = "check the GPU with nvidia-smi and try again"
 
 # The statuses of the CUDA runtime and driver that have a remedy of their own.
 _OUT_OF_MEMORY = 2
@@ -65,7 +67,7 @@ def _cupy() -> Any:
         cupy.cuda.nvrtc.getVersion()
     except (RuntimeError, OSError) as error:
         raise DeviceError(
-            f"device 'cuda' needs NVRTC, which fails to load ({_brief(error)}); {_INSTALL}"
+            f"device 'cuda' needs NVRTC, which fails to load ({_brief(error)}); {_INSTALL_TOOLKIT}"
         ) from error
     return cupy
 
@@ -77,7 +79,9 @@ def _brief(error: Exception) -> str:
 
 
 @contextmanager
-def _failures(cupy: Any, kind: type[SilvicError], what: str) -> Iterator[None]:
+def _failures(
+    cupy: Any, kind: type[SilvicError], what: str, remedy: str = _CHECK_GPU
+) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, OSError, cupy.cuda.compiler.CompileException) as error:
@@ -86,9 +90,7 @@ def _failures(cupy: Any, kind: type[SilvicError], what: str) -> Iterator[None]:
                 f"device 'cuda' has too little free memory ({_brief(error)}); "
                 "stop other work on the GPU, or use a larger one"
             ) from error
-        raise kind(
-            f"device 'cuda' {what} ({_brief(error)}); check the GPU with nvidia-smi and try again"
-        ) from error
+        raise kind(f"device 'cuda' {what} ({_brief(error)}); {remedy}") from error
 
 
 class CudaDevice:
@@ -107,7 +109,10 @@ class CudaDevice:
             self._gpu_id, limits = gpu.id, Card.from_attributes(gpu.attributes)
             program = build_program(forest, card or limits)
             self.shape = program.shape
-            kernel = cupy.RawKernel(source(), "score", program.options)
+            # CuPy wants the Toolkit's headers even for a kernel that includes none.
+            with _failures(cupy, DeviceError, "could not compile its kernel", _INSTALL_TOOLKIT):
+                kernel = cupy.RawKernel(source(), "score", program.options)
+                kernel.compile()
             # CuPy shares a compiled kernel between forests, so this must not depend on ours.
             kernel.max_dynamic_shared_size_bytes = limits.block_shared_bytes
             tables = [cupy.asarray(table.view(np.uint8)) for table in program.tables]

@@ -18,7 +18,8 @@ SITE = Path(__file__).parent / "_cuda_site"
 def has_gpu():
     # In a process of its own, so that a CuPy with no GPU is not left imported in this one.
     probe = "import cupy; cupy.cuda.runtime.getDeviceCount(); assert not hasattr(cupy, 'STAND_IN')"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+    done = subprocess.run([sys.executable, "-c", probe], capture_output=True, timeout=90)
+    return done.returncode == 0
 
 
 def _cupy_modules():

@@ -2,6 +2,7 @@
 //
 // Each thread of a block is a fiber that runs alone up to its next barrier. The order changes at
 // every barrier, and shared memory starts as poison, so a missing barrier gives wrong scores.
+// A walk that never ends is stopped here, because no Python timeout can interrupt it.
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,7 +32,13 @@ FUNCTION long long widen_bits(int bits) {
 
 FUNCTION float float_of_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
-FUNCTION unsigned eager(unsigned value) { return value; }
+namespace host { static void count_step(); }
+
+// Every level of a walk passes through here.
+FUNCTION unsigned eager(unsigned value) {
+  host::count_step();
+  return value;
+}
 
 FUNCTION unsigned index_by_second_byte(unsigned word, unsigned start) {
   return start + 4 * (word >> 8 & 255);
@@ -39,7 +46,8 @@ FUNCTION unsigned index_by_second_byte(unsigned word, unsigned start) {
 
 namespace host {
 
-enum Status { DONE, BAD_ARGUMENTS, BARRIERS_DIVERGED, WROTE_PAST_SHARED };
+enum Status { DONE, BAD_ARGUMENTS, BARRIERS_DIVERGED, WROTE_PAST_SHARED, ENDLESS };
+constexpr unsigned MAX_STEPS_A_TURN = 1 << 24;
 constexpr int ENDED = -1, STACK_BYTES = 32 << 10;
 // A small word, so that a loop which takes it for a count soon ends.
 constexpr unsigned char POISON[] = {0xdb, 0x1b, 0, 0};
@@ -56,7 +64,7 @@ struct Fiber {
 };
 
 // One launch runs at a time.
-static unsigned thread, threads, block, blocks, round;
+static unsigned thread, threads, block, blocks, round, steps;
 static unsigned char* shared;
 static Fiber fibers[MAX_THREADS];
 static ucontext_t scheduler;
@@ -65,6 +73,10 @@ static void (*body)();
 static void barrier(int line) {
   fibers[thread].barrier_line = line;
   swapcontext(&fibers[thread].context, &scheduler);
+}
+
+static void count_step() {
+  if (++steps > MAX_STEPS_A_TURN) setcontext(&scheduler);
 }
 
 static void run_thread() {
@@ -86,7 +98,9 @@ static Status run_block(unsigned shared_bytes) {
     const unsigned strides[] = {1, threads - 1, 7919}, stride = strides[round++ % 3];
     for (unsigned turn = 0; turn < threads; turn++) {
       thread = (round % threads + turn * stride) % threads;
+      steps = 0;
       swapcontext(&scheduler, &fibers[thread].context);
+      if (steps > MAX_STEPS_A_TURN) return ENDLESS;
     }
     for (unsigned t = 1; t < threads; t++)
       if (fibers[t].barrier_line != fibers[0].barrier_line) return BARRIERS_DIVERGED;

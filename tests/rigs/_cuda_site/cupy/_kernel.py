@@ -17,7 +17,13 @@ import numpy as np
 import cupy
 from silvic_ray.kernels import DIRECTORY
 
-_FAULTS = [None, "bad arguments", "threads met different barriers", "a write past shared memory"]
+_FAULTS = [
+    None,
+    "bad arguments",
+    "threads met different barriers",
+    "a write past shared memory",
+    "a walk that never ends",
+]
 _ONE_LAUNCH = threading.Lock()
 
 
@@ -54,8 +60,11 @@ def _bits_and_size(argument):
 
 class RawKernel:
     def __init__(self, code, name, options):
-        self._library = _compile(code, name, options)
+        self._program = code, name, options
         self.max_dynamic_shared_size_bytes = 48 << 10
+
+    def compile(self):
+        self._library = _compile(*self._program)
 
     def __call__(self, grid, block, args, *, shared_mem):
         most = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
