@@ -140,6 +140,22 @@ def test_a_skops_file_with_other_types_is_refused():
         load_forest(skops.io.dumps(OwnTree().fit(X, Y)))
 
 
+def test_a_classifier_saved_with_counts_in_its_leaves():
+    """As scikit-learn 1.3 saved it."""
+    model = ensemble.RandomForestClassifier(**FEW, max_depth=3, random_state=0).fit(X, THREE)
+    want = model.predict_proba(X)
+    for estimator in model.estimators_:
+        estimator.tree_.value[:] *= estimator.tree_.weighted_n_node_samples[:, None, None]
+    np.testing.assert_allclose(Predictor(skops.io.dumps(model)).predict(X), want, atol=1e-6)
+
+
+def test_a_skops_file_of_another_version_says_so():
+    model = ensemble.GradientBoostingRegressor(**FEW).fit(X, Y)
+    model._loss = type("LeastSquaresError", (), {"__module__": "sklearn.ensemble._gb_losses"})()
+    with pytest.raises(ModelError, match=r"LeastSquaresError.*another version of scikit-learn"):
+        load_forest(skops.io.dumps(model))
+
+
 def test_a_skops_file_names_the_extra_that_it_needs(monkeypatch):
     data = skops.io.dumps(tree.DecisionTreeRegressor().fit(X, Y))
     monkeypatch.setitem(sys.modules, "skops.io", None)

@@ -1,6 +1,7 @@
 """Read fitted scikit-learn trees and ensembles (1.4 and later), or skops files that hold them."""
 
 import io
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -45,9 +46,15 @@ def read_skops(data: bytes) -> Forest:
         model = skops.io.loads(data, trusted=_TRUSTED)
     except skops.io.exceptions.UntrustedTypesFoundException:
         others = sorted(set(skops.io.get_untrusted_types(data=data)) - set(_TRUSTED))
+        # skops trusts the private classes of the installed scikit-learn only.
+        remedy = (
+            "if another version of scikit-learn saved it, install that version"
+            if all(re.match(r"(sklearn|_loss)\.", name) for name in others)
+            else "save only the scikit-learn estimator with skops, "
+            "and other libraries' models with save_model()"
+        )
         raise ModelError(
-            f"it holds types that are not trusted ({', '.join(others)}); save only the "
-            "scikit-learn estimator with skops, and other libraries' models with save_model()"
+            f"it holds types that are not trusted ({', '.join(others)}); {remedy}"
         ) from None
     return from_object(model)
 
@@ -116,6 +123,9 @@ def _averaged(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]:
 
     def convert(values: Any) -> Any:
         rows = values.reshape(len(values), -1)
+        # A classifier saved before 1.4 holds weighted counts in place of shares.
+        if values.shape[2] > 1 and not np.allclose(totals := rows.sum(axis=1, keepdims=True), 1):
+            rows = rows / np.where(totals == 0, 1, totals)
         # Of two classes, only the second is scored.
         return rows[:, 1:] if values.shape[2] == 2 else rows
 
