@@ -56,6 +56,7 @@ SAME = {
     "padded": saved(sep=";").replace(";", "; "),
     "spaces round numbers": saved(float_format=lambda number: f"  {number:.17e} "),
     "spaces round a category": CLEAN.replace("New York", " New York "),
+    "NULs after a category": CLEAN.replace("New York", "New York\0\0"),
     "minus sign": CLEAN.replace(",-", ",\N{MINUS SIGN}"),
     "accents apart": unicodedata.normalize("NFD", CLEAN),
     "blank lines": f"\n{HEADER}\n\n  \n,,,,\n{BODY}\n,,\n,,,,\n",

@@ -149,8 +149,8 @@ class CellParser:
 
 
 def _bare(cell: str) -> str:
-    """Arrow leaves the quotes on a cell that has a space before them."""
-    return unicodedata.normalize("NFC", cell.strip().strip('"'))
+    """Arrow leaves the quotes on a cell with a space before them. Some exports pad with NULs."""
+    return unicodedata.normalize("NFC", cell.rstrip("\0").strip().strip('"'))
 
 
 def _loosely(cell: str) -> str:
