@@ -245,15 +245,30 @@ class _Rescorer:
         scores = self.outputs(reference.raw_scores(self.forest, values)).columns
         origin = plain(sources(batch.spans, rows))
         identity = take(batch.kept, rows) if batch.kept.num_columns else origin
-        if written.column_names != [*identity.column_names, *scores] or any(
-            written[name].type != column.type for name, column in scores.items()
-        ):
+        if not _has_columns(written, identity, scores):
             raise CheckError(f"{file} has other columns than its job wrote; {_SCORE_AGAIN}")
         if misfit := first_misfit(identity, scores, written):
             uri, number = (column[misfit[0]] for column in origin.columns)
             raise CheckError(
                 f"{file}: for row {number} of {uri}, the published {misfit[1]}; {_SCORE_AGAIN}"
             )
+
+
+def _has_columns(written: pa.Table, identity: pa.Table, scores: Mapping[str, pa.Array]) -> bool:
+    """Whether `written` has the names, types and widths that let its values be compared."""
+    if written.column_names != [*identity.column_names, *scores]:
+        return False
+    try:
+        # The commit may have widened a kept column, to match other shards.
+        identity.cast(written.select(identity.column_names).schema)
+    except pa.ArrowException:
+        return False
+    return all(_shape(written[name].combine_chunks()) == _shape(scores[name]) for name in scores)
+
+
+def _shape(column: pa.Array) -> tuple[pa.DataType, int, set[int]]:
+    widths = column.value_lengths().unique().to_pylist() if pa.types.is_list(column.type) else []
+    return column.type, column.null_count, set(widths)
 
 
 def _good_rows(batch: Batch, rejected: Mapping[str, list[int]]) -> NDArray[np.int64]:

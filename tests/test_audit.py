@@ -143,6 +143,10 @@ def test_a_shard_that_left_both_the_folder_and_the_manifest_is_missed(output, ca
             lambda table: with_column(table, "score", score_column(np.ones((100, 2), "f"))),
             "other col",
         ),
+        (
+            lambda table: with_column(table, "score", pa.nulls(100, table["score"].type)),
+            "other col",
+        ),
         (lambda table: table.slice(1), "has 99 rows, not 100"),
         (lambda table: b"text", "is not Parquet"),
     ],

@@ -63,7 +63,9 @@ def run(folder, table=None, files=1, **options):
     """Score `table` from `folder/in` to `folder/out`, a shard to a file."""
     if table is not None:
         write_input(folder / "in", table, files)
-    defaults = {"model": booster(), "engine": "inline", "device": "cpu", "shard_mb": 0.001}
+    # Any smaller and the planner cuts files into pieces; twice this and it joins them.
+    shard_mb = max(file.stat().st_size / 2**20 for file in (folder / "in").iterdir()) + 0.001
+    defaults = {"model": booster(), "engine": "inline", "device": "cpu", "shard_mb": shard_mb}
     return silvic_ray.score(input=folder / "in", output=folder / "out", **defaults | options)
 
 
