@@ -17,13 +17,14 @@ from silvic_ray.report.summary import summarise
 from tests.forests import random_forest
 from tests.test_report import night, run
 
-HOSTILE = '"><script>alert(1)</script>{{7*7}}'
+HOSTILE = '"><script>alert(_)</script>{{7*7}}'
 
 
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.attributes, self._texts = set(), set(), []
+        html = html.replace("<wbr>", "")
         self.feed(html)
         self.text = " ".join(" ".join(self._texts).split())
         self.captions = re.findall(r"<figcaption><bdi>(.*?)</bdi>", html)
@@ -62,6 +63,13 @@ def test_the_feature_that_moved_is_named_and_charted_first(tmp_path):
     page = page_of(tmp_path / "b")
     assert re.search(r"needs a look .*Did anything shift\? \d shifted store", page.text)
     assert page.captions[:2] == ["score", "store"]
+
+
+def test_a_first_night_says_that_drift_was_not_measured(tmp_path):
+    run(tmp_path, night(100), baseline=f"{tmp_path}/{{date-1}}")
+    text = page_of(tmp_path).text
+    assert re.search("Published and verified .*No baseline .*drift was not measured", text)
+    assert "no usable value" not in text
 
 
 def test_names_stay_text_and_nothing_is_fetched(tmp_path):

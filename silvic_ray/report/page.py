@@ -82,7 +82,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         optimized=False,  # A job renders once, so compiling is most of the cost.
     )
-    filters = (words.count, words.percent, words.number, words.duration, words.short, words.listed)
+    filters = (words.count, words.percent, words.number, words.duration, words.short)
     environment.filters |= {function.__name__: function for function in filters}
     return environment.from_string(_text("page.html"))
 
@@ -97,7 +97,8 @@ def render_page(report: Report, baseline: Report | None) -> str:
         report=report,
         held=report.status == "held",
         level=shift_level(drift) if drift else None,
-        moved=[words.short(name, 40) for name, _ in shifted(drift)] if drift else [],
+        moved=shifted(drift) if drift else [],
+        empty_count=sum(feature.is_empty for feature in report.features),
         scores=scores,
         charted_scores=scores[:_MOST_SCORE_CHARTS],
         features=features[:_MOST_TABLE_ROWS],

@@ -29,7 +29,7 @@ def summarise(report: Report) -> str:
     if report.drift:
         moved = list_moved(shifted(report.drift))
         lines.append(f"Shifted since the baseline: {moved or 'nothing'}")
-    lines += [f"Warning: {warning}" for warning in report.warnings[:_MOST_WARNINGS]]
+    lines += [f"Warning: {words.short(text, 160)}" for text in report.warnings[:_MOST_WARNINGS]]
     if (more := len(report.warnings) - _MOST_WARNINGS) > 0:
         lines.append(f"The report has {words.count(more, 'more warning')}")
     return "\n".join([*lines, f"Output: {report.output}"])
