@@ -20,7 +20,7 @@ from tests.forests import assert_same_bits
 
 ROOT = Path(__file__).parents[1]
 MODEL = ROOT / "examples" / "model.txt"
-PATIENCE_S = 180
+PATIENCE_S = 120
 
 
 def wait_until(condition):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,7 +54,9 @@ class Nodes:
             patch.setenv("PATH", str(BIN), prepend=os.pathsep)
             patch.setenv("STANDIN_LOG", str(self.runtime_log))
             patch.setenv("SILVIC_RAY_CONFIG", str(self.job_file))
-            return self.cluster.add_node(node_ip_address="127.0.0.1", **{"num_gpus": 0} | options)
+            # Nodes that shared a folder would unpack a job's files over one another's.
+            own = {"num_gpus": 0, "runtime_env_dir_name": f"runtime-{uuid.uuid4().hex}"}
+            return self.cluster.add_node(node_ip_address="127.0.0.1", **own | options)
 
     @contextmanager
     def extra(self, **options):

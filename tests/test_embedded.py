@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import sys
-import time
 from contextlib import suppress
 
 import psutil
@@ -47,7 +46,7 @@ def test_one_cpu_on_loopback_with_none_of_rays_noise(s3, s3_night):
             addresses |= {a.ip for c in process.net_connections() for a in (c.laddr, c.raddr) if a}
     gate.open()
     lines = job.communicate(timeout=PATIENCE_S)[0].splitlines()
-    assert job.returncode == 0, lines
+    assert job.returncode == 0, "\n".join(lines)
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
     assert "dashboard.py" not in commands
     assert ("on 1 x cpu" if pin else "") + ", on an embedded Ray" in lines[0]
@@ -104,12 +103,14 @@ def test_an_absent_device_is_an_error_before_ray_starts(night, monkeypatch, engi
 
 @pytest.mark.parametrize("on_terminal", [True, False])
 def test_progress(night, monkeypatch, caplog, on_terminal):
-    def slow(self, shard, score=ShardScorer.score):
+    def is_shown():
         nonlocal shown
-        while shard.number == 3 and "3 of 4" not in shown + caplog.text:
-            time.sleep(0.05)
-            with suppress(BlockingIOError):
-                shown += os.read(screen, 1 << 16).decode(errors="ignore")
+        with suppress(BlockingIOError):
+            shown += os.read(screen, 1 << 16).decode(errors="ignore")
+        return "3 of 4" in shown + caplog.text
+
+    def slow(self, shard, score=ShardScorer.score):
+        wait_until(lambda: shard.number < 3 or is_shown())
         return score(self, shard)
 
     shown, (screen, terminal) = "", pty.openpty()

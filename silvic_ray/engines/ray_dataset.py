@@ -54,7 +54,6 @@ def score_dataset(dataset: ray.data.Dataset, **options: Any) -> ray.data.Dataset
         batch_size=_BATCH_ROWS,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=pool.size),
-        scheduling_strategy="SPREAD",
         **pool.shared_request,
     )
     most = verifier_count([pool], scoring.verify_rate) + pool.size // 8

@@ -14,10 +14,12 @@ from unittest.mock import patch
 import ray
 import ray.data
 from ray._private import node, ray_constants, worker
+from ray._private.utils import get_num_cpus
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from silvic_ray.engines import named_cluster
 from silvic_ray.errors import RunError
+from silvic_ray.predictor import usable_cores
 from silvic_ray.storage import redact
 
 _LOOPBACK_ONLY = {
@@ -75,19 +77,31 @@ def _confine(stack: ExitStack) -> dict[str, Any]:
     # The dashboard's process probes cloud metadata addresses even when the dashboard is off.
     stack.enter_context(patch.object(node.Node, "start_api_server"))
     return {
+        # Ray heeds a container's quota, but not the cores that this process is pinned to.
+        "num_cpus": min(get_num_cpus(override_docker_cpu_warning=True), usable_cores()),
         "include_dashboard": False,
         "_node_ip_address": "127.0.0.1",
         "_system_config": {"enable_metrics_collection": False},
     }
 
 
+@contextmanager
+def _quiet_backend() -> Iterator[None]:
+    """The driver's C++ half prints errors in healthy runs, and a notice if told not to."""
+    level, console = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"), os.dup(2)
+    with _environment(RAY_BACKEND_LOG_LEVEL=level), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(console, 2)
+            os.close(console)
+
+
 def _start(cluster: str | None, options: dict[str, Any]) -> None:
     on_term = signal.getsignal(signal.SIGTERM)
-    # The driver's C++ half prints errors in healthy runs. Other processes keep their log level.
-    level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
-    connect_quietly = _environment(RAY_BACKEND_LOG_LEVEL=level)(worker.connect)
     try:
-        with patch.object(worker, "connect", connect_quietly):
+        with patch.object(worker, "connect", _quiet_backend()(worker.connect)):
             quiet: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
             ray.init(cluster or "local", **quiet, **options)
     except Exception as error:

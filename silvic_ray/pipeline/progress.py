@@ -1,10 +1,12 @@
 """Show how far a job is: a bar on a terminal, plain lines in a log."""
 
 import logging
+import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
@@ -15,6 +17,13 @@ _LINE_INTERVAL_S = 10.0
 log = logging.getLogger(__name__)
 
 
+def _bar(total: int) -> "tqdm[Any]":
+    # A container's terminal may report no size, and tqdm would then draw nothing.
+    columns, lines = shutil.get_terminal_size()
+    layout = "{percentage:3.0f}% |{bar}| {desc}"
+    return tqdm(total=total, bar_format=layout, leave=False, ncols=columns - 1, nrows=lines)
+
+
 class Progress:
     """Time left is judged by bytes, because the planner does not count rows."""
 
@@ -23,13 +32,10 @@ class Progress:
         self._total = max(sum(shard.size for shard in shards), 1)
         self._rows = self._bytes = self._done = 0
         self._began = self._last_result = time.monotonic()
-        self._ended, self._ticker = (
-            threading.Event(),
-            threading.Thread(target=self._tick, daemon=True),
-        )
+        self._ended = threading.Event()
+        self._ticker = threading.Thread(target=self._tick, daemon=True)
         on_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        layout = "{percentage:3.0f}% |{bar}| {desc}"
-        self._bar = tqdm(total=self._total, bar_format=layout, leave=False) if on_terminal else None
+        self._bar = _bar(self._total) if on_terminal else None
 
     def __enter__(self) -> "Progress":
         self._ticker.start()
