@@ -27,6 +27,7 @@ _LINKS = {
 _TRUSTED = [
     "sklearn.tree._tree.Tree",
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    "sklearn.compose._column_transformer._RemainderColsList",
     "sklearn.utils.validation.check_array",
     "functools.partial",
 ]
@@ -48,7 +49,7 @@ def read_skops(data: bytes) -> Forest:
         others = sorted(set(skops.io.get_untrusted_types(data=data)) - set(_TRUSTED))
         # skops trusts the private classes of the installed scikit-learn only.
         remedy = (
-            "if another version of scikit-learn saved it, install that version"
+            "if another version of scikit-learn saved it, install that one and the latest skops"
             if all(re.match(r"(sklearn|_loss)\.", name) for name in others)
             else "save only the scikit-learn estimator with skops, "
             "and other libraries' models with save_model()"
