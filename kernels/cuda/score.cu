@@ -109,8 +109,9 @@ FUNCTION void encode(const Rows rows, const i64 (&row)[ROWS], GLOBAL const Plane
       const u32 place = (first / CODES_PER_WORD + p / CODES_PER_WORD) * LINE_BYTES;
       UNROLL for (int r = 0; r < ROWS; r++) {
         u32 code = at[p][r] - (1u << levels);
-        if (SETS && group[p].first_class >= 0) code = classes[group[p].first_class + code];
+        // NaN is above the padding too, so its count would lie outside the plane's classes.
         if (missing >> (p * ROWS + r) & 1) code = group[p].missing_code;
+        else if (SETS && group[p].first_class >= 0) code = classes[group[p].first_class + code];
         ((CODE_SPACE Code*)(codes[r] + place))[p % CODES_PER_WORD] = Code(code);
       }
     }

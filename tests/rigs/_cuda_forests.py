@@ -45,6 +45,10 @@ def _divided_plane():
 
 
 _BUILDERS = {
+    # A set's search is as long as its neighbours', and NaN runs to the far end of that.
+    "set_beside_many_cuts": lambda: random_forest(
+        trees=20, leaves=60, features=2, thresholds=200, categorical=1, categories=4
+    ),
     "many_chunks": lambda: random_forest(trees=150, leaves=63, features=30),
     "divided_plane": _divided_plane,
     "leaves_50000": lambda: random_forest(trees=2, leaves=50_000, features=20, categorical=2),

@@ -1,8 +1,11 @@
 """A stand-in for the part of CuPy that the CUDA device uses, for tests on machines with no GPU.
 
 Kernels are compiled for the host. Work on a stream happens only when something waits for it, and
-new memory holds poison, so a missing wait gives wrong scores.
+new memory holds poison, so a missing wait gives wrong scores. Reading past an array's end crashes.
 """
+
+import ctypes
+import mmap
 
 import numpy as np
 
@@ -12,6 +15,9 @@ from cupy._kernel import RawKernel
 __all__ = ["RawKernel", "asarray", "cuda", "empty", "ndarray"]
 
 STAND_IN = True
+
+_GUARD_BYTES = 1 << 20
+_protect = ctypes.CDLL(None).mprotect
 
 
 class ndarray(np.ndarray):
@@ -31,11 +37,20 @@ class ndarray(np.ndarray):
         cuda.get_current_stream().queue(np.copyto, self, np.array(source))
 
 
+def _guarded(size):
+    """Poisoned bytes that end where memory that cannot be read begins."""
+    end = size + -size % mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, end + _GUARD_BYTES), np.uint8)
+    assert not _protect(ctypes.c_void_p(memory.ctypes.data + end), ctypes.c_size_t(_GUARD_BYTES), 0)
+    memory[:end] = 0xDB
+    return memory[end - size : end]
+
+
 def empty(shape, dtype):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     if size > cuda.free_bytes:
         raise MemoryError(f"Out of memory allocating {size:,} bytes")
-    return np.full(size, 0xDB, np.uint8).view(dtype).reshape(shape).view(ndarray)
+    return _guarded(size).view(dtype).reshape(shape).view(ndarray)
 
 
 def asarray(source):
