@@ -13,6 +13,7 @@ transposition turns those bits into one index per row, and the leaf values are a
 tree by tree in model order.
 
 Masks live in numbered slots: NONE, ALL, scratch, `R`, the codes' bits, and the splits' tests.
+Category sets seldom repeat, so they are tested shortly before their trees, in reused slots.
 Bit `i` of a mask's byte `j` is row `i * MASK_BYTES + j`. Trees have at most MAX_LEAVES leaves.
 """
 
@@ -21,6 +22,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from .permutes import PERMUTES, TABLE_SIZE, add_permuted, map_bytes
 from .vectors import (
     LINE_BYTES,
     MASK_BYTES,
@@ -34,15 +36,16 @@ from .vectors import (
 )
 
 MAX_LEAVES = 1 << 16
-MAX_SHUFFLED_LEAVES = 128  # Past this, a load per row beats a shuffle per 16 leaves.
+# Past 128, a load per row beats a shuffle per 16 leaves. Permutes beat both.
+MAX_SHUFFLED_LEAVES = 0 if PERMUTES else 128
+MAX_PERMUTED_CODES = TABLE_SIZE if PERMUTES else 0
 NONE, ALL, LEAF_BITS, LEAF_INDEX, FIRST_REACH = 0, 1, 2, 18, 34
-SETS_PER_GROUP = 64
 
 TREE = np.dtype(
-    [("first_step", "i8"), ("leaf_count", "i8"), ("first_value", "i8"), ("output", "i8")]
+    [(name, "i8") for name in ("first_step", "leaf_count", "first_value", "output", "end_group")]
 )
 SET_GROUP = np.dtype(
-    [("first_plane", "i8"), ("plane_count", "i8"), ("first_word", "i8"), ("first_slot", "i8")]
+    [(name, "i8") for name in ("first_plane", "plane_count", "code_count", "table", "first_slot")]
 )
 
 
@@ -120,17 +123,26 @@ def _transpose_bytes(source: int, target: int) -> None:
 
 
 @njit(inline="always")
-def _test_sets(group: Any, set_words: int, codes: int, plane_stride: int, slots: int) -> None:
-    """Test 64 category sets at once: fetch a word of answers per row, then transpose."""
-    plane = pointer(codes + group.first_plane * plane_stride, np.uint8)
-    words = pointer(set_words + 8 * group.first_word, np.uint64)
+def _test_sets(group: Any, tables: int, codes: int, plane_stride: int, slots: int) -> None:
+    """Test 8 or 64 category sets at once: fetch each row's answers, then transpose."""
+    codes += group.first_plane * plane_stride
     masks = slots + MASK_BYTES * group.first_slot
+    if group.code_count <= MAX_PERMUTED_CODES:
+        map_bytes(codes, tables + group.table, group.code_count, masks)
+        _transpose_bytes(masks, masks)
+    else:
+        _test_64_sets(tables + group.table, codes, group.plane_count, plane_stride, masks)
+
+
+@njit
+def _test_64_sets(table: int, codes: int, plane_count: int, plane_stride: int, masks: int) -> None:
+    plane, words = pointer(codes, np.uint8), pointer(table, np.uint64)
     target = pointer(masks, np.uint64)
     for bit in range(64):
         for word in range(MASK_BYTES // 8):
             row = (bit & 7) * MASK_BYTES + 8 * word + (bit >> 3)
             code = np.int64(plane[row])
-            for byte in range(1, group.plane_count):
+            for byte in range(1, plane_count):
                 code |= np.int64(plane[byte * plane_stride + row]) << 8 * byte
             target[bit * (MASK_BYTES // 8) + word] = words[code]
     for shift, keep in ((32, 0xFFFFFFFF), (16, 0xFFFF0000FFFF), (8, 0xFF00FF00FF00FF)):
@@ -178,7 +190,9 @@ def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
         pointer(values, np.float32),
         pointer(sums, np.float32),
     )
-    if leaf_count <= MAX_SHUFFLED_LEAVES:
+    if PERMUTES and leaf_count <= TABLE_SIZE:
+        add_permuted(leaves, values, leaf_count, sums)
+    elif leaf_count <= MAX_SHUFFLED_LEAVES:
         add_shuffled(leaves, values, (leaf_count + 15) >> 4, sums)
     elif leaf_count <= 256:
         for row in range(TILE_ROWS):
@@ -196,9 +210,7 @@ def _compile(digest: str) -> Any:
         `scratch` holds the slots, and `sums`, of shape (outputs, TILE_ROWS), one tile's totals.
         """
         _ = digest
-        first_bit, test_steps, widened, groups, set_words, trees, steps, values, leaf_width = (
-            program
-        )
+        first_bit, test_steps, widened, groups, answers, trees, steps, values, leaf_width = program
         slots, stride = np.int64(scratch.ctypes.data), planes.strides[0]
         store(slots + NONE * MASK_BYTES, load_mask(slots) & 0)
         store(slots + ALL * MASK_BYTES, load_mask(slots) | -1)
@@ -212,12 +224,14 @@ def _compile(digest: str) -> Any:
             for i in range(len(widened)):
                 missing = load_mask(slots + widened[i, 2]) ^ -1
                 store(slots + widened[i, 0], load_mask(slots + widened[i, 1]) | missing)
-            for group in groups:
-                _test_sets(group, np.int64(set_words.ctypes.data), codes, stride, slots)
             for output in range(len(base)):
                 for row in range(TILE_ROWS):
                     sums[output, row] = base[output]
+            group = 0
             for tree in trees:
+                while group < tree.end_group:
+                    _test_sets(groups[group], np.int64(answers.ctypes.data), codes, stride, slots)
+                    group += 1
                 leaf_count = tree.leaf_count
                 _run_steps(
                     np.int64(steps.ctypes.data) + 16 * tree.first_step, leaf_count - 1, slots

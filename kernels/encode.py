@@ -3,6 +3,7 @@
 A vector pass maps values to buckets by a monotone function. A table gives each bucket's first
 cut, and one four-way float64 comparison finishes the search; crowded buckets take binary steps
 first. The map only has to be monotone: its float32 rounding costs speed at worst, never a code.
+Where the processor can hold a channel's cuts in registers, a binary search there is faster still.
 
 In: per feature an address, a stride in bytes and an item size (4 or 8). Out: uint8 planes of shape
 (planes, rows), a channel's low byte first.
@@ -13,9 +14,11 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from .permutes import PERMUTES, SEARCH_ROWS, search_doubles, search_singles
 from .vectors import SOURCE_DIGEST, count_four_below, float_bits, pointer
 
 CHUNK_ROWS = 512
+_ROW_MAJOR_ROWS = 128
 
 CHANNEL = np.dtype(
     [
@@ -31,6 +34,8 @@ CHANNEL = np.dtype(
         ("center", np.float32),
         ("knee", np.float32),
         ("window", np.int64),  # A power of two: at least 4, and at least the fullest bucket.
+        ("first_heap", np.int64),
+        ("heap_depth", np.int64),  # 0 unless its codes take one byte.
     ],
     align=True,
 )
@@ -67,6 +72,58 @@ def _shape(channel: Any, center: float, reach: float, knee_share: float) -> None
         channel.shift += 1
 
 
+@njit(inline="always")
+def _copy(source: int, stride: int, rows: int, target: int, old: Any, new: Any, size: int) -> int:
+    if stride == size:
+        for r in range(rows):
+            pointer(target, new)[r] = pointer(source, old)[r]
+    else:
+        for r in range(rows):
+            pointer(target, new)[r] = pointer(source + r * stride, old)[0]
+    return target
+
+
+@njit(inline="always")
+def _search_buckets(
+    channel: Any,
+    cuts: Any,
+    buckets: Any,
+    values: Any,
+    found: Any,
+    rows: int,
+    target: int,
+    plane_stride: int,
+) -> None:
+    center, knee, half = channel.center, channel.knee, channel.half
+    shift, zero_band = np.int32(channel.shift & 31), channel.zero_band
+    table = pointer(buckets.ctypes.data + 4 * channel.first_bucket, np.int32)
+    first_cut = np.int64(cuts.ctypes.data) + 8 * channel.first_cut
+    if zero_band >= 0:
+        for r in range(rows):
+            values[r] = np.nan if abs(values[r]) <= zero_band else values[r]
+    for r in range(rows):
+        found[r] = _bucket(values[r], center, knee, shift, half)
+    if channel.window == 4 and channel.plane_count == 1:
+        for r in range(rows):
+            code = table[found[r]]
+            pointer(target, np.uint8)[r] = code + count_four_below(first_cut + 8 * code, values[r])
+    else:
+        for r in range(rows):
+            found[r] = table[found[r]]
+        step = channel.window // 2
+        while step >= 4:
+            probe = pointer(first_cut + 8 * (step - 1), np.float64)
+            for r in range(rows):
+                found[r] += step * (probe[found[r]] < values[r])
+            step //= 2
+        for r in range(rows):
+            found[r] += count_four_below(first_cut + 8 * found[r], values[r])
+        for byte in range(channel.plane_count):
+            plane = pointer(target + byte * plane_stride, np.uint8)
+            for r in range(rows):
+                plane[r] = found[r] >> 8 * byte
+
+
 def _compile(digest: str) -> tuple[Any, Any]:
     @njit(cache=True, nogil=True)
     def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
@@ -100,62 +157,41 @@ def _compile(digest: str) -> tuple[Any, Any]:
                 code, table[bucket] = code + table[bucket], code
 
     @njit(cache=True, nogil=True)
-    def encode(
-        columns: Any, start: int, count: int, channels: Any, cuts: Any, buckets: Any, planes: Any
-    ) -> None:
+    def encode(columns: Any, start: int, count: int, tables: Any, planes: Any) -> None:
         """Write the codes of rows `start:start + count` to `planes[:, :count]`."""
         _ = digest
+        channels, cuts, buckets, single_heaps, double_heaps = tables
         values, found = np.empty(CHUNK_ROWS, np.float64), np.empty(CHUNK_ROWS, np.int32)
-        for channel in channels:
-            address, stride = columns[channel.feature, 0], columns[channel.feature, 1]
-            is_single = columns[channel.feature, 2] == 4
-            center, knee, half = channel.center, channel.knee, channel.half
-            shift, zero_band = np.int32(channel.shift & 31), channel.zero_band
-            table = pointer(buckets.ctypes.data + 4 * channel.first_bucket, np.int32)
-            first_cut = np.int64(cuts.ctypes.data) + 8 * channel.first_cut
-            for done in range(0, count, CHUNK_ROWS):
-                rows, source = min(CHUNK_ROWS, count - done), address + (start + done) * stride
-                if is_single and stride == 4:
-                    for r in range(rows):
-                        values[r] = pointer(source, np.float32)[r]
-                elif is_single:
-                    for r in range(rows):
-                        values[r] = pointer(source + r * stride, np.float32)[0]
-                elif stride == 8:
-                    for r in range(rows):
-                        values[r] = pointer(source, np.float64)[r]
-                else:
-                    for r in range(rows):
-                        values[r] = pointer(source + r * stride, np.float64)[0]
-                if zero_band >= 0:
-                    for r in range(rows):
-                        values[r] = np.nan if abs(values[r]) <= zero_band else values[r]
-                for r in range(rows):
-                    found[r] = _bucket(values[r], center, knee, shift, half)
-
-                target = (
-                    np.int64(planes.ctypes.data) + channel.first_plane * planes.strides[0] + done
-                )
-                if channel.window == 4 and channel.plane_count == 1:
-                    for r in range(rows):
-                        code = table[found[r]]
-                        code += count_four_below(first_cut + 8 * code, values[r])
-                        pointer(target, np.uint8)[r] = code
-                    continue
-                for r in range(rows):
-                    found[r] = table[found[r]]
-                step = channel.window // 2
-                while step >= 4:
-                    probe = pointer(first_cut + 8 * (step - 1), np.float64)
-                    for r in range(rows):
-                        found[r] += step * (probe[found[r]] < values[r])
-                    step //= 2
-                for r in range(rows):
-                    found[r] += count_four_below(first_cut + 8 * found[r], values[r])
-                for byte in range(channel.plane_count):
-                    plane = pointer(target + byte * planes.strides[0], np.uint8)
-                    for r in range(rows):
-                        plane[r] = found[r] >> 8 * byte
+        packed = np.int64(values.ctypes.data)
+        # In a row-major matrix, every channel reads the same rows while they are in the cache.
+        block_rows = _ROW_MAJOR_ROWS if np.abs(columns[:, 1]).max() > 8 else max(count, 1)
+        for block in range(0, count, block_rows):
+            end = min(block + block_rows, count)
+            for channel in channels:
+                feature, depth, band = channel.feature, channel.heap_depth, channel.zero_band
+                stride, size = columns[feature, 1], columns[feature, 2]
+                first = np.int64(planes.ctypes.data) + channel.first_plane * planes.strides[0]
+                for done in range(block, end, CHUNK_ROWS):
+                    rows, target = min(CHUNK_ROWS, end - done), first + done
+                    source = columns[feature, 0] + (start + done) * stride
+                    if not (PERMUTES and depth and rows % SEARCH_ROWS == 0):
+                        if size == 4:
+                            _copy(source, stride, rows, packed, np.float32, np.float64, 4)
+                        else:
+                            _copy(source, stride, rows, packed, np.float64, np.float64, 8)
+                        _search_buckets(
+                            channel, cuts, buckets, values, found, rows, target, planes.strides[0]
+                        )
+                    elif size == 4:
+                        if stride != 4:
+                            source = _copy(source, stride, rows, packed, np.float32, np.float32, 4)
+                        heap = single_heaps.ctypes.data + 4 * channel.first_heap
+                        search_singles(source, rows, heap, depth, band, target)
+                    else:
+                        if stride != 8:
+                            source = _copy(source, stride, rows, packed, np.float64, np.float64, 8)
+                        heap = double_heaps.ctypes.data + 8 * channel.first_heap
+                        search_doubles(source, rows, heap, depth, band, target)
 
     return index_cuts, encode
 

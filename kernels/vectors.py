@@ -1,6 +1,6 @@
 """Vector primitives for Numba, written as portable LLVM IR.
 
-LLVM lowers the generic vectors to AVX-512, AVX2 or NEON. Only `shuffle_bytes` names an
+LLVM lowers the generic vectors to AVX-512, AVX2 or NEON. Only `_shuffle_bytes` names an
 instruction. Addresses are plain integers, and nothing here checks bounds.
 """
 
@@ -15,8 +15,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from .processor import SHUFFLE
+
 # Numba's disk cache watches only a kernel's own file. Kernels close over this, which keys it too.
-SOURCE_DIGEST = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+SOURCE_DIGEST = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()
 
 MASK_BYTES = 128
 TILE_ROWS = 8 * MASK_BYTES
@@ -37,7 +41,7 @@ class Bits(types.Type):  # type: ignore[misc]
 register_model(Bits)(lambda manager, bits: models.PrimitiveModel(manager, bits, bits.vector))
 
 
-def _at(builder: Any, address: Any, kind: Any, offset: int = 0) -> Any:
+def at(builder: Any, address: Any, kind: Any, offset: int = 0) -> Any:
     return builder.inttoptr(builder.add(address, I64(offset)), kind.as_pointer())
 
 
@@ -45,7 +49,7 @@ def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def _splat(builder: Any, value: Any, lanes: int) -> Any:
+def splat(builder: Any, value: Any, lanes: int) -> Any:
     one = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
     return _pick(builder, one, one, [0] * lanes)
 
@@ -53,7 +57,7 @@ def _splat(builder: Any, value: Any, lanes: int) -> Any:
 def _loader(bits: Bits) -> Any:
     def typer(_: Any, address: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.load(_at(builder, args[0], bits.vector), align=1)
+            return builder.load(at(builder, args[0], bits.vector), align=1)
 
         return bits(types.int64), build
 
@@ -67,7 +71,7 @@ load_line = _loader(Bits(LINE_BYTES))
 @intrinsic
 def store(_: Any, address: Any, bits: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], _at(builder, args[0], bits.vector), align=1)
+        builder.store(args[1], at(builder, args[0], bits.vector), align=1)
 
     return types.void(types.int64, bits), build
 
@@ -78,7 +82,7 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            other = args[1] if right == left else _splat(builder, args[1], left.vector.count)
+            other = args[1] if right == left else splat(builder, args[1], left.vector.count)
             return getattr(builder, instruction)(args[0], other)
 
         return left(left, left if right == left else types.int64), build
@@ -119,25 +123,11 @@ def count_four_below(_: Any, address: Any, value: Any) -> Any:
     """How many of the four float64 at `address` are below `value`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        cuts = builder.load(_at(builder, args[0], ir.VectorType(F64, 4)), align=8)
-        below = builder.fcmp_ordered("<", cuts, _splat(builder, args[1], 4))
+        cuts = builder.load(at(builder, args[0], ir.VectorType(F64, 4)), align=8)
+        below = builder.fcmp_ordered("<", cuts, splat(builder, args[1], 4))
         return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(4)), I64))
 
     return types.int64(types.int64, types.float64), build
-
-
-def byte_shuffle(triple: str, features: str) -> tuple[int, str | None]:
-    """The widest byte shuffle that a processor has: its lanes and its LLVM name."""
-    if triple.startswith(("aarch64", "arm64")):
-        return 16, "llvm.aarch64.neon.tbl1.v16i8"
-    for feature, lanes, name in [
-        ("+avx512bw", 64, "llvm.x86.avx512.pshuf.b.512"),
-        ("+avx2", 32, "llvm.x86.avx2.pshuf.b"),
-        ("+ssse3", 16, "llvm.x86.ssse3.pshuf.b.128"),
-    ]:
-        if feature in features.split(","):
-            return lanes, name
-    return 16, None
 
 
 def _shuffle_bytes(builder: Any, name: str | None, table: Any, index: Any) -> Any:
@@ -187,7 +177,7 @@ def emit_add_shuffled(builder: Any, lanes: int, name: str | None, args: Any) -> 
 
     def look_up(table: Any, first: bool) -> None:
         for byte in range(4):
-            row = builder.load(_at(builder, table, ir.VectorType(I8, 16), 16 * byte), align=1)
+            row = builder.load(at(builder, table, ir.VectorType(I8, 16), 16 * byte), align=1)
             row = _pick(builder, row, row, [i % 16 for i in range(lanes)])
             for index, value in zip(indexes, values):
                 found = _shuffle_bytes(builder, name, row, builder.load(index))
@@ -198,7 +188,7 @@ def emit_add_shuffled(builder: Any, lanes: int, name: str | None, args: Any) -> 
     with cgutils.for_range(builder, I64(TILE_ROWS // (2 * lanes))) as rows:
         row = builder.mul(rows.index, I64(2 * lanes))
         for k, index in enumerate(indexes):
-            fours = builder.load(_at(builder, builder.add(leaves, row), words, k * lanes), align=1)
+            fours = builder.load(at(builder, builder.add(leaves, row), words, k * lanes), align=1)
             builder.store(builder.bitcast(_pick(builder, fours, fours, order), bytes_), index)
         look_up(tables, first=True)
         with cgutils.for_range(builder, table_count, start=I64(1)) as later:
@@ -211,7 +201,7 @@ def emit_add_shuffled(builder: Any, lanes: int, name: str | None, args: Any) -> 
             halves = zip(_interleave(builder, b0, b1, I8), _interleave(builder, b2, b3, I8))
             quarters = [q for low, high in halves for q in _interleave(builder, low, high, I16)]
             for q, quarter in enumerate(quarters):
-                cell = _at(builder, target, floats, (4 * k + q) * lanes)
+                cell = at(builder, target, floats, (4 * k + q) * lanes)
                 total = builder.fadd(builder.load(cell, align=4), builder.bitcast(quarter, floats))
                 builder.store(total, cell, align=4)
 
@@ -225,7 +215,6 @@ def add_shuffled(_: Any, leaves: Any, tables: Any, table_count: Any, sums: Any) 
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        triple, _, features = context.codegen().magic_tuple()
-        emit_add_shuffled(builder, *byte_shuffle(triple, features), args)
+        emit_add_shuffled(builder, SHUFFLE.lanes, SHUFFLE.intrinsic, args)
 
     return types.void(*[types.int64] * 4), build

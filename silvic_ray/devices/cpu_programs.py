@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.devices.cpu_sets import plan_sets
 from silvic_ray.encode.codebook import Codebook
 from silvic_ray.kernels import cpu_scan
-from silvic_ray.kernels.cpu_scan import ALL, NONE, SETS_PER_GROUP
+from silvic_ray.kernels.cpu_scan import ALL, NONE
+from silvic_ray.kernels.permutes import TABLE_SIZE
 from silvic_ray.kernels.vectors import MASK_BYTES
 from silvic_ray.model.forest import Forest
 
@@ -24,20 +26,12 @@ def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
     first_bit = cpu_scan.FIRST_REACH + int(leaf_counts.max()) + 8
     slot_count = first_bit + 8 * int(codebook.plane_starts[-1])
     first_test = np.zeros(len(codebook.channels), np.int64)
-    test_steps, groups, set_words = [np.zeros((0, 4), np.int64)], [], [np.zeros(0, np.uint64)]
-    word_count = 0
+    test_steps = [np.zeros((0, 4), np.int64)]
     for index, channel in enumerate(codebook.channels):
-        first_plane, end_plane = codebook.plane_starts[index : index + 2]
-        first_test[index] = slot_count
         if channel.goes_right is None:
-            bits = first_bit + 8 * first_plane
+            bits, first_test[index] = first_bit + 8 * codebook.plane_starts[index], slot_count
             test_steps.append(_threshold_steps(channel.code_count, bits, slot_count))
             slot_count += channel.code_count
-            continue
-        for words in _set_words(channel.goes_right):
-            groups.append((first_plane, end_plane - first_plane, word_count, slot_count))
-            set_words.append(words)
-            word_count, slot_count = word_count + len(words), slot_count + SETS_PER_GROUP
 
     # A numeric channel's slot j is `code > j`. Splits that send missing values right get a second
     # slot, which adds the rows that slot 0 lacks.
@@ -47,11 +41,14 @@ def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
     present = first_test[codebook.channel[adds_missing[first_use]]]
     test_slot[adds_missing] = slot_count + which
     widened = np.column_stack([slot_count + np.arange(len(plain)), plain, present])
+    sets = plan_sets(forest, codebook, slot_count + len(plain))
+    test_slot[forest.category_set >= 0] = sets.slots
 
     trees = np.zeros(forest.tree_count, cpu_scan.TREE)
     room = -(-leaf_counts // 16) * 16
     trees["first_step"], trees["leaf_count"] = forest.split_starts[:-1], leaf_counts
     trees["first_value"], trees["output"] = np.cumsum(room) - room, forest.tree_output
+    trees["end_group"] = sets.end_groups
     steps = np.empty((len(test_slot), 4), np.uint32)
     place = np.empty(len(forest.leaf_values), np.int64)
     cpu_scan.order_trees(
@@ -61,14 +58,14 @@ def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
         first_bit,
         (MASK_BYTES * np.concatenate(test_steps)).astype(np.uint32),
         (MASK_BYTES * widened).astype(np.uint32),
-        np.array(groups, cpu_scan.SET_GROUP),
-        np.concatenate(set_words),
+        sets.groups,
+        sets.answers,
         trees,
         steps,
         _leaf_tables(forest, trees, room, place),
         forest.leaf_width,
     )
-    return ScanProgram(arrays, slot_count + len(plain))
+    return ScanProgram(arrays, sets.end_slot)
 
 
 def _threshold_steps(code_count: int, first_bit: int, first_slot: int) -> NDArray[np.int64]:
@@ -82,13 +79,6 @@ def _threshold_steps(code_count: int, first_bit: int, first_slot: int) -> NDArra
     return np.column_stack(
         [slot, within, beyond, first_bit + np.bitwise_count(stride - 1).astype(np.int64)]
     )
-
-
-def _set_words(goes_right: NDArray[np.bool_]) -> NDArray[np.uint64]:
-    """For each group of 64 sets and each code, a word of the sets' answers."""
-    padded = np.pad(goes_right, ((0, -len(goes_right) % SETS_PER_GROUP), (0, 0)))
-    words = np.packbits(np.ascontiguousarray(padded.T), axis=1, bitorder="little")
-    return words.view(np.uint64).T
 
 
 def _leaf_tables(
@@ -107,7 +97,7 @@ def _leaf_tables(
     as_bytes = tables.view(np.uint8)
     by_value = as_bytes[:, shuffled].reshape(forest.leaf_width, -1, 16, 4)
     as_bytes[:, shuffled] = by_value.swapaxes(2, 3).reshape(forest.leaf_width, -1, 64)
-    return values
+    return np.pad(values, ((0, 0), (0, TABLE_SIZE)))
 
 
 def walk_program(forest: Forest, codebook: Codebook) -> tuple[Any, ...]:

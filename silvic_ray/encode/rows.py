@@ -21,12 +21,32 @@ def locate_columns(values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.
     return np.array([(v.ctypes.data, v.strides[0], v.itemsize) for v in values], np.int64)
 
 
+def _lay_out_heaps(channels: NDArray[Any], cuts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The cuts of each one-byte channel, as a full binary search tree in level order."""
+    depths = np.where(channels["plane_count"] == 1, np.frexp(channels["cut_count"])[1], 0)
+    sizes = 1 << depths
+    channels["heap_depth"], channels["first_heap"] = depths, np.cumsum(sizes) - sizes
+    owner = np.repeat(np.arange(len(channels)), sizes)
+    slot = np.arange(len(owner)) - channels["first_heap"][owner]
+    level = np.frexp(slot)[1]
+    rank = np.where(slot > 0, (2 * slot + 1 << depths[owner] - level) - sizes[owner], 0)
+    # A whole register is loaded, however few the cuts.
+    return np.pad(cuts[channels["first_cut"][owner] + rank], (0, 16))
+
+
+def _round_down(cuts: NDArray[np.float64]) -> NDArray[np.float32]:
+    """A float32 is above a cut exactly when it is above the cut rounded down."""
+    with np.errstate(over="ignore"):
+        near = cuts.astype(np.float32)
+        return np.where(near > cuts, np.nextafter(near, np.float32(-np.inf)), near)
+
+
 class Encoder:
     """Holds a codebook's search tables. Safe to share between threads."""
 
     def __init__(self, codebook: Codebook) -> None:
         self.plane_count = int(codebook.plane_starts[-1])
-        self._channels = channels = np.zeros(len(codebook.channels), CHANNEL)
+        channels = np.zeros(len(codebook.channels), CHANNEL)
         channels["feature"] = [channel.feature for channel in codebook.channels]
         channels["zero_band"] = [ZERO_BAND if c.zero_is_missing else -1 for c in codebook.channels]
         channels["first_plane"] = codebook.plane_starts[:-1]
@@ -37,14 +57,16 @@ class Encoder:
         room = 3 * counts + 5
         channels["first_cut"] = np.cumsum(room) - room
         channels["first_bucket"] = 2 * (np.cumsum(channels["half"]) - channels["half"])
-        self._cuts = np.full(room.sum(), np.inf)
+        cuts = np.full(room.sum(), np.inf)
         for channel, first in zip(codebook.channels, channels["first_cut"] + 1):
-            self._cuts[first : first + len(channel.cuts)] = channel.cuts
-        self._buckets = np.zeros(2 * channels["half"].sum(), np.int32)
-        index_cuts(channels, self._cuts, self._buckets)
+            cuts[first : first + len(channel.cuts)] = channel.cuts
+        buckets = np.zeros(2 * channels["half"].sum(), np.int32)
+        index_cuts(channels, cuts, buckets)
+        heaps = _lay_out_heaps(channels, cuts)
+        self._tables = channels, cuts, buckets, _round_down(heaps), heaps
 
     def encode(
         self, columns: NDArray[np.int64], start: int, count: int, planes: NDArray[np.uint8]
     ) -> None:
         """Fill `planes[:, :count]` from row `start` of `locate_columns(values)` on."""
-        encode(columns, start, count, self._channels, self._cuts, self._buckets, planes)
+        encode(columns, start, count, self._tables, planes)

@@ -1,0 +1,89 @@
+"""Plan the scan kernel's tests of category sets.
+
+Trees are cut into *stages*, whose sets' masks fit in the processor's cache together. A stage's
+sets are tested just before its trees, in *groups* of one channel's sets.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.encode.codebook import Codebook
+from silvic_ray.kernels.cpu_scan import MAX_PERMUTED_CODES, SET_GROUP
+from silvic_ray.kernels.permutes import TABLE_SIZE
+from silvic_ray.model.forest import Forest, starts_of
+
+_LEAST_STAGE_SPLITS = 1024
+
+
+@dataclass(frozen=True)
+class SetPlan:
+    groups: NDArray[Any]
+    answers: NDArray[np.uint8]
+    """Each group's table: for each code, a bit for each of its sets."""
+    end_groups: NDArray[np.intp]
+    """For each tree, how many groups are tested before it."""
+    slots: NDArray[np.int64]
+    """For each categorical split, where its mask is."""
+    end_slot: int
+
+
+def plan_sets(forest: Forest, codebook: Codebook, first_slot: int) -> SetPlan:
+    splits = np.flatnonzero(forest.category_set >= 0)
+    widths = np.where(codebook.code_counts <= MAX_PERMUTED_CODES, 8, 64)
+    channel_of = codebook.channel[splits]
+    indexes = np.unique(channel_of)
+    # In a short stage, most groups would be part empty.
+    stage_splits = max(_LEAST_STAGE_SPLITS, 4 * widths[indexes].sum())
+    tree_stage = np.searchsorted(splits, forest.split_starts[:-1]) // stage_splits
+    stage_of = np.repeat(tree_stage, np.diff(forest.split_starts))[splits]
+
+    owners, stages, tables = [], [], []
+    group_of, bit_of = np.empty((2, len(splits)), np.int64)
+    for index in indexes:
+        goes_right, mine = codebook.channels[index].goes_right, channel_of == index
+        assert goes_right is not None
+        stage, place, table = _group(
+            goes_right, stage_of[mine], codebook.rank[splits[mine]], widths[index]
+        )
+        group_of[mine], bit_of[mine] = np.divmod(place, widths[index])
+        group_of[mine] += len(owners)
+        owners += [index] * len(stage)
+        stages += list(stage)
+        tables += list(table)
+
+    groups, owner = np.zeros(len(owners), SET_GROUP), np.array(owners, np.intp)
+    groups["first_plane"] = codebook.plane_starts[owner]
+    groups["plane_count"] = np.diff(codebook.plane_starts)[owner]
+    groups["code_count"] = codebook.code_counts[owner]
+    groups["table"] = starts_of([len(table) for table in tables])[:-1]
+    order = np.argsort(stages, kind="stable")
+    in_order, starts = np.array(stages, np.int64)[order], starts_of(widths[owner][order])
+    groups["first_slot"][order] = (
+        first_slot + starts[:-1] - starts[np.searchsorted(in_order, in_order)]
+    )
+    return SetPlan(
+        groups[order],
+        np.concatenate([*tables, np.zeros(TABLE_SIZE, np.uint8)]),
+        np.searchsorted(in_order, tree_stage, side="right"),
+        groups["first_slot"][group_of] + bit_of,
+        int((groups["first_slot"] + widths[owner]).max(initial=first_slot)),
+    )
+
+
+def _group(
+    goes_right: NDArray[np.bool_], stages: NDArray[np.intp], ranks: NDArray[np.int32], width: int
+) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.uint8]]:
+    """For one channel: each group's stage, each split's place among them, and their tables."""
+    distinct, which = np.unique(stages * len(goes_right) + ranks, return_inverse=True)
+    stage, rank = np.divmod(distinct, len(goes_right))
+    used, first, counts = np.unique(stage, return_index=True, return_counts=True)
+    group_counts = -(-counts // width)
+    place = np.arange(len(rank)) + np.repeat(width * starts_of(group_counts)[:-1] - first, counts)
+    answers = np.zeros((width * group_counts.sum(), goes_right.shape[1]), np.bool_)
+    answers[place] = goes_right[rank]
+    by_code = answers.reshape(-1, width, answers.shape[1]).swapaxes(1, 2)
+    tables = np.packbits(by_code, axis=2, bitorder="little").reshape(len(by_code), -1)
+    return np.repeat(used, group_counts), place[which], tables
