@@ -123,15 +123,15 @@ def last_line(error: BaseException) -> str:
 def _silenced() -> Iterator[None]:
     """Keep Ray's lines off the console. Its own log files still get them."""
 
-    def drop(_: logging.LogRecord) -> bool:
-        return False
+    def not_rays(record: logging.LogRecord) -> bool:
+        return record.name.partition(".")[0] != "ray"
 
     handlers = [h for name in ("ray", "ray.data") for h in logging.getLogger(name).handlers]
     consoles = [handler for handler in handlers if isinstance(handler, logging.StreamHandler)]
     for handler in consoles:
-        handler.addFilter(drop)
+        handler.addFilter(not_rays)
     try:
         yield
     finally:
         for handler in consoles:
-            handler.removeFilter(drop)
+            handler.removeFilter(not_rays)
