@@ -20,8 +20,8 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 constraints:
-	uv pip compile pyproject.toml --extra bench --extra gcs --extra azure --universal --quiet \
-		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
+	uv pip compile pyproject.toml --extra bench --extra gcs --extra azure --extra cuda12 \
+		--universal --quiet --python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

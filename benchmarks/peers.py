@@ -116,7 +116,8 @@ def ydf(path: Path) -> Prepare:
         def column(values: Matrix, size: int) -> Any:
             if not size:
                 return values.astype(np.float32)
-            return np.where(np.isnan(values), "", np.nan_to_num(values).astype(int).astype(str))
+            names = np.char.add("c", np.nan_to_num(values).astype(int).astype(str))
+            return np.where(np.isnan(values), "", names)
 
         return {f"f{i}": column(rows[:, i], size) for i, size in enumerate(sizes)}
 
@@ -157,7 +158,7 @@ def _ydf_tree(forest: Forest, tree: int, spec: Any) -> Any:
         left, right = build(forest.left[split]), build(forest.right[split])
         if forest.category_set[split] >= 0:
             items = spec.columns[column].categorical.items
-            mask = [items[str(c)].index for c in forest.categories(forest.category_set[split])]
+            mask = [items[f"c{c}"].index for c in forest.categories(forest.category_set[split])]
             test = nodes.CategoricalIsInCondition(bool(missing_left), 0.0, column, mask)
             return nodes.NonLeaf(None, test, left, right)
         above = np.nextafter(_float32_at_or_below(forest.threshold[split]), np.float32(np.inf))

@@ -28,8 +28,8 @@ RUN python3 -m venv "$VIRTUAL_ENV" \
     && uv pip install -c constraints.txt -r pyproject.toml --extra cluster --extra "$STORAGE" boto3
 
 FROM cpu AS cuda
-# The host supplies only the driver. CuPy's `ctk` extra brings NVRTC, which compiles the kernel.
-RUN uv pip install -c constraints.txt -r pyproject.toml --extra cuda12 "cupy-cuda12x[ctk]"
+# The host supplies only the driver. The extra brings NVRTC, which compiles the kernel.
+RUN uv pip install -c constraints.txt -r pyproject.toml --extra cuda12
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 FROM cpu AS neuron

@@ -3,9 +3,9 @@
 The work grows with depth rather than with leaves, which suits very large trees and batches of a
 few rows. Leaves are found for a group of trees, then added in float32 in model order.
 
-`nodes` is int32 (splits, 4): the code's column, the rank, and the two children, each a split's
-index or `~leaf`. A row has two columns per channel: its code, and its code less one, in which the
-missing code 0 wraps round to the top. A negative rank is `~offset` of a table in `goes_right`.
+A node is four int32: twice the channel, the rank, and the two children, each a split's index or
+`~leaf`. An odd first entry takes one off the code, so that the missing code 0 wraps round to the
+top. A negative rank is `~offset` of a table in `goes_right`. Node -1, of zeros, comes first.
 """
 
 from typing import Any
@@ -13,50 +13,96 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-PAIRS_AT_ONCE = 2048
+from .vectors import LINE_BYTES, SOURCE_DIGEST, pointer, prefetch
+
+PAIRS_AT_ONCE = 256
+LEVELS_AT_ONCE = 4
+_NODE_BYTES = 16
+# With a row for so many splits, streaming a tree in beats missing the cache node by node.
+_SPLITS_A_ROW_TO_PREFETCH = 32
 
 
-@njit(cache=True, nogil=True)
-def walk(planes: Any, program: Any, base: Any, scores: Any) -> None:
-    """Score the first `len(scores)` rows of the encoder's byte planes."""
-    plane_starts, roots, tree_output, nodes, goes_right, leaf_values = program
-    u = np.uint64  # Unsigned indexes spare Numba's check for negative ones.
-    rows, width = len(scores), 2 * (len(plane_starts) - 1)
-    codes = np.empty(rows * width, np.uint32)
-    for row in range(rows):
-        for channel in range(width // 2):
-            code = 0
-            for plane in range(plane_starts[channel + 1] - 1, plane_starts[channel] - 1, -1):
-                code = code << 8 | planes[plane, row]
-            codes[row * width + 2 * channel] = code
-            codes[row * width + 2 * channel + 1] = code - 1
-        for output in range(len(base)):
-            scores[row, output] = base[output]
+@njit
+def _descend(count: int, at: Any, row_start: Any, codes: Any, nodes: Any, goes_right: Any) -> None:
+    """Take each pair one level down. One at a leaf reads node -1, and stays with no branch."""
+    for i in range(count):
+        old = at[i]
+        arrived = old >> 31
+        node = 4 * (old | arrived)
+        column, rank = nodes[node], nodes[node + 1]
+        code = np.uint32(codes[row_start[i] + (column >> 1)] - (column & 1))
+        side = np.int64(code > rank) if rank >= 0 else np.int64(goes_right[~rank + code])
+        at[i] = nodes[node + 2 + side] | old & arrived
 
-    group = max(1, PAIRS_AT_ONCE // rows)
-    # For each pair still walking: its node, its row's first code, and its place in `reached`.
-    walking, reached = np.empty((group * rows, 3), np.int32), np.empty(group * rows, np.int32)
-    for first in range(0, len(roots), group):
-        trees, count = min(group, len(roots) - first), 0
-        for t in range(trees):
-            root = roots[first + t]
-            for row in range(rows):
-                reached[u(t * rows + row)] = walking[u(count), 0] = root
-                walking[u(count), 1], walking[u(count), 2] = row * width, t * rows + row
-                count += root >= 0
-        while count:
-            kept = 0
-            for i in range(count):
-                node, row_start, pair = u(walking[i, 0]), walking[i, 1], walking[i, 2]
-                code, rank = codes[u(row_start + nodes[node, 0])], nodes[node, 1]
-                side = u(code > rank) if rank >= 0 else u(goes_right[u(~rank + code)])
-                child = nodes[node, u(2) + side]
-                reached[u(pair)] = walking[u(kept), 0] = child
-                walking[u(kept), 1], walking[u(kept), 2] = row_start, pair
-                kept += child >= 0
-            count = kept
-        for t in range(trees):
-            output = tree_output[first + t]
-            for k in range(leaf_values.shape[1]):
-                for row in range(rows):
-                    scores[row, u(output + k)] += leaf_values[u(~reached[u(t * rows + row)]), k]
+
+@njit
+def _drop_arrived(count: int, at: Any, row_start: Any, pair: Any, reached: Any) -> int:
+    kept = 0
+    for i in range(count):
+        node, start, place = at[i], row_start[i], pair[i]
+        reached[place], at[kept], row_start[kept], pair[kept] = node, node, start, place
+        kept += node >= 0
+    return kept
+
+
+def _compile(digest: str) -> Any:
+    @njit(cache=True, nogil=True)
+    def walk(planes: Any, program: Any, base: Any, scratch: Any, scores: Any) -> None:
+        """Score the first `len(scores)` rows of the encoder's byte planes.
+
+        `scratch` has an int32 for each row and channel, and 4 * PAIRS_AT_ONCE more.
+        """
+        _ = digest
+        plane_starts, split_starts, tree_output, all_nodes, tables, leaf_values = program
+        width, outputs, leaf_width = len(plane_starts) - 1, len(base), leaf_values.shape[1]
+        # Pointers spare Numba's check for negative indexes.
+        first_node = np.int64(all_nodes.ctypes.data) + _NODE_BYTES
+        nodes, sums = pointer(first_node, np.int32), pointer(scores.ctypes.data, np.float32)
+        values = pointer(leaf_values.ctypes.data, np.float32)
+        goes_right, start = pointer(tables.ctypes.data, np.uint8), np.int64(scratch.ctypes.data)
+        # For each pair still walking: its node, its row's first code, and its place in `reached`.
+        at, row_start = pointer(start, np.int32), pointer(start + 4 * PAIRS_AT_ONCE, np.int32)
+        pair = pointer(start + 8 * PAIRS_AT_ONCE, np.int32)
+        reached = pointer(start + 12 * PAIRS_AT_ONCE, np.int32)
+        codes = pointer(start + 16 * PAIRS_AT_ONCE, np.uint32)
+        for row in range(len(scores)):
+            for channel in range(width):
+                code = 0
+                for plane in range(plane_starts[channel + 1] - 1, plane_starts[channel] - 1, -1):
+                    code = code << 8 | planes[plane, row]
+                codes[row * width + channel] = code
+            for output in range(outputs):
+                sums[row * outputs + output] = base[output]
+
+        group = max(1, PAIRS_AT_ONCE // len(scores))
+        for first in range(0, len(tree_output), group):
+            trees = min(group, len(tree_output) - first)
+            low, high = split_starts[first], split_starts[first + trees]
+            if high - low <= _SPLITS_A_ROW_TO_PREFETCH * len(scores) and group == 1:
+                for offset in range(_NODE_BYTES * low, _NODE_BYTES * high, LINE_BYTES):
+                    prefetch(first_node + offset)
+            for first_row in range(0, len(scores), PAIRS_AT_ONCE):
+                rows, count = min(PAIRS_AT_ONCE, len(scores) - first_row), 0
+                for tree in range(first, first + trees):
+                    root = split_starts[tree]
+                    root = root if split_starts[tree + 1] > root else ~(root + tree)
+                    for row in range(first_row, first_row + rows):
+                        at[count], row_start[count], pair[count] = root, row * width, count
+                        count += 1
+                # Stores to places that depend on a load hold later loads up, so those come seldom.
+                count = _drop_arrived(count, at, row_start, pair, reached)
+                while count:
+                    for _level in range(LEVELS_AT_ONCE):
+                        _descend(count, at, row_start, codes, nodes, goes_right)
+                    count = _drop_arrived(count, at, row_start, pair, reached)
+                for t in range(trees):
+                    for k in range(leaf_width):
+                        output = first_row * outputs + tree_output[first + t] + k
+                        for row in range(rows):
+                            leaf = ~reached[t * rows + row]
+                            sums[output + row * outputs] += values[leaf * leaf_width + k]
+
+    return walk
+
+
+walk = _compile(SOURCE_DIGEST)

@@ -111,6 +111,16 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """A load that LLVM keeps. The processor would drop most of a burst of prefetch hints."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.load_atomic(at(builder, args[0], I8), "monotonic", align=1)
+
+    return types.void(types.int64), build
+
+
+@intrinsic
 def float_bits(_: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], I32)

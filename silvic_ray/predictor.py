@@ -14,6 +14,7 @@ from silvic_ray import devices
 from silvic_ray.columns.binding import Binding, ColumnNames, bind, name_columns
 from silvic_ray.columns.values import BadCells, matrix_values, table_values
 from silvic_ray.errors import InputError
+from silvic_ray.floats import cast
 from silvic_ray.model import load_forest
 from silvic_ray.selftest import self_test
 
@@ -92,10 +93,7 @@ class Predictor:
             first = min(bad, key=lambda cells: cells.rows[0])
             raise InputError(f"row {start + first.rows[0]}: column {first.column!r} {first.reason}")
         scores = self._device.raw_scores(values)
-        if raw:
-            return scores
-        with np.errstate(over="ignore"):
-            return self.forest.link(scores).astype(np.float32)
+        return scores if raw else cast(self.forest.link(scores), np.float32, order="C")
 
     def _score_in_slices(self, slicer: Slicer, count: int, raw: bool) -> Any:
         largest = _SLICE_VALUES // min(len(self.forest.features), 64)

@@ -12,6 +12,7 @@ import pytest
 
 from silvic_ray import Predictor, reference
 from silvic_ray.devices import cuda, cuda_shape, cuda_staging
+from silvic_ray.floats import cast
 from silvic_ray.model.links import Link
 from silvic_ray.selftest import probe_values
 from tests.forests import assert_same_bits, random_forest
@@ -59,6 +60,15 @@ def test_subnormal_leaves_thresholds_and_values(cupy):
     device, narrow = cuda.load(forest), probe_values(forest, 300, np.float32)
     check(device, forest, narrow)
     check(device, forest, [narrow[0].astype(np.float64), *narrow[1:]])
+
+
+@pytest.mark.parametrize(("old", "new"), [(np.float32, np.float64), (np.float64, np.float32)])
+def test_casts_keep_subnormal_numbers(cupy, old, new):
+    sizes = np.append(2.0**-149 * np.array([0, 0.4, 0.5, 1, 1.5, 2.5, 2**23 - 0.5, 2**23]), 3)
+    values = np.array([*sizes, *-sizes, np.inf], old)
+    on_gpu = cupy.asarray(values)
+    cupy.cuda.get_current_stream().synchronize()
+    assert np.array(cast(on_gpu, new).tolist(), new).tobytes() == values.astype(new).tobytes()
 
 
 @pytest.mark.parametrize("largest", [np.nextafter(np.float32(2**121), 0), 2.0**121, 3e38])

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.columns import buffers
+from silvic_ray.floats import cast
 from silvic_ray.model.forest import Level
 
 # Texts are compared as bytes, so that one that is not UTF-8 is merely unseen.
@@ -43,6 +44,8 @@ class LevelIndex:
 
     def of_numbers(self, numbers: Any) -> Any:
         """For a NumPy or CuPy array."""
+        if numbers.dtype == np.float32:
+            numbers = cast(numbers, np.float64)
         keys, places = self._keys(numbers.dtype)
         if not len(keys):
             return np.full_like(numbers, np.nan, self._dtype)

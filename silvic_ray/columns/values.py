@@ -13,6 +13,7 @@ from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.kinds import kind_of
 from silvic_ray.columns.levels import LevelIndex
 from silvic_ray.errors import InputError
+from silvic_ray.floats import cast
 from silvic_ray.model.forest import Forest, InputRules
 
 
@@ -118,10 +119,8 @@ def _apply_rules(numbers: Any, rules: InputRules) -> Any:
     narrow = rules.precision == "float32" or np.can_cast(numbers.dtype, np.float32)
     dtype = np.float32 if narrow else np.float64
     if numbers.dtype != dtype:
-        with np.errstate(over="ignore"):
-            numbers = numbers.astype(dtype)
+        numbers = cast(numbers, dtype)
     if rules.missing_value is not None:
-        numbers = np.where(
-            numbers == np.array(rules.missing_value, rules.precision)[()], np.nan, numbers
-        )
+        missing = float(np.array(rules.missing_value, rules.precision))
+        numbers = np.where(cast(numbers, np.float64) == missing, np.nan, numbers)
     return numbers

@@ -13,14 +13,14 @@ from silvic_ray.devices.cpu_programs import ScanProgram, scan_program, walk_prog
 from silvic_ray.encode.codebook import build_codebook
 from silvic_ray.encode.rows import Encoder, locate_columns
 from silvic_ray.kernels.cpu_scan import MAX_LEAVES, scan
-from silvic_ray.kernels.cpu_walk import walk
+from silvic_ray.kernels.cpu_walk import PAIRS_AT_ONCE, walk
 from silvic_ray.kernels.vectors import LINE_BYTES, MASK_BYTES, TILE_ROWS
 from silvic_ray.model.forest import Forest
 
 # Rough costs in nanoseconds, which only choose between two exact kernels.
-_SCAN_NS_PER_MASK = 5.0
+_SCAN_NS_PER_MASK = 4.0
 _SCAN_NS_PER_TREE = 150.0
-_WALK_NS_PER_LEVEL = 2.5
+_WALK_NS_PER_LEVEL = 1.6
 _MAX_SCAN_MASKS = (256 << 20) // MASK_BYTES
 
 _SCAN_BLOCK_ROWS = 4 * TILE_ROWS
@@ -105,7 +105,8 @@ class CpuDevice:
         plane_count = self._encoder.plane_count
         block_rows = min(len(scores), _WALK_BLOCK_CODES // (plane_count + 16) + 1)
         planes = np.empty((plane_count, block_rows), np.uint8)
+        scratch = np.empty(4 * PAIRS_AT_ONCE + block_rows * len(self._codebook.channels), np.int32)
         for start in range(0, len(scores), block_rows):
             block = scores[start : start + block_rows]
             self._encoder.encode(columns, start, len(block), planes)
-            walk(planes, self._walk_program, self._forest.base, block)
+            walk(planes, self._walk_program, self._forest.base, scratch, block)

@@ -106,7 +106,8 @@ def walk_program(forest: Forest, codebook: Codebook) -> tuple[Any, ...]:
     first_leaf = np.repeat(forest.leaf_starts[:-1].astype(np.int32), sizes)
     categorical = forest.category_set >= 0
     wraps = ~forest.missing_left & ~categorical
-    nodes = np.empty((len(wraps), 4), np.int32)
+    padded = np.zeros((len(wraps) + 1, 4), np.int32)
+    nodes = padded[1:]
     nodes[:, 0], nodes[:, 1] = 2 * codebook.channel + wraps, codebook.rank - wraps
     for column, child in ((2, forest.left), (3, forest.right)):
         nodes[:, column] = np.where(child >= 0, first_split + child, child - first_leaf)
@@ -116,6 +117,6 @@ def walk_program(forest: Forest, codebook: Codebook) -> tuple[Any, ...]:
     table_starts = np.cumsum([0, *map(len, tables)])
     channel, rank = codebook.channel[categorical], codebook.rank[categorical]
     nodes[categorical, 1] = ~(table_starts[channel] + rank * codebook.code_counts[channel])
-    roots = np.where(sizes > 0, forest.split_starts[:-1], ~forest.leaf_starts[:-1])
     goes_right = np.concatenate([none, *tables])
-    return codebook.plane_starts, roots, forest.tree_output, nodes, goes_right, forest.leaf_values
+    trees = forest.split_starts, forest.tree_output
+    return codebook.plane_starts, *trees, padded, goes_right, forest.leaf_values

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from silvic_ray.floats import cast
+
 
 def _softmax(z: Any) -> Any:
     weights = np.exp(z - z.max(axis=1, keepdims=True))
@@ -47,7 +49,8 @@ class Link:
 
     def __call__(self, raw: Any) -> Any:
         """Float64 predictions for raw scores of shape (rows, outputs); callers round once."""
-        z = raw.astype(np.float64)
+        # By column, so that a sum over a row's few outputs is a sum of long vectors.
+        z = cast(raw, np.float64, order="F")
         if self.divisor != 1:
             z /= self.divisor
         if self.scale != 1:

@@ -78,7 +78,7 @@ class Outputs:
         with np.errstate(all="ignore"):
             for name in self.transform:
                 transformed = TRANSFORMS[name](transformed)
-            score = transformed.astype(np.float32)
+            score = transformed.astype(np.float32, order="C")
         finite = np.asarray(np.isfinite(raw).all(axis=1))
         if "score" in self.names:
             finite &= np.isfinite(score).all(axis=1)

@@ -80,7 +80,7 @@ def prepare(job: Job, folder: Folder, started: float) -> Prepared:
         key,
         uuid.uuid4().hex,
         job.max_bad_rows,
-        profile_rate(rows_per_byte * sum(file.size for file in files)),
+        profile_rate(rows_per_byte * sum(file.size for file in files), len(source.binding.used)),
     )
     return Prepared(job, started, forest, task, output, files, pieces, reused, shards, baseline)
 

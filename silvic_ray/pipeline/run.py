@@ -38,7 +38,7 @@ from silvic_ray.report.build import build_report
 from silvic_ray.report.drift import moved_most
 from silvic_ray.report.page import render_page
 from silvic_ray.report.schema import Report, decode_report
-from silvic_ray.report.summary import summarise
+from silvic_ray.report.summary import list_moved, summarise
 from silvic_ray.spec import Job, read_job_file
 from silvic_ray.storage import Location, redact
 
@@ -182,12 +182,10 @@ def _hold_if_drifted(prepared: Prepared, report: Report) -> None:
     report.status = "held"
     for name, data in _report_files(report, prepared).items():
         (prepared.output / STAGING / name).write(data)
-    listed = ", ".join(f"{name} ({index:.2f})" for name, index in moved[:10])
     raise CheckError(
-        f"the drift from {drift.baseline} is over {drift.limit:g} for {listed}"
-        f"{f' and {len(moved) - 10} more' * (len(moved) > 10)}. Nothing was published; see "
-        f"{prepared.output / STAGING / PAGE}, then repair the input, or raise --max-drift to "
-        "commit these scores"
+        f"the drift from {drift.baseline} is over {drift.limit:g} for {list_moved(moved)}. Nothing "
+        f"was published; see {prepared.output / STAGING / PAGE}, then repair the input, or raise "
+        "--max-drift to commit these scores"
     )
 
 

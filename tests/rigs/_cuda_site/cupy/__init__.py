@@ -29,6 +29,13 @@ class ndarray(np.ndarray):
     def device(self):
         return cuda.Device(0)
 
+    def astype(self, dtype, **options):
+        """CuPy compiles its casts to flush subnormal float32 to zero."""
+        result = np.ndarray.astype(self, dtype, **options)
+        if {self.dtype, result.dtype} == {np.dtype("f4"), np.dtype("f8")}:
+            result[np.abs(result) < np.finfo("f4").tiny] *= 0
+        return result
+
     def get(self):
         cuda.get_current_stream().synchronize()
         return np.array(self)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numba.core.codegen import get_host_cpu_features
+from silvic_ray.kernels.processor import SHUFFLE
 
 from benchmarks.measure import Result, check_agreement, race, seconds_of
 from benchmarks.peers import Prepare, load_peers
@@ -21,10 +21,6 @@ from silvic_ray.columns.values import table_values
 ROWS = 200_000
 _PUBLIC_MODELS = ("airline", "mtpl2", "nyc_taxi")
 _PEER_SPELL_S = 0.4
-
-
-def has_avx512() -> bool:
-    return "+avx512bw" in os.environ.get("NUMBA_CPU_FEATURES", get_host_cpu_features())
 
 
 def check_peer(name: str, theirs: Any, predictor: Predictor, rows: Any) -> None:
@@ -58,7 +54,7 @@ def _result(name: str, path: Path, table: pa.Table, features: list[str] | None =
     binding = bind(forest, table.schema, features)
     matrix = np.transpose(table_values(binding, table, binding.locate(table.schema))[0])
     is_usual = path.suffix != ".skops" and np.diff(forest.leaf_starts).max() <= 256
-    target = (15 if has_avx512() else 6) if is_usual else 3 if path.suffix == ".skops" else 2
+    target = (15 if SHUFFLE.lanes == 64 else 6) if is_usual else 3 if path.suffix == ".skops" else 2
     return Result(name, *against_peers(predictor, table, matrix, load_peers(path)), target)
 
 

@@ -1,0 +1,1 @@
+"""Each module has `run(only, seed)`, which yields results."""
