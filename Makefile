@@ -9,7 +9,7 @@ demo: .venv/core
 		--output build/demo --keep id --outputs score,class --engine ray --overwrite
 
 test: .venv/dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -16,8 +16,8 @@ def cast(array: Any, dtype: type, order: str = "K") -> Any:
         return result
     if array.dtype == np.float32 and dtype is np.float64:
         steps = array.view(np.int32) & ~_SIGN
-        return np.where(steps < _LEAST_NORMAL_BITS, np.copysign(steps * _LEAST, result), result)
-    if array.dtype == np.float64 and dtype is np.float32:
+        np.copyto(result, np.copysign(steps * _LEAST, result), where=steps < _LEAST_NORMAL_BITS)
+    elif array.dtype == np.float64 and dtype is np.float32:
         tiny = np.abs(array) < _LEAST_NORMAL_BITS * _LEAST
         steps = np.rint(np.where(tiny, np.abs(array), 0) / _LEAST).astype(np.int32)
         result.view(np.int32)[...] |= steps
