@@ -40,7 +40,8 @@ def plan_sets(forest: Forest, codebook: Codebook, first_slot: int) -> SetPlan:
     tree_stage = np.searchsorted(splits, forest.split_starts[:-1]) // stage_splits
     stage_of = np.repeat(tree_stage, np.diff(forest.split_starts))[splits]
 
-    owners, stages, tables = [], [], []
+    owners: list[int] = []
+    stages, tables = [], []
     group_of, bit_of = np.empty((2, len(splits)), np.int64)
     for index in indexes:
         goes_right, mine = codebook.channels[index].goes_right, channel_of == index
