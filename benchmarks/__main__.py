@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.measure import markdown, markdown_row
+from benchmarks.measure import print_tables
 
 SUITES = ("forests", "interfaces", "jobs", "startup", "scale")
 
@@ -21,11 +21,8 @@ def main(suites: tuple[str, ...], only: str, seed: int, chart: Path | None) -> N
     os.environ |= {"OMP_NUM_THREADS": "1", "AWS_EC2_METADATA_DISABLED": "true"}
     results = {}
     for name in suites or SUITES:
-        click.echo(f"\n## {name}\n\n{markdown([])}")
-        results[name] = []
-        for result in import_module(f"benchmarks.suites.{name}").run(only, seed):
-            click.echo(markdown_row(result))
-            results[name].append(result)
+        click.echo(f"\n## {name}")
+        results[name] = print_tables(import_module(f"benchmarks.suites.{name}").run(only, seed))
     if chart:
         import_module("benchmarks.chart").draw(results, chart)
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from benchmarks import jobs
-from benchmarks.measure import Result, check_agreement, markdown, markdown_row, race
+from benchmarks import files, jobs
+from benchmarks.measure import Result, check_agreement, print_tables, race
 from benchmarks.workloads import WORKLOADS, Matrix, Workload, fresh_workloads
 from silvic_ray import Predictor
 from silvic_ray.devices import cuda
@@ -161,9 +161,9 @@ def _require_whole_on_gpus(report: dict[str, Any], rows: int) -> None:
 
 def check_job(workload: Workload) -> str:
     """Every row of a job through Ray must have the CPU's bits."""
-    source = jobs.input_folder(workload, 4, FILE_ROWS)
-    rows = pq.read_table(jobs.data_files(source)).sort_by("id")
-    with jobs.scratch_folder() as folder:
+    source = files.input_folder(workload, 4, FILE_ROWS)
+    rows = pq.read_table(files.data_files(source)).sort_by("id")
+    with files.scratch_folder() as folder:
         options = {"device": "cuda", "engine": "ray", "outputs": ["raw_score"]}
         _, report = jobs.time_job(workload.model_file, source, output=folder / "out", **options)
         scored = pq.read_table(folder / "out").sort_by("id")
@@ -185,8 +185,8 @@ def race_jobs(workload: Workload, file_count: int) -> Iterator[Result]:
     """Both jobs run on a Ray that has already started, and read from the page cache."""
     import cupy
 
-    source = jobs.input_folder(workload, file_count, FILE_ROWS)
-    files, rows = jobs.data_files(source), file_count * FILE_ROWS
+    source = files.input_folder(workload, file_count, FILE_ROWS)
+    files, rows = files.data_files(source), file_count * FILE_ROWS
     sample = np.ascontiguousarray(workload.rows(FILE_ROWS // 4))
     settings, _ = tune_nvforest(treelite_model(workload), cupy.asarray(sample))
     load = partial(_load_in_actor, workload.model_file, *settings)
@@ -243,9 +243,8 @@ def main(arguments: list[str] | None = None) -> None:
     if set(options.parts) != {"exact"}:
         import nvforest
 
-        print(f"\nnvForest {nvforest.__version__}, float32\n\n{markdown([])}")
-        for result in results(options):
-            print(markdown_row(result), flush=True)
+        print(f"\nnvForest {nvforest.__version__}, float32")
+        print_tables(results(options))
 
 
 if __name__ == "__main__":

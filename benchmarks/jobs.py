@@ -1,11 +1,9 @@
-"""Whole jobs: make input files, and time silvic-ray, a Ray Data pipeline, and bare decoding."""
+"""Whole jobs: time silvic-ray, a Ray Data pipeline, and bare decoding."""
 
-import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,52 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import silvic_ray
+from benchmarks.files import scratch_folder
 from benchmarks.measure import seconds_of
-from benchmarks.workloads import CACHE, Matrix, Workload
+from benchmarks.workloads import Matrix
 from silvic_ray.predictor import usable_cores
-
-_DISTINCT_FILES = 4
-_GROUP_ROWS = 250_000
-
-Writer = Callable[[pa.Table, Path], Any]
-
-
-def write_parquet(table: pa.Table, path: Path, **options: Any) -> None:
-    pq.write_table(table, path, row_group_size=_GROUP_ROWS, **{"use_dictionary": False} | options)
-
-
-def input_table(workload: Workload, rows: int, number: int = 0) -> pa.Table:
-    table = workload.table(workload.rows(rows, seed=number + 1))
-    return table.append_column("id", pa.array(np.arange(rows) + number * rows))
-
-
-def input_folder(
-    workload: Workload, files: int, rows: int, write: Writer = write_parquet, kind: str = "parquet"
-) -> Path:
-    """`files` files of `rows` rows. Past the first few they are hard links, to spare the disk."""
-    folder = CACHE / f"{workload.name}-{files}x{rows}-{kind}"
-    if not (folder / "_SUCCESS").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        paths = [folder / f"{number:06d}.{kind}" for number in range(files)]
-        for number, path in enumerate(paths):
-            if number < _DISTINCT_FILES:
-                write(input_table(workload, rows, number), path)
-            else:
-                path.hardlink_to(paths[number % _DISTINCT_FILES])
-        (folder / "_SUCCESS").touch()
-    return folder
-
-
-def data_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[0-9]*"))
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        yield Path(folder)
 
 
 def time_job(model: Path, source: Path | str, **options: Any) -> tuple[float, dict[str, Any]]:
@@ -69,6 +25,16 @@ def time_job(model: Path, source: Path | str, **options: Any) -> tuple[float, di
         options = {"output": folder / "scores", "keep": ["id"]} | options
         report = silvic_ray.score(model=model, input=source, **options)
         return time.perf_counter() - began, report
+
+
+def _load_lightgbm(model: str) -> Callable[[Matrix], Any]:
+    import lightgbm
+
+    return partial(lightgbm.Booster(model_str=model).predict, num_threads=1)
+
+
+def lightgbm_loader(path: Path) -> Callable[[], Callable[[Matrix], Any]]:
+    return partial(_load_lightgbm, path.read_text())
 
 
 class PeerActor:

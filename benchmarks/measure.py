@@ -21,26 +21,57 @@ class Result:
     ours: float
     peers: dict[str, float] = field(default_factory=dict)
     target: float | None = None
-    """The least ratio of the fastest peer's time to ours."""
+    """The least ratio of the peer's time to ours."""
     per_row: bool = True
+    rival: str | None = None
+    """The peer to compare with, if it is not the fastest."""
 
     @property
-    def fastest_peer(self) -> str:
-        return min(self.peers, key=self.peers.__getitem__)
+    def compared(self) -> str:
+        return self.rival or min(self.peers, key=self.peers.__getitem__)
 
     @property
     def ratio(self) -> float:
-        return self.peers[self.fastest_peer] / self.ours
+        return self.peers[self.compared] / self.ours
 
-    def show(self, seconds: float) -> str:
-        return duration(seconds) + "/row" * self.per_row
+    @property
+    def missed(self) -> bool:
+        return self.ratio < (self.target or 0)
+
+    def cells(self) -> dict[str, str]:
+        unit, by_speed = "/row" * self.per_row, sorted(self.peers.items(), key=lambda p: p[1])
+        peers = {name: f"{name} {duration(seconds)}" for name, seconds in by_speed}
+        target = f"{self.target:.3g}x" if self.target else ""
+        return {
+            "Case": self.case,
+            "silvic-ray": duration(self.ours) + unit,
+            "Peer": peers.pop(self.compared),
+            "Ratio": f"**{rounded(self.ratio)}x**",
+            "Target": target + ", **missed**" * self.missed,
+            "Other peers": ", ".join(peers.values()),
+        }
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measurement that has no peer."""
+
+    case: str
+    value: str
+
+    def cells(self) -> dict[str, str]:
+        return {"Case": self.case, "Measured": self.value}
+
+
+def rounded(number: float) -> str:
+    return f"{float(f'{number:.3g}'):g}"
 
 
 def duration(seconds: float) -> str:
     for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)):
         if seconds >= size or unit == "ns":
             break
-    return f"{float(f'{seconds / size:.3g}'):g} {unit}"
+    return f"{rounded(seconds / size)} {unit}"
 
 
 def seconds_of(action: Action) -> float:
@@ -68,19 +99,13 @@ def check_agreement(peer: str, theirs: Any, ours: Any) -> None:
         raise AssertionError(f"{peer} disagrees with silvic-ray on {share:.2%} of the scores")
 
 
-def markdown(results: Iterable[Result]) -> str:
-    lines = [
-        "| Case | silvic-ray | Fastest peer | Ratio | Target | Other peers |",
-        "|---" * 6 + "|",
-    ]
-    return "\n".join([*lines, *map(markdown_row, results)])
-
-
-def markdown_row(result: Result) -> str:
-    peers = [f"{n} {result.show(s)}" for n, s in sorted(result.peers.items(), key=lambda p: p[1])]
-    target = ""
-    if result.target is not None:
-        target = f"{result.target:.3g}x" + ", **missed**" * (result.ratio < result.target)
-    ratio = f"**{float(f'{result.ratio:.3g}'):g}x**"
-    cells = [result.case, result.show(result.ours), peers[0], ratio, target, ", ".join(peers[1:])]
-    return f"| {' | '.join(cells)} |"
+def print_tables(results: Iterable[Result | Figure]) -> list[Result | Figure]:
+    """Print each result as a row of Markdown as soon as it comes."""
+    seen: list[Result | Figure] = []
+    for result in results:
+        cells = result.cells()
+        if not seen or type(seen[-1]) is not type(result):
+            print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+        print(f"| {' | '.join(cells.values())} |", flush=True)
+        seen.append(result)
+    return seen
