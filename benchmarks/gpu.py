@@ -186,16 +186,16 @@ def race_jobs(workload: Workload, file_count: int) -> Iterator[Result]:
     import cupy
 
     source = files.input_folder(workload, file_count, FILE_ROWS)
-    files, rows = files.data_files(source), file_count * FILE_ROWS
+    paths, rows = files.data_files(source), file_count * FILE_ROWS
     sample = np.ascontiguousarray(workload.rows(FILE_ROWS // 4))
     settings, _ = tune_nvforest(treelite_model(workload), cupy.asarray(sample))
     load = partial(_load_in_actor, workload.model_file, *settings)
     check_agreement("nvForest", load()(sample), Predictor(workload.model_file).predict(sample))
-    decoding_s = min(jobs.time_decoding(files) for _ in range(2))
+    decoding_s = min(jobs.time_decoding(paths) for _ in range(2))
 
-    def time_peer(per_gpu: int, files: list[Path]) -> float:
+    def time_peer(per_gpu: int, paths: list[Path]) -> float:
         actors = per_gpu * device_count("cuda")
-        return jobs.time_ray_data(load, workload.columns, files, actors, num_gpus=1 / per_gpu)
+        return jobs.time_ray_data(load, workload.columns, paths, actors, num_gpus=1 / per_gpu)
 
     def time_ours() -> float:
         seconds, report = jobs.time_job(workload.model_file, source, device="cuda", engine="ray")
@@ -203,9 +203,9 @@ def race_jobs(workload: Workload, file_count: int) -> Iterator[Result]:
         return seconds
 
     with ray_session():
-        time_peer(1, files[:1])  # Ray Data's first run starts its own actors.
-        per_gpu = min(_ACTORS_PER_GPU, key=lambda n: time_peer(n, files[:_TUNING_FILES]))
-        turns = [(time_ours(), time_peer(per_gpu, files)) for _ in range(2)]
+        time_peer(1, paths[:1])  # Ray Data's first run starts its own actors.
+        per_gpu = min(_ACTORS_PER_GPU, key=lambda n: time_peer(n, paths[:_TUNING_FILES]))
+        turns = [(time_ours(), time_peer(per_gpu, paths)) for _ in range(2)]
     ours_s, peer_s = map(min, zip(*turns))
     case, peer = f"{workload.name} job, {rows:,} rows", f"Ray Data + nvForest ({per_gpu} a GPU)"
     yield Result(case, ours_s / rows, {peer: peer_s / rows}, _JOB_TARGET)

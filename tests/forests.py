@@ -86,6 +86,7 @@ SHAPES = {
     "zero_missing": {"zero_missing": 0.5},
     "categorical": {"categorical": 3},
     "many_sets": {"categorical": 2, "features": 3, "trees": 30, "categories": 200},
+    "sets_in_stages": {"categorical": 3, "features": 4, "trees": 100, "leaves": 40},
     "many_categories": {"categorical": 2, "categories": 3000},
     "many_thresholds": {"features": 2, "thresholds": 5000, "trees": 60, "leaves": 60},
     "thresholds_at_a_byte": {"features": 8, "thresholds": 262, "trees": 140, "leaves": 60},

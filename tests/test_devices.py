@@ -19,7 +19,7 @@ def check(device, forest, *batches):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_rows_on_and_beside_thresholds(device, shape):
     forest = random_forest(list(SHAPES).index(shape), **SHAPES[shape])
-    check(device, forest, *(probe_values(forest, 500, dtype) for dtype in (np.float32, np.float64)))
+    check(device, forest, *(probe_values(forest, 600, dtype) for dtype in (np.float32, np.float64)))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -47,9 +47,9 @@ def test_partial_tiles_never_leak_padding(device):
 
 def test_any_memory_layout(device):
     forest = random_forest(categorical=1)
-    wide, narrow = probe_values(forest, 300), probe_values(forest, 300, np.float32)
+    wide, narrow = probe_values(forest, 640), probe_values(forest, 640, np.float32)
     mixed = [(wide, narrow)[i % 2][i] for i in range(len(wide))]
-    constant = [np.broadcast_to(np.float32(np.nan), 300), *mixed[1:]]
+    constant = [np.broadcast_to(np.float32(np.nan), 640), *mixed[1:]]
     row_major = [np.asfortranarray(wide), np.asfortranarray(narrow)]
     check(device, forest, *row_major, wide[:, ::-2], mixed, constant)
 
