@@ -124,11 +124,3 @@ def test_the_verifier_reaches_neither_encoder_nor_kernels():
     forbidden = ("silvic_ray.encode", "silvic_ray.kernels", "silvic_ray.devices.", "ray")
     assert "silvic_ray.reference" in modules
     assert [name for name in modules if name.startswith(forbidden)] == []
-
-
-def test_the_reference_loads_neither_the_encoder_nor_a_kernel():
-    code = "import sys, silvic_ray.reference; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    shared = ("silvic_ray.encode", "silvic_ray.kernels", "silvic_ray.devices")
-    assert "silvic_ray.reference" in loaded
-    assert not [name for name in loaded if name.startswith(shared)]
