@@ -52,7 +52,7 @@ def test_one_cpu_on_loopback_with_none_of_rays_noise(s3, s3_night):
     assert ("on 1 x cpu" if pin else "") + ", on an embedded Ray" in lines[0]
     ours = r"Scoring 4 shards|\d of 4 shards|Scored 1,200 rows|Verified \d+ rows|Output: "
     assert [line for line in lines if not re.match(ours, line)] == []
-    assert not any(map(is_alive, processes))
+    wait_until(lambda: not any(map(is_alive, processes)))
     s3_night.assert_exact()
 
 
