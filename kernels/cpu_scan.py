@@ -12,6 +12,9 @@ Bit `k` of a leaf's Gray code is the XOR of the `R[j]` whose `j` has `k` trailin
 transposition turns those bits into one index per row, and the leaf values are added in float32,
 tree by tree in model order.
 
+A step waits for its parent's result, so small trees form a *bundle*, whose steps run together
+level by level. A step is one word of four slot numbers, because loads are what the kernel lacks.
+
 Masks live in numbered slots: NONE, ALL, scratch, `R`, the codes' bits, and the splits' tests.
 Category sets seldom repeat, so they are tested shortly before their trees, in reused slots.
 Bit `i` of a mask's byte `j` is row `i * MASK_BYTES + j`. Trees have at most MAX_LEAVES leaves.
@@ -35,14 +38,20 @@ from .vectors import (
     store,
 )
 
-MAX_LEAVES = 1 << 16
+MAX_LEAVES = 1 << 13
 # Past 128, a load per row beats a shuffle per 16 leaves. Permutes beat both.
 MAX_SHUFFLED_LEAVES = 0 if PERMUTES else 128
 MAX_PERMUTED_CODES = TABLE_SIZE if PERMUTES else 0
 NONE, ALL, LEAF_BITS, LEAF_INDEX, FIRST_REACH = 0, 1, 2, 18, 34
+_SLOT_BITS = 14
+MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
 
+# Before a tree come the set groups and the steps up to its two ends: those of its whole bundle.
 TREE = np.dtype(
-    [(name, "i8") for name in ("first_step", "leaf_count", "first_value", "output", "end_group")]
+    [
+        (name, "i8")
+        for name in ("end_group", "end_step", "first_reach", "leaf_count", "first_value", "output")
+    ]
 )
 SET_GROUP = np.dtype(
     [(name, "i8") for name in ("first_plane", "plane_count", "code_count", "table", "first_slot")]
@@ -51,14 +60,15 @@ SET_GROUP = np.dtype(
 
 @njit(cache=True, nogil=True)
 def order_trees(
-    split_starts: Any, left: Any, right: Any, test_slot: Any, trees: Any, steps: Any, place: Any
+    split_starts: Any, left: Any, right: Any, trees: Any, steps: Any, place: Any
 ) -> None:
-    """Write each tree's steps, level by level so that they overlap, and each leaf's place."""
+    """Write each split's `R[j]`, `R[a]`, `R[b]` and level to `steps`, and each leaf's place."""
     largest = trees["leaf_count"].max()
     queue, first, size = np.empty((3, largest), np.int64)
     for t in range(len(trees)):
         base, leaf_count = split_starts[t], trees[t].leaf_count
         place[base + t] = queue[0] = first[0] = 0
+        reach = trees[t].first_reach
         queued = 1
         for i in range(leaf_count - 1):
             for child in (left[base + queue[i]], right[base + queue[i]]):
@@ -75,25 +85,31 @@ def order_trees(
             middle = start + (size[low] if low >= 0 else 1)
             for child, child_first in ((low, start), (high, middle)):
                 if child >= 0:
-                    first[child] = child_first
+                    first[child], steps[3, base + child] = child_first, steps[3, base + node] + 1
                 else:
                     place[base + t + ~child] = child_first
-            step = trees[t].first_step + i
-            steps[step, 0] = MASK_BYTES * (FIRST_REACH + middle)
-            steps[step, 1] = MASK_BYTES * (FIRST_REACH + start if start else ALL)
-            steps[step, 2] = MASK_BYTES * (FIRST_REACH + end if end < leaf_count else NONE)
-            steps[step, 3] = MASK_BYTES * test_slot[base + node]
+            steps[0, base + node] = reach + middle
+            steps[1, base + node] = reach + start if start else ALL
+            steps[2, base + node] = reach + end if end < leaf_count else NONE
+
+
+def pack_steps(target: Any, within: Any, beyond: Any, test: Any) -> Any:
+    return target | within << _SLOT_BITS | beyond << 2 * _SLOT_BITS | test << 3 * _SLOT_BITS
 
 
 @njit(inline="always")
-def _run_steps(steps: int, count: int, slots: int) -> None:
-    offsets = pointer(steps, np.uint32)
-    for i in range(count):
-        within, beyond = (
-            load_mask(slots + offsets[4 * i + 1]),
-            load_mask(slots + offsets[4 * i + 2]),
-        )
-        store(slots + offsets[4 * i], beyond | (within & load_mask(slots + offsets[4 * i + 3])))
+def _step(slots: int, target: int, within: int, beyond: int, test: int) -> None:
+    right = load_mask(slots + MASK_BYTES * within) & load_mask(slots + MASK_BYTES * test)
+    store(slots + MASK_BYTES * target, load_mask(slots + MASK_BYTES * beyond) | right)
+
+
+@njit(inline="always")
+def _run_steps(steps: Any, first: int, end: int, slots: int) -> None:
+    words, bits, low = pointer(steps.ctypes.data, np.int64), _SLOT_BITS, (1 << _SLOT_BITS) - 1
+    for i in range(first, end):
+        word = words[i]
+        test = word >> 3 * bits & MAX_SLOTS - 1
+        _step(slots, word & low, word >> bits & low, word >> 2 * bits & low, test)
 
 
 @njit(inline="always")
@@ -156,10 +172,10 @@ def _test_64_sets(table: int, codes: int, plane_count: int, plane_stride: int, m
 
 
 @njit(inline="always")
-def _find_leaves(leaf_count: int, slots: int) -> None:
+def _find_leaves(leaf_count: int, first_reach: int, slots: int) -> None:
     """From `R`, write each row's leaf to LEAF_INDEX: a tile of low bytes, then high bytes."""
     m = MASK_BYTES
-    reach, bits = slots + FIRST_REACH * m, slots + LEAF_BITS * m
+    reach, bits = slots + first_reach * m, slots + LEAF_BITS * m
     none = load_mask(slots)
     for j in range(leaf_count, (leaf_count + 7) & ~7):
         store(reach + j * m, none)
@@ -220,23 +236,29 @@ def _compile(digest: str) -> Any:
                 _transpose_bytes(
                     codes + plane * stride, slots + (first_bit + 8 * plane) * MASK_BYTES
                 )
-            _run_steps(np.int64(test_steps.ctypes.data), len(test_steps), slots)
+            for i in range(len(test_steps)):
+                test = test_steps[i]
+                _step(
+                    slots,
+                    np.int64(test[0]),
+                    np.int64(test[1]),
+                    np.int64(test[2]),
+                    np.int64(test[3]),
+                )
             for i in range(len(widened)):
                 missing = load_mask(slots + widened[i, 2]) ^ -1
                 store(slots + widened[i, 0], load_mask(slots + widened[i, 1]) | missing)
             for output in range(len(base)):
                 for row in range(TILE_ROWS):
                     sums[output, row] = base[output]
-            group = 0
+            group = step = 0
             for tree in trees:
                 while group < tree.end_group:
                     _test_sets(groups[group], np.int64(answers.ctypes.data), codes, stride, slots)
                     group += 1
-                leaf_count = tree.leaf_count
-                _run_steps(
-                    np.int64(steps.ctypes.data) + 16 * tree.first_step, leaf_count - 1, slots
-                )
-                _find_leaves(leaf_count, slots)
+                _run_steps(steps, step, tree.end_step, slots)
+                step, leaf_count = tree.end_step, tree.leaf_count
+                _find_leaves(leaf_count, tree.first_reach, slots)
                 for k in range(leaf_width):
                     _add_leaves(
                         leaf_count,

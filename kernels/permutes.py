@@ -13,11 +13,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .processor import SHUFFLE
-from .vectors import F32, F64, I8, I64, LINE_BYTES, TILE_ROWS, at, splat
+from .vectors import F32, F64, I8, I32, I64, LINE_BYTES, TILE_ROWS, at, splat
 
 PERMUTES = SHUFFLE.permutes
 TABLE_SIZE = 256
 SEARCH_ROWS = 64
+_BYTES_AHEAD = 1024
 
 _NAMES = {I8: ("qi", 8), F32: ("ps", 32), F64: ("pd", 64)}
 
@@ -99,6 +100,13 @@ def map_bytes(_: Any, codes: Any, table: Any, count: Any, target: Any) -> Any:
     return _procedure(lambda b, *args: _look_up_tile(b, I8, *args), *[types.int64] * 4)
 
 
+def _hint(builder: Any, address: Any) -> None:
+    """Start to load an address, which need not be valid."""
+    signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+    prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(prefetch, [address, I32(0), I32(3), I32(1)])
+
+
 def _search(
     builder: Any, element: Any, source: Any, rows: Any, heap: Any, depth: Any, band: Any, codes: Any
 ) -> None:
@@ -112,6 +120,8 @@ def _search(
     with cgutils.for_range_slice(builder, I64(0), rows, I64(SEARCH_ROWS)) as (row, _):
         start = builder.add(source, builder.mul(row, I64(item_size)))
         values = _load_table(builder, start, element, SEARCH_ROWS)
+        for line in range(len(values)):
+            _hint(builder, at(builder, start, I8, _BYTES_AHEAD + line * LINE_BYTES))
         for node in nodes:
             builder.store(one, node)
         for level in range(8):

@@ -12,16 +12,17 @@ from silvic_ray.devices.base import Values
 from silvic_ray.devices.cpu_programs import ScanProgram, scan_program, walk_program
 from silvic_ray.encode.codebook import build_codebook
 from silvic_ray.encode.rows import Encoder, locate_columns
-from silvic_ray.kernels.cpu_scan import MAX_LEAVES, scan
+from silvic_ray.kernels.cpu_scan import MAX_LEAVES, MAX_SLOTS, scan
 from silvic_ray.kernels.cpu_walk import PAIRS_AT_ONCE, walk
 from silvic_ray.kernels.vectors import LINE_BYTES, MASK_BYTES, TILE_ROWS
 from silvic_ray.model.forest import Forest
 
 # Rough costs in nanoseconds, which only choose between two exact kernels.
-_SCAN_NS_PER_MASK = 4.0
+_SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
 _WALK_NS_PER_LEVEL = 1.6
-_MAX_SCAN_MASKS = (256 << 20) // MASK_BYTES
+# Groups of category sets can take four times the masks that are counted for them.
+_MAX_SCAN_MASKS = MAX_SLOTS // 5
 
 _SCAN_BLOCK_ROWS = 4 * TILE_ROWS
 _WALK_BLOCK_CODES = 1 << 20

@@ -12,7 +12,10 @@ from silvic_ray.kernels import cpu_scan
 from silvic_ray.kernels.cpu_scan import ALL, NONE
 from silvic_ray.kernels.permutes import TABLE_SIZE
 from silvic_ray.kernels.vectors import MASK_BYTES
-from silvic_ray.model.forest import Forest
+from silvic_ray.model.forest import Forest, starts_of
+
+# So many masks stay in the first-level cache beside the tests that stream through it.
+_BUNDLE_LEAVES = 128
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class ScanProgram:
 
 def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
     leaf_counts = np.diff(forest.leaf_starts)
-    first_bit = cpu_scan.FIRST_REACH + int(leaf_counts.max()) + 8
+    first_bit = cpu_scan.FIRST_REACH + _BUNDLE_LEAVES + int(leaf_counts.max()) + 8
     slot_count = first_bit + 8 * int(codebook.plane_starts[-1])
     first_test = np.zeros(len(codebook.channels), np.int64)
     test_steps = [np.zeros((0, 4), np.int64)]
@@ -46,17 +49,13 @@ def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
 
     trees = np.zeros(forest.tree_count, cpu_scan.TREE)
     room = -(-leaf_counts // 16) * 16
-    trees["first_step"], trees["leaf_count"] = forest.split_starts[:-1], leaf_counts
     trees["first_value"], trees["output"] = np.cumsum(room) - room, forest.tree_output
-    trees["end_group"] = sets.end_groups
-    steps = np.empty((len(test_slot), 4), np.uint32)
-    place = np.empty(len(forest.leaf_values), np.int64)
-    cpu_scan.order_trees(
-        forest.split_starts, forest.left, forest.right, test_slot, trees, steps, place
-    )
+    trees["end_group"], trees["leaf_count"] = sets.end_groups, leaf_counts
+    assert sets.end_slot <= cpu_scan.MAX_SLOTS and leaf_counts.max() <= cpu_scan.MAX_LEAVES
+    steps, place = _tree_steps(forest, trees, test_slot)
     arrays = (
         first_bit,
-        (MASK_BYTES * np.concatenate(test_steps)).astype(np.uint32),
+        np.concatenate(test_steps).astype(np.uint32),
         (MASK_BYTES * widened).astype(np.uint32),
         sets.groups,
         sets.answers,
@@ -66,6 +65,23 @@ def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
         forest.leaf_width,
     )
     return ScanProgram(arrays, sets.end_slot)
+
+
+def _tree_steps(
+    forest: Forest, trees: NDArray[Any], test_slot: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Bundle `trees`, in place. Gives the steps in order, and each leaf's place in its tree."""
+    reach = starts_of(-(-trees["leaf_count"] // 8) * 8)[:-1]
+    # Both terms only grow, so a bundle also ends where the category sets' slots are reused.
+    bundle = reach // _BUNDLE_LEAVES + trees["end_group"]
+    trees["first_reach"] = cpu_scan.FIRST_REACH + reach - reach[np.searchsorted(bundle, bundle)]
+    trees["end_step"] = forest.split_starts[np.searchsorted(bundle, bundle, side="right")]
+    steps = np.zeros((4, len(test_slot)), np.int64)
+    place = np.empty(len(forest.leaf_values), np.int64)
+    cpu_scan.order_trees(forest.split_starts, forest.left, forest.right, trees, steps, place)
+    target, within, beyond, level = steps
+    order = np.lexsort([level, np.repeat(bundle, np.diff(forest.split_starts))])
+    return cpu_scan.pack_steps(target, within, beyond, test_slot)[order], place
 
 
 def _threshold_steps(code_count: int, first_bit: int, first_slot: int) -> NDArray[np.int64]:
