@@ -21,6 +21,7 @@ from silvic_ray.selftest import self_test
 # Slices bound the memory that casts take. Each is whole tiles.
 _SLICE_VALUES = 1 << 22
 _SLICE_STEP_ROWS = 4096
+_MOST_STACKED_ROWS = 256
 
 Slicer = Callable[[int, int], tuple[Any, list[BadCells]]]
 
@@ -68,7 +69,11 @@ class Predictor:
         self.device, self.threads = device, threads or usable_cores()
         self._features, self._categories = features, categories
         self._names = name_columns(self.forest, features)
-        self._bound: tuple[pa.Schema, Binding, list[int]] | None = None
+        self._bound: tuple[pa.Schema, Binding, list[int], bool] | None = None
+        forest, rules = self.forest, self.forest.rules
+        has_levels = forest.unpaired_levels or any(f.levels is not None for f in forest.features)
+        refuses = rules.refuses_missing or rules.refuses_infinite
+        self._floats_pass_as_they_are = not (has_levels or categories or refuses)
         self._device = backend.load(self.forest)
         if device != "cpu":
             self_test(self.forest, self._device.raw_scores, device)
@@ -120,13 +125,26 @@ class Predictor:
             except (TypeError, ValueError) as error:
                 raise InputError(f"the rows are not a matrix of numbers: {error}") from None
             return self._matrix_slicer(matrix), len(matrix)
+        if _is_a(rows, "pandas", "DataFrame") and self._may_stack(len(rows)):
+            frame = rows.take(self._names.find(list(map(str, rows.columns.tolist()))), axis=1)
+            if set(frame.dtypes.tolist()) <= {np.dtype("f4"), np.dtype("f8")}:
+                return self._slicer(frame.to_numpy())
         table = self._table(rows)
         bound = self._bound
         if bound is None or not bound[0].equals(table.schema, check_metadata=True):
             binding = bind(self.forest, table.schema, self._features, self._categories)
-            bound = self._bound = table.schema, binding, binding.locate(table.schema)
-        _, binding, positions = bound
+            positions, types = binding.locate(table.schema), table.schema.types
+            floats = {types[position] for position in positions} <= {pa.float32(), pa.float64()}
+            bound = self._bound = table.schema, binding, positions, floats
+        _, binding, positions, floats = bound
+        if floats and self._may_stack(len(table)):
+            batch = table.select(positions).combine_chunks().to_batches()[0]
+            return self._slicer(batch.to_tensor(null_to_nan=True, row_major=False).to_numpy())
         return lambda start, stop: table_values(binding, table[start:stop], positions), len(table)
+
+    def _may_stack(self, count: int) -> bool:
+        """For a few rows of floats, one copy into a matrix beats a visit to each column."""
+        return self._floats_pass_as_they_are and 0 < count <= _MOST_STACKED_ROWS
 
     def _matrix_slicer(self, matrix: Any) -> Slicer:
         width = len(self.forest.features)

@@ -155,3 +155,19 @@ def test_bad_arguments():
         Predictor(FOREST, threads=0)
     with pytest.raises((InputError, DeviceError), match="abacus"):
         Predictor(FOREST, "abacus")
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_a_few_rows_of_floats_score_as_they_do_among_many(precision):
+    rules = InputRules(precision=precision, missing_value=0.0)
+    forest = replace(random_forest(categorical=1), rules=rules)
+    wide, narrow = probe_values(forest, 600), probe_values(forest, 600, np.float32)
+    columns = {
+        f"x{i}": pa.array((wide, narrow)[i % 2][i], from_pandas=True) for i in range(5, -1, -1)
+    }
+    table, predictor = pa.table({"note": ["text"] * 600} | columns), Predictor(forest)
+    want = predictor.predict(table)
+    for start, stop in [(0, 1), (3, 200)]:
+        few = pa.concat_tables([table[start : start + 1], table[start + 1 : stop]])
+        assert_same_bits(predictor.predict(few), want[start:stop])
+        assert_same_bits(predictor.predict(few.to_pandas()), want[start:stop])

@@ -66,8 +66,17 @@ def _trained(workload: Workload) -> Result:
 def _public(name: str, folder: Path) -> Result:
     """Each column is drawn apart from the case's rows, so that no row repeats."""
     rows, rng = pq.read_table(folder / "rows.parquet"), np.random.default_rng(0)
-    columns = [column.take(rng.integers(len(rows), size=ROWS)) for column in rows.columns]
+    columns = [_ordinary(column) for column in rows.columns]
+    columns = [column.take(rng.integers(len(column), size=ROWS)) for column in columns]
     return _result(name, folder / "model.txt", pa.table(columns, schema=rows.schema))
+
+
+def _ordinary(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """A case's numbers sit on thresholds and at extremes, where the peers are not exact."""
+    if not pa.types.is_floating(column.type):
+        return column
+    values = column.to_numpy()
+    return pa.array(np.floor(values[(values >= 0) & (values < 1e6)] * 64) / 64, column.type)
 
 
 def run(only: str, seed: int) -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """`Predictor.predict` on each kind of table and matrix, on one thread, for the medium forest.
 
-Peers always get the matrix that they like best, made outside the timing.
+Peers get the matrix that they like best, made outside the timing. For a single row, where reading
+the input is most of the work, the trainer gets the same input as silvic-ray.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.measure import Result
-from benchmarks.peers import load_peers
+from benchmarks.peers import Prepare, load_peers, load_trained
 from benchmarks.suites.forests import against_peers
 from benchmarks.workloads import WORKLOADS, Matrix
 from silvic_ray import Predictor
@@ -27,6 +28,11 @@ _FORMS: dict[str, Callable[[Matrix], Any]] = {
 }
 
 
+def _trainer_on(given: Any) -> Prepare:
+    model = load_trained(_WORKLOAD.model_file)
+    return lambda _: lambda: model.predict(given, num_threads=1)
+
+
 def run(only: str, seed: int) -> Iterator[Result]:
     predictor, peers = Predictor(_WORKLOAD.model_file, threads=1), load_peers(_WORKLOAD.model_file)
     # The largest comes first, so that lignum tunes itself on enough rows.
@@ -34,8 +40,9 @@ def run(only: str, seed: int) -> Iterator[Result]:
         rows = _WORKLOAD.rows(count, seed + 1)
         for form, convert in _FORMS.items():
             if only in (case := f"{form}, {count:,} row{'s' * (count > 1)}"):
-                ours, theirs = against_peers(predictor, convert(rows), rows, peers)
-                if count > 1:
-                    yield Result(case, ours, theirs, target=2)
-                else:
-                    yield Result(case, ours, theirs, target=1, rival="LightGBM")
+                given = convert(rows)
+                if count == 1:
+                    peers["LightGBM"] = _trainer_on(given)
+                times = against_peers(predictor, given, rows, peers)
+                target, rival = (2, None) if count > 1 else (1, "LightGBM")
+                yield Result(case, *times, target, rival=rival)
