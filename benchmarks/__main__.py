@@ -8,7 +8,8 @@ import click
 
 from benchmarks.measure import print_tables
 
-SUITES = ("forests", "interfaces", "jobs", "startup", "scale")
+# `scale` measures this process's memory, so it comes first.
+SUITES = ("scale", "forests", "interfaces", "jobs", "startup")
 
 
 @click.command()

@@ -48,6 +48,15 @@ class PeerActor:
         return pa.table({"id": batch["id"], "score": np.ravel(self._predict(rows))})
 
 
+def read_files(files: list[Path]) -> Any:
+    """A Dataset with a block for each file. By default, small files would keep one actor busy."""
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars, context.target_min_block_size = False, 1
+    return ray.data.read_parquet(list(map(str, files)), override_num_blocks=len(files))
+
+
 def time_ray_data(
     load: Callable[[], Callable[[Matrix], Any]],
     columns: list[str],
@@ -62,10 +71,9 @@ def time_ray_data(
     """
     import ray.data
 
-    ray.data.DataContext.get_current().enable_progress_bars = False
     with scratch_folder() as folder:
         began = time.perf_counter()
-        ray.data.read_parquet(list(map(str, files))).map_batches(
+        read_files(files).map_batches(
             PeerActor,
             fn_constructor_args=(load, columns),
             batch_format="pyarrow",

@@ -1,4 +1,4 @@
-"""Whole jobs on every core, on a Ray that is already running unless the case says otherwise."""
+"""Whole jobs on every core, of the medium forest. Cases of input formats run inline."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import ray.data
 
 import silvic_ray
 from benchmarks import files
 from benchmarks.files import data_files, input_folder, scratch_folder
-from benchmarks.jobs import lightgbm_loader, time_decoding, time_job, time_ray_data
+from benchmarks.jobs import lightgbm_loader, read_files, time_decoding, time_job, time_ray_data
 from benchmarks.measure import Figure, Result, seconds_of
 from benchmarks.peers import load_peers
 from benchmarks.suites.forests import against_peers
@@ -79,17 +78,22 @@ def _peer_in_memory(workload: Workload) -> dict[str, float]:
 
 
 def _time_dataset(folder: Path) -> float:
-    with scratch_folder() as output:
-        rows = ray.data.read_parquet(list(map(str, data_files(folder))))
-        rows.context.enable_progress_bars = False
+    def seconds(source: Path) -> float:
+        rows = read_files(data_files(source))
         scored = silvic_ray.score_dataset(rows, model=_MEDIUM.model_file, keep=["id"])
-        return seconds_of(lambda: scored.write_parquet(str(output)))
+        with scratch_folder() as output:
+            return seconds_of(lambda: scored.write_parquet(str(output)))
+
+    tiny = input_folder(_MEDIUM, usable_cores(), _TINY_ROWS)
+    with ray_session():
+        seconds(tiny)
+        return seconds(folder) - seconds(tiny)
 
 
 def _time_s3(folder: Path) -> float:
     storage = {"s3": {"endpoint_url": os.environ["SILVIC_BENCH_S3"]}}
     with files.bucket_of(folder, storage["s3"]) as bucket:
-        options = {"output": f"{bucket}/scores", "storage": storage}
+        options = {"output": f"{bucket}/scores", "storage": storage, "engine": "inline"}
         return time_job(_MEDIUM.model_file, f"{bucket}/rows", **options)[0]
 
 
@@ -98,7 +102,7 @@ def _formats(only: str) -> Iterator[Result]:
         return input_folder(workload, count, _FORMAT_ROWS // count, *how)
 
     def job(source: Path, model: Path = _MEDIUM.model_file) -> float:
-        return time_job(model, source)[0]
+        return min(time_job(model, source, engine="inline")[0] for _ in range(2))
 
     mixed = WORKLOADS["categorical"]
     write_mixed = partial(files.write_with_nulls_and_text, mixed)
@@ -111,18 +115,17 @@ def _formats(only: str) -> Iterator[Result]:
         "CSV": lambda: job(folder(8, files.write_csv, "csv")),
         "8,000 small files": lambda: job(folder(8000)),
         "one file": lambda: job(folder(1)),
-        "score_dataset": lambda: _time_dataset(folder()),
+        "`score_dataset`, once started": lambda: _time_dataset(folder()),
     }
     if "SILVIC_BENCH_S3" in os.environ:
         cases["S3 to S3"] = lambda: _time_s3(folder())
     peers: dict[str, dict[str, float]] = {}
-    with ray_session():
-        for name, seconds in cases.items():
-            if only in (case := f"8M rows, {name}"):
-                workload = mixed if "text" in name else _MEDIUM
-                if workload.name not in peers:
-                    peers[workload.name] = _peer_in_memory(workload)
-                yield Result(case, seconds() / _FORMAT_ROWS, peers[workload.name], target=2)
+    for name, seconds in cases.items():
+        if only in (case := f"8M rows, {name}"):
+            workload = mixed if "text" in name else _MEDIUM
+            if workload.name not in peers:
+                peers[workload.name] = _peer_in_memory(workload)
+            yield Result(case, seconds() / _FORMAT_ROWS, peers[workload.name], target=2)
 
 
 def run(only: str, seed: int) -> Iterator[Result | Figure]:

@@ -19,7 +19,7 @@ from silvic_ray.pipeline import plan
 
 _MEDIUM = WORKLOADS["medium"]
 _FILE_ROWS = 1_000_000
-_BLOCKS = 1000
+_SHARDS = 2000
 
 
 @contextmanager
@@ -66,12 +66,12 @@ def _many_files() -> str:
     return f"planning {duration(planned - began)}, commit {duration(began + seconds - scored)}"
 
 
-def _driver_cost() -> str:
-    """At its worst, where each Ray Data block holds one shard."""
-    source = input_folder(_MEDIUM, _BLOCKS, 1000)
+def _driver_cost(shards_a_block: int) -> str:
+    """The driver's CPU time for a small shard, and the rate that this allows with full ones."""
+    source = input_folder(_MEDIUM, _SHARDS, 1000)
     shard_mb = data_files(source)[0].stat().st_size * 1.5 / 2**20
     began = time.process_time()
-    with patch.object(plan, "_MOST_SHARDS_A_BLOCK", 1):
+    with patch.object(plan, "_MOST_SHARDS_A_BLOCK", shards_a_block):
         _, report = time_job(_MEDIUM.model_file, source, shard_mb=shard_mb)
     seconds = (time.process_time() - began) / report["inputs"]["shards"]
     row_bytes = data_files(input_folder(_MEDIUM, 10, _FILE_ROWS))[0].stat().st_size / _FILE_ROWS
@@ -85,7 +85,8 @@ def run(only: str, seed: int) -> Iterator[Figure]:
         "100M rows in 100 files": lambda: _growth(100, _FILE_ROWS),
         "8M rows in one file": lambda: _growth(1, 8 * _FILE_ROWS),
         "100,000 files": _many_files,
-        "The driver's cost of a shard": _driver_cost,
+        "The driver's cost of a shard, 1 a block": lambda: _driver_cost(1),
+        "The driver's cost of a shard, 16 a block": lambda: _driver_cost(16),
     }
     with ray_session():
         yield from (Figure(case, measure()) for case, measure in cases.items() if only in case)
