@@ -1,7 +1,9 @@
 """Choose the rows to verify, and hold what the verifier needs to know of them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -31,25 +33,35 @@ def rows_to_verify(
     return np.union1d(draw_rows(rng, rows, count), [0, rows - 1]), count / rows
 
 
-def plain(table: pa.Table) -> pa.Table:
-    """Without dictionaries, views and metadata, which differ between files that mean the same."""
+def _simpler(data_type: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(data_type):
+        return _simpler(data_type.value_type)
+    if pa.types.is_string_view(data_type):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(data_type) else data_type
 
-    def simpler(data_type: pa.DataType) -> pa.DataType:
-        if pa.types.is_dictionary(data_type):
-            return simpler(data_type.value_type)
-        views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-        return (
-            views.get(data_type, data_type) if data_type.id in {v.id for v in views} else data_type
-        )
 
-    schema = pa.schema([(field.name, simpler(field.type)) for field in table.schema])
+@lru_cache(64)
+def _plain_schema(serialized: bytes) -> tuple[pa.Schema, bool]:
+    """Also whether the schema has views. The key is bytes, because a schema is slow to hash."""
+    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
+    has_views = any(pa.types.is_string_view(t) or pa.types.is_binary_view(t) for t in schema.types)
+    return pa.schema([(field.name, _simpler(field.type)) for field in schema]), has_views
+
+
+def _cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return table.replace_schema_metadata() if schema == table.schema else table.cast(schema)
 
 
+def plain(table: pa.Table) -> pa.Table:
+    """Without dictionaries, views and metadata, which differ between files that mean the same."""
+    return _cast(table, _plain_schema(table.schema.serialize().to_pybytes())[0])
+
+
 def take(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
-    if any(pa.types.is_string_view(t) or pa.types.is_binary_view(t) for t in table.schema.types):
-        table = plain(table)  # Arrow cannot take from views.
-    return plain(table.take(as_arrow(rows)))
+    schema, has_views = _plain_schema(table.schema.serialize().to_pybytes())
+    # Arrow cannot take from views.
+    return _cast((_cast(table, schema) if has_views else table).take(as_arrow(rows)), schema)
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,10 @@ class Evidence:
             for number, (name, column) in enumerate(zip(table.column_names, table.columns))
         }
         return pa.Table.from_arrays(list(columns.values()), list(columns))
+
+    @classmethod
+    def join(cls, parts: Sequence["Evidence"]) -> "Evidence":
+        return cls(*(pa.concat_tables(getattr(p, name) for p in parts) for name in _SECTIONS))
 
     @classmethod
     def of_table(cls, table: pa.Table) -> "Evidence":

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from silvic_ray.columns import buffers
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest, Level
 from silvic_ray.model.links import Link
@@ -114,8 +115,7 @@ def as_strings(texts: list[str]) -> pa.Array:
 def as_matrix(column: pa.Array) -> NDArray[np.float32]:
     """The inverse of `score_column`: shape (rows, outputs)."""
     flat = column.flatten() if pa.types.is_list(column.type) else column
-    matrix: NDArray[np.float32] = flat.to_numpy(zero_copy_only=False).reshape(len(column), -1)
-    return matrix
+    return buffers.nulls_as_nan(flat, buffers.numbers(flat)).reshape(len(column), -1)
 
 
 def score_column(scores: NDArray[np.float32]) -> pa.Array:

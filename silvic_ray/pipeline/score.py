@@ -138,12 +138,12 @@ class _ShardOutput:
             receipt.parts.append(stage_table(staging, f"part-{stem}", whole))
         with timed(receipt, "verify"):
             staged = take(whole, np.concatenate([positions for _, positions, _ in self._waiting]))
-            tables, start = [], 0
+            samples, start = [], 0
             for _, positions, evidence in self._waiting:
-                tables.append(replace(evidence, staged=staged.slice(start, len(positions))).table())
+                samples.append(replace(evidence, staged=staged.slice(start, len(positions))))
                 start += len(positions)
-            for _, alike in groupby(tables, lambda table: table.schema):
-                stream = to_stream(pa.concat_tables(alike))
+            for _, alike in groupby(samples, lambda e: (e.features.schema, e.kept.schema)):
+                stream = to_stream(Evidence.join(list(alike)).table())
                 carried = sum(len(item) for item in self._evidence if isinstance(item, bytes))
                 fits = carried + len(stream) <= _MOST_EVIDENCE_IN_A_RECEIPT
                 name = f"sample-{stem}-{{}}.arrows"
