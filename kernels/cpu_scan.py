@@ -48,10 +48,8 @@ MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
 
 # Before a tree come the set groups and the steps up to its two ends: those of its whole bundle.
 TREE = np.dtype(
-    [
-        (name, "i8")
-        for name in ("end_group", "end_step", "first_reach", "leaf_count", "first_value", "output")
-    ]
+    [(name, "i8") for name in ("end_group", "end_step", "first_reach", "index_bits")]
+    + [(name, "i8") for name in ("leaf_count", "first_value", "output")]
 )
 SET_GROUP = np.dtype(
     [(name, "i8") for name in ("first_plane", "plane_count", "code_count", "table", "first_slot")]
@@ -200,6 +198,15 @@ def _find_leaves(leaf_count: int, first_reach: int, slots: int) -> None:
 
 
 @njit(inline="always")
+def _read_leaves(bit_count: int, first_bit: int, slots: int) -> None:
+    """The same for a symmetric tree, whose tests are the bits of the leaf's number."""
+    bits = slots + first_bit * MASK_BYTES
+    for k in range(bit_count, 8):
+        store(bits + k * MASK_BYTES, load_mask(slots + NONE * MASK_BYTES))
+    _transpose_bytes(bits, slots + LEAF_INDEX * MASK_BYTES)
+
+
+@njit(inline="always")
 def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
     low, value, total = (
         pointer(leaves, np.uint8),
@@ -258,7 +265,10 @@ def _compile(digest: str) -> Any:
                     group += 1
                 _run_steps(steps, step, tree.end_step, slots)
                 step, leaf_count = tree.end_step, tree.leaf_count
-                _find_leaves(leaf_count, tree.first_reach, slots)
+                if tree.index_bits:
+                    _read_leaves(tree.index_bits, tree.first_reach, slots)
+                else:
+                    _find_leaves(leaf_count, tree.first_reach, slots)
                 for k in range(leaf_width):
                     _add_leaves(
                         leaf_count,

@@ -1,6 +1,7 @@
 """The device suite: every device gives the reference's bits."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,6 +38,19 @@ def test_random_mixtures(device, seed):
         outputs=int(rng.integers(1, 4)),
     )
     check(device, forest, probe_values(forest, 400, seed=seed))
+
+
+@pytest.mark.parametrize("depth", [1, 3, 8, 9])
+def test_symmetric_trees_among_nearly_symmetric_ones(device, depth):
+    forest = random_forest(depth, trees=4, leaves=2**depth)
+    splits = np.arange(2**depth - 1)
+    level, children = np.frexp(splits + 1)[1] - 1, 2 * splits + [[1], [2]]
+    left, right = np.tile(np.where(children < len(splits), children, ~(children - len(splits))), 4)
+    copied = (forest.split_starts[:-1, None] + level).ravel()
+    copied[len(splits) - 1] = 3 * len(splits)
+    tests = {n: getattr(forest, n)[copied] for n in ("feature", "threshold", "missing_left")}
+    forest = replace(forest, left=left, right=right, **tests)
+    check(device, forest, probe_values(forest, 2000))
 
 
 def test_partial_tiles_never_leak_padding(device):

@@ -23,7 +23,8 @@ from silvic_ray.storage import Location, is_storage_fault
 
 __all__ = ["Source", "can_split", "changed", "kept_positions"]
 
-_BATCH_VALUES = 1 << 22
+_BATCH_VALUES = 1 << 24
+_MOST_JOINED_BYTES = 32 << 20
 
 
 def changed(uri: str) -> InputError:
@@ -71,19 +72,20 @@ class Source:
     def batches(self, pieces: Iterable[Piece]) -> Iterator[Batch]:
         """The pieces' rows in order. Small files are joined, so that tiles are full."""
         width = len(self.binding.used) + len(self.keep)
-        rows = min(max(_BATCH_VALUES // max(width, 1) // 4096, 2), 32) * 4096
+        rows = min(max(_BATCH_VALUES // max(width, 1) // 4096, 2), 64) * 4096
         waiting: list[Batch] = []
-        waiting_rows = 0
+        waiting_rows = kept_bytes = 0
         for piece in pieces:
             for batch in self._read(piece, rows):
                 if waiting and not _alike(waiting[0], batch):
                     yield _join(waiting)
-                    waiting, waiting_rows = [], 0
+                    waiting, waiting_rows, kept_bytes = [], 0, 0
                 waiting.append(batch)
                 waiting_rows += batch.rows
-                if waiting_rows >= rows // 2:
+                kept_bytes += batch.kept.get_total_buffer_size()
+                if waiting_rows >= rows // 2 or kept_bytes >= _MOST_JOINED_BYTES:
                     yield _join(waiting)
-                    waiting, waiting_rows = [], 0
+                    waiting, waiting_rows, kept_bytes = [], 0, 0
         if waiting:
             yield _join(waiting)
 
