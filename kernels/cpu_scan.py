@@ -41,7 +41,7 @@ from .vectors import (
 MAX_LEAVES = 1 << 13
 # Past 128, a load per row beats a shuffle per 16 leaves. Permutes beat both.
 MAX_SHUFFLED_LEAVES = 0 if PERMUTES else 128
-MAX_PERMUTED_CODES = TABLE_SIZE if PERMUTES else 0
+MAX_PERMUTED_CODES = 4 * TABLE_SIZE if PERMUTES else 0
 NONE, ALL, LEAF_BITS, LEAF_INDEX, FIRST_REACH = 0, 1, 2, 18, 34
 _SLOT_BITS = 14
 MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
@@ -143,9 +143,22 @@ def _test_sets(group: Any, tables: int, codes: int, plane_stride: int, slots: in
     masks = slots + MASK_BYTES * group.first_slot
     if group.code_count <= MAX_PERMUTED_CODES:
         map_bytes(codes, tables + group.table, group.code_count, masks)
+        # Codes of two bytes take a table for each high byte.
+        spare = slots + LEAF_INDEX * MASK_BYTES
+        for first in range(TABLE_SIZE, group.code_count, TABLE_SIZE):
+            map_bytes(codes, tables + group.table + first, group.code_count - first, spare)
+            _keep_where(codes + plane_stride, first // TABLE_SIZE, spare, masks)
         _transpose_bytes(masks, masks)
     else:
         _test_64_sets(tables + group.table, codes, group.plane_count, plane_stride, masks)
+
+
+@njit
+def _keep_where(keys: int, key: int, source: int, target: int) -> None:
+    found, new, old = pointer(keys, np.uint8), pointer(source, np.uint8), pointer(target, np.uint8)
+    for row in range(TILE_ROWS):
+        yes, no = new[row], old[row]
+        old[row] = yes if found[row] == np.uint8(key) else no
 
 
 @njit
@@ -153,12 +166,17 @@ def _test_64_sets(table: int, codes: int, plane_count: int, plane_stride: int, m
     plane, words = pointer(codes, np.uint8), pointer(table, np.uint64)
     target = pointer(masks, np.uint64)
     for bit in range(64):
+        first_row, first_word = (bit & 7) * MASK_BYTES + (bit >> 3), bit * (MASK_BYTES // 8)
+        if plane_count == 1:
+            for word in range(MASK_BYTES // 8):
+                target[first_word + word] = words[plane[first_row + 8 * word]]
+            continue
         for word in range(MASK_BYTES // 8):
-            row = (bit & 7) * MASK_BYTES + 8 * word + (bit >> 3)
-            code = np.int64(plane[row])
-            for byte in range(1, plane_count):
+            row = first_row + 8 * word
+            code = np.int64(plane[row]) | np.int64(plane[plane_stride + row]) << 8
+            for byte in range(2, plane_count):
                 code |= np.int64(plane[byte * plane_stride + row]) << 8 * byte
-            target[bit * (MASK_BYTES // 8) + word] = words[code]
+            target[first_word + word] = words[code]
     for shift, keep in ((32, 0xFFFFFFFF), (16, 0xFFFF0000FFFF), (8, 0xFF00FF00FF00FF)):
         for block in range(masks, masks + 64 * MASK_BYTES, 2 * shift * MASK_BYTES):
             for at in range(block, block + shift * MASK_BYTES, LINE_BYTES):

@@ -87,6 +87,7 @@ SHAPES = {
     "categorical": {"categorical": 3},
     "many_sets": {"categorical": 2, "features": 3, "trees": 30, "categories": 200},
     "sets_in_stages": {"categorical": 3, "features": 4, "trees": 100, "leaves": 40},
+    "codes_of_two_bytes": {"categorical": 2, "features": 3, "categories": 700},
     "many_categories": {"categorical": 2, "categories": 3000},
     "many_thresholds": {"features": 2, "thresholds": 5000, "trees": 60, "leaves": 60},
     "thresholds_at_a_byte": {"features": 8, "thresholds": 262, "trees": 140, "leaves": 60},

@@ -76,7 +76,9 @@ def _ordinary(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     if not pa.types.is_floating(column.type):
         return column
     values = column.to_numpy()
-    return pa.array(np.floor(values[(values >= 0) & (values < 1e6)] * 64) / 64, column.type)
+    return pa.array(
+        (np.floor(values[(values >= 0) & (values < 1e4)] * 64) + 0.375) / 64, column.type
+    )
 
 
 def run(only: str, seed: int) -> Iterator[Result]:
