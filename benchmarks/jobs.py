@@ -78,7 +78,7 @@ def time_ray_data(
             fn_constructor_args=(load, columns),
             batch_format="pyarrow",
             batch_size=batch_size,
-            compute=ray.data.ActorPoolStrategy(size=actors),
+            compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),
             **{"num_cpus": 0} | resources,
         ).write_parquet(str(folder))
         return time.perf_counter() - began

@@ -20,7 +20,7 @@ from silvic_ray.engines.ray_session import ray_session
 from silvic_ray.predictor import usable_cores
 
 _MEDIUM = WORKLOADS["medium"]
-_FILES, _FILE_ROWS, _PEER_FILE_ROWS, _TINY_ROWS = 30, 1_000_000, 100_000, 100
+_FILES, _FILE_ROWS, _PEER_FILE_ROWS, _TINY_ROWS = 30, 1_000_000, 30_000, 100
 _FORMAT_ROWS = 8_000_000
 
 
@@ -48,13 +48,13 @@ def _headline() -> Iterator[Result | Figure]:
         input_folder(_MEDIUM, _FILES, _FILE_ROWS),
         input_folder(_MEDIUM, cores, _TINY_ROWS),
     )
-    subset = input_folder(_MEDIUM, 2 * cores, _PEER_FILE_ROWS)
+    subset = input_folder(_MEDIUM, 10 * cores, _PEER_FILE_ROWS)
     job = partial(time_job, _MEDIUM.model_file, engine="ray")
     whole_s, _ = job(large)
     times = []
     with ray_session():
         _time_peer(tiny)
-        peer_s = (_time_peer(subset) - _time_peer(tiny)) / (2 * cores * _PEER_FILE_ROWS)
+        peer_s = (_time_peer(subset) - _time_peer(tiny)) / (10 * cores * _PEER_FILE_ROWS)
         for _ in range(3):
             large_s, report = job(large)
             times.append((large_s, job(tiny)[0], _time_bare(large)))
@@ -64,10 +64,17 @@ def _headline() -> Iterator[Result | Figure]:
     yield Result("30M rows, once started", started_s, peer, target=100)
     bare = {"decode, kernel and write alone": bare_s / rows}
     yield Result("30M rows, once started", started_s, bare, target=1 / 1.15)
-    yield Result("30M rows, inline", job(large, engine="inline")[0] / rows, peer)
+    inline_s, inline_report = job(large, engine="inline")
+    yield Result("30M rows, inline", inline_s / rows, peer)
+    yield Figure("30M rows on Ray", _shares(report))
+    yield Figure("30M rows inline", _shares(inline_report))
+    larger = input_folder(_MEDIUM, 100, _FILE_ROWS)
+    yield Figure("100M rows inline", _shares(job(larger, engine="inline")[1]))
+
+
+def _shares(report: dict[str, Any]) -> str:
     stages = {k: v for k, v in report["seconds"].items() if k not in ("total", "startup")}
-    shares = ", ".join(f"{name} {s / sum(stages.values()):.1%}" for name, s in stages.items())
-    yield Figure("30M rows, thread time", shares)
+    return ", ".join(f"{name} {s / sum(stages.values()):.1%}" for name, s in stages.items())
 
 
 def _peer_in_memory(workload: Workload) -> dict[str, float]:

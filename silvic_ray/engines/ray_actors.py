@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import ray
 
+from silvic_ray import reference
 from silvic_ray.engines.ray_pools import own_cores
 from silvic_ray.errors import InputError, RunError, SilvicError
 from silvic_ray.pipeline.records import Failure, Shard, Staged, Verified
@@ -100,6 +102,8 @@ class Verifier:
 
     def __init__(self, shipped: list[Any], task: Task) -> None:
         self._forest, self._task = pickle.loads(ray.get(shipped[0])), task
+        # Load the compiled reference while the scorers start, not when they are waiting.
+        reference.raw_scores(self._forest, np.zeros((len(self._forest.features), 1)))
 
     def __call__(self, block: pa.Table) -> pa.Table:
         return pack([self._outcome(item) for item in unpack(block, Staged | Failure)])
