@@ -49,12 +49,10 @@ class PeerActor:
 
 
 def read_files(files: list[Path]) -> Any:
-    """A Dataset with a block for each file. By default, small files would keep one actor busy."""
     import ray.data
 
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars, context.target_min_block_size = False, 1
-    return ray.data.read_parquet(list(map(str, files)), override_num_blocks=len(files))
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    return ray.data.read_parquet(list(map(str, files)))
 
 
 def time_ray_data(
@@ -62,22 +60,26 @@ def time_ray_data(
     columns: list[str],
     files: list[Path],
     actors: int,
-    batch_size: int | None = None,
+    block_rows: int | None = None,
     **resources: Any,
 ) -> float:
     """`read_parquet`, a pool of the peer that `load` makes, and `write_parquet`, on a running Ray.
 
-    Actors reserve no CPU: otherwise they would starve the readers.
+    Actors reserve no CPU: otherwise they would starve the readers. A small input needs `block_rows`,
+    or it comes as one block, and one actor scores it all.
     """
     import ray.data
 
     with scratch_folder() as folder:
         began = time.perf_counter()
-        read_files(files).map_batches(
+        rows = read_files(files)
+        if block_rows:
+            rows = rows.repartition(target_num_rows_per_block=block_rows)
+        rows.map_batches(
             PeerActor,
             fn_constructor_args=(load, columns),
             batch_format="pyarrow",
-            batch_size=batch_size,
+            batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),
             **{"num_cpus": 0} | resources,
         ).write_parquet(str(folder))

@@ -129,6 +129,11 @@ class Predictor:
             frame = rows.take(self._names.find(list(map(str, rows.columns.tolist()))), axis=1)
             if set(frame.dtypes.tolist()) <= {np.dtype("f4"), np.dtype("f8")}:
                 return self._slicer(frame.to_numpy())
+        if _is_a(rows, "polars", "DataFrame") and self._may_stack(len(rows)):
+            names, polars = rows.columns, sys.modules["polars"]
+            frame = rows[[names[position] for position in self._names.find(names)]]
+            if set(frame.dtypes) <= {polars.Float32(), polars.Float64()}:
+                return self._slicer(frame.to_numpy())
         table = self._table(rows)
         bound = self._bound
         if bound is None or not bound[0].equals(table.schema, check_metadata=True):

@@ -171,3 +171,4 @@ def test_a_few_rows_of_floats_score_as_they_do_among_many(precision):
         few = pa.concat_tables([table[start : start + 1], table[start + 1 : stop]])
         assert_same_bits(predictor.predict(few), want[start:stop])
         assert_same_bits(predictor.predict(few.to_pandas()), want[start:stop])
+        assert_same_bits(predictor.predict(pl.from_arrow(few)), want[start:stop])
