@@ -65,8 +65,8 @@ def time_ray_data(
 ) -> float:
     """`read_parquet`, a pool of the peer that `load` makes, and `write_parquet`, on a running Ray.
 
-    Actors reserve no CPU: otherwise they would starve the readers. A small input needs `block_rows`,
-    or it comes as one block, and one actor scores it all.
+    Actors reserve no CPU: otherwise they would starve the readers. A small input needs
+    `block_rows`, or it comes as one block, and one actor scores it all.
     """
     import ray.data
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from silvic_ray import devices
 from silvic_ray.columns.binding import Binding, ColumnNames, bind, name_columns
+from silvic_ray.columns.stacking import Stacker, is_a, means_the_same_in_a_matrix
 from silvic_ray.columns.values import BadCells, matrix_values, table_values
 from silvic_ray.errors import InputError
 from silvic_ray.floats import cast
@@ -21,18 +22,12 @@ from silvic_ray.selftest import self_test
 # Slices bound the memory that casts take. Each is whole tiles.
 _SLICE_VALUES = 1 << 22
 _SLICE_STEP_ROWS = 4096
-_MOST_STACKED_ROWS = 256
 
 Slicer = Callable[[int, int], tuple[Any, list[BadCells]]]
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _is_a(value: Any, package: str, name: str) -> bool:
-    """`isinstance` without importing a package that the caller has not."""
-    return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
 class Predictor:
@@ -69,11 +64,9 @@ class Predictor:
         self.device, self.threads = device, threads or usable_cores()
         self._features, self._categories = features, categories
         self._names = name_columns(self.forest, features)
-        self._bound: tuple[pa.Schema, Binding, list[int], bool] | None = None
-        forest, rules = self.forest, self.forest.rules
-        has_levels = forest.unpaired_levels or any(f.levels is not None for f in forest.features)
-        refuses = rules.refuses_missing or rules.refuses_infinite
-        self._floats_pass_as_they_are = not (has_levels or categories or refuses)
+        self._bound: tuple[pa.Schema, Binding, list[int]] | None = None
+        stacks = means_the_same_in_a_matrix(self.forest) and not categories
+        self._stack = Stacker(self._names) if stacks else None
         self._device = backend.load(self.forest)
         if device != "cpu":
             self_test(self.forest, self._device.raw_scores, device)
@@ -84,7 +77,7 @@ class Predictor:
         Tables (Arrow, pandas, Polars) are matched by name, and matrices (NumPy, CuPy) by
         position. A CuPy matrix gives a CuPy array. With `raw`, the link is left out.
         """
-        if _is_a(rows, "cupy", "ndarray"):
+        if is_a(rows, "cupy", "ndarray"):
             if self.device != "cuda":
                 raise InputError(f"a CuPy array needs device='cuda', not {self.device!r}")
             scores = self._score(self._matrix_slicer(rows), 0, len(rows), raw)
@@ -125,31 +118,15 @@ class Predictor:
             except (TypeError, ValueError) as error:
                 raise InputError(f"the rows are not a matrix of numbers: {error}") from None
             return self._matrix_slicer(matrix), len(matrix)
-        if _is_a(rows, "pandas", "DataFrame") and self._may_stack(len(rows)):
-            frame = rows.take(self._names.find(list(map(str, rows.columns.tolist()))), axis=1)
-            if set(frame.dtypes.tolist()) <= {np.dtype("f4"), np.dtype("f8")}:
-                return self._slicer(frame.to_numpy())
-        if _is_a(rows, "polars", "DataFrame") and self._may_stack(len(rows)):
-            names, polars = rows.columns, sys.modules["polars"]
-            frame = rows[[names[position] for position in self._names.find(names)]]
-            if set(frame.dtypes) <= {polars.Float32(), polars.Float64()}:
-                return self._slicer(frame.to_numpy())
+        if self._stack and (stacked := self._stack(rows)) is not None:
+            return self._matrix_slicer(stacked), len(stacked)
         table = self._table(rows)
         bound = self._bound
         if bound is None or not bound[0].equals(table.schema, check_metadata=True):
             binding = bind(self.forest, table.schema, self._features, self._categories)
-            positions, types = binding.locate(table.schema), table.schema.types
-            floats = {types[position] for position in positions} <= {pa.float32(), pa.float64()}
-            bound = self._bound = table.schema, binding, positions, floats
-        _, binding, positions, floats = bound
-        if floats and self._may_stack(len(table)):
-            batch = table.select(positions).combine_chunks().to_batches()[0]
-            return self._slicer(batch.to_tensor(null_to_nan=True, row_major=False).to_numpy())
+            bound = self._bound = table.schema, binding, binding.locate(table.schema)
+        _, binding, positions = bound
         return lambda start, stop: table_values(binding, table[start:stop], positions), len(table)
-
-    def _may_stack(self, count: int) -> bool:
-        """For a few rows of floats, one copy into a matrix beats a visit to each column."""
-        return self._floats_pass_as_they_are and 0 < count <= _MOST_STACKED_ROWS
 
     def _matrix_slicer(self, matrix: Any) -> Slicer:
         width = len(self.forest.features)
@@ -164,7 +141,7 @@ class Predictor:
         if isinstance(rows, pa.Table):
             return rows
         try:
-            return self._frame_table(rows) if _is_a(rows, "pandas", "DataFrame") else pa.table(rows)
+            return self._frame_table(rows) if is_a(rows, "pandas", "DataFrame") else pa.table(rows)
         except (TypeError, pa.ArrowException) as error:
             raise InputError(f"cannot read a {type(rows).__name__} as a table: {error}") from None
 

@@ -160,7 +160,7 @@ def test_bad_arguments():
 @pytest.mark.parametrize("precision", ["float32", "float64"])
 def test_a_few_rows_of_floats_score_as_they_do_among_many(precision):
     rules = InputRules(precision=precision, missing_value=0.0)
-    forest = replace(random_forest(categorical=1), rules=rules)
+    forest = replace(random_forest(), rules=rules)
     wide, narrow = probe_values(forest, 600), probe_values(forest, 600, np.float32)
     columns = {
         f"x{i}": pa.array((wide, narrow)[i % 2][i], from_pandas=True) for i in range(5, -1, -1)
