@@ -16,8 +16,9 @@ from silvic_ray import reference
 from silvic_ray.errors import CheckError, InputError, ModelError
 from silvic_ray.model.forest import Forest
 from silvic_ray.pipeline.batches import sources
-from silvic_ray.pipeline.evidence import draw_rows, generator, plain, take
+from silvic_ray.pipeline.evidence import draw_rows, generator
 from silvic_ray.pipeline.folder import MANIFEST, PAGE, REPORT, SUCCESS, Folder, each
+from silvic_ray.pipeline.kept import plain
 from silvic_ray.pipeline.outputs import Outputs
 from silvic_ray.pipeline.prepare import bind_source, job_inputs, load_model
 from silvic_ray.pipeline.read import Source
@@ -187,7 +188,7 @@ class _Published:
             file = self._output / part.name
             if self._held is None or self._held[0] != file:
                 self._held = file, _read_part(file, part.rows)
-            yield mine, file, take(self._held[1], positions[mine] - self._starts[owner])
+            yield mine, file, plain(self._held[1], positions[mine] - self._starts[owner])
 
 
 def _read_part(file: Location, rows: int) -> pa.Table:
@@ -241,10 +242,10 @@ class _Rescorer:
     def _compare(
         self, batch: Batch, rows: NDArray[np.int64], file: Location, written: pa.Table
     ) -> None:
-        values, _ = feature_values(self.source.binding, take(batch.features, rows))
+        values, _ = feature_values(self.source.binding, plain(batch.features, rows))
         scores = self.outputs(reference.raw_scores(self.forest, values)).columns
         origin = plain(sources(batch.spans, rows))
-        identity = take(batch.kept, rows) if batch.kept.num_columns else origin
+        identity = plain(batch.kept, rows) if batch.kept.num_columns else origin
         if not _has_columns(written, identity, scores):
             raise CheckError(f"{file} has other columns than its job wrote; {_SCORE_AGAIN}")
         if misfit := first_misfit(identity, scores, written):

@@ -140,6 +140,10 @@ class Predictor:
     def _table(self, rows: Any) -> pa.Table:
         if isinstance(rows, pa.Table):
             return rows
+        if is_a(rows, "polars", "DataFrame"):
+            # Its other columns may have types that Arrow lacks.
+            names = rows.columns
+            rows = rows[[names[position] for position in self._names.find(names)]]
         try:
             return self._frame_table(rows) if is_a(rows, "pandas", "DataFrame") else pa.table(rows)
         except (TypeError, pa.ArrowException) as error:

@@ -34,7 +34,7 @@ def probe_values(
     values[used] = picked
     with np.errstate(over="ignore"):
         typed: NDArray[Any] = values.astype(dtype)
-        toward = rng.choice(np.array([-np.inf, np.inf], dtype), values.shape)
+        toward: NDArray[Any] = rng.choice(np.array([-np.inf, np.inf], dtype), values.shape)
         typed = np.where(rng.random(values.shape) < 0.5, typed, np.nextafter(typed, toward))
     odd = rng.random(values.shape) < special
     typed[odd] = rng.choice(_SPECIAL, odd.sum())

@@ -172,3 +172,12 @@ def test_a_few_rows_of_floats_score_as_they_do_among_many(precision):
         assert_same_bits(predictor.predict(few), want[start:stop])
         assert_same_bits(predictor.predict(few.to_pandas()), want[start:stop])
         assert_same_bits(predictor.predict(pl.from_arrow(few)), want[start:stop])
+
+
+@pytest.mark.parametrize("count", [2, 300])
+def test_a_polars_column_that_arrow_lacks_is_ignored(count):
+    forest = random_forest()
+    values = probe_values(forest, count)
+    frame = pl.DataFrame({f"x{i}": column for i, column in enumerate(values)})
+    frame = frame.with_columns(huge=pl.lit(1, pl.Int128))
+    assert_same_bits(Predictor(forest).predict(frame), reference.raw_scores(forest, values)[:, 0])

@@ -34,7 +34,7 @@ class Stacker:
         """The features in model order, if `rows` is a small table that holds them as floats."""
         if isinstance(rows, pa.Table) and 0 < len(rows) <= _MOST_ROWS:
             table = rows.select(self._find(tuple(rows.column_names)))
-            if set(table.schema.types) <= {pa.float32(), pa.float64()}:
+            if {t.id for t in table.schema.types} <= {pa.float32().id, pa.float64().id}:
                 batch = table.combine_chunks().to_batches()[0]
                 return np.asarray(batch.to_tensor(null_to_nan=True, row_major=False).to_numpy())
         elif is_a(rows, "pandas", "DataFrame") and 0 < len(rows) <= _MOST_ROWS:

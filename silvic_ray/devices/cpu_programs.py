@@ -155,7 +155,7 @@ def walk_program(forest: Forest, codebook: Codebook) -> tuple[Any, ...]:
 
     none = np.zeros(0, np.bool_)
     tables = [none if c.goes_right is None else c.goes_right.ravel() for c in codebook.channels]
-    table_starts = np.cumsum([0, *map(len, tables)])
+    table_starts = starts_of([len(table) for table in tables])
     channel, rank = codebook.channel[categorical], codebook.rank[categorical]
     nodes[categorical, 1] = ~(table_starts[channel] + rank * codebook.code_counts[channel])
     goes_right = np.concatenate([none, *tables])

@@ -128,7 +128,7 @@ class Packer:
         codebook, codes = self._layout.codebook, self._layout.term_codes[channel]
         rank, goes_right = codebook.rank[splits], codebook.channels[channel].goes_right
         if goes_right is not None:
-            return goes_right[np.ix_(rank, codes)] - np.float32(1), -0.5
+            return goes_right[rank[:, None], codes] - np.float32(1), -0.5
         missing = _MISSING_WEIGHT * ~self._forest.missing_left[splits]
         return np.where(codes < 0, 256.0**~codes, missing[:, None]), rank
 

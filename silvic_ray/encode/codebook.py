@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.model.forest import Forest
+from silvic_ray.model.forest import Forest, starts_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Codebook:
     def plane_starts(self) -> NDArray[np.int64]:
         """Encoded rows are byte planes. A channel's codes take these planes, low byte first."""
         widths = [((channel.code_count - 1).bit_length() + 7) // 8 for channel in self.channels]
-        return np.cumsum([0, *widths], dtype=np.int64)
+        return starts_of(widths)
 
 
 def build_codebook(forest: Forest) -> Codebook:

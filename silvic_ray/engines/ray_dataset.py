@@ -13,7 +13,8 @@ from silvic_ray.columns.binding import bind
 from silvic_ray.engines.ray_pools import find_pools, verifier_count
 from silvic_ray.errors import InputError, SilvicError
 from silvic_ray.pipeline.batches import BatchScorer
-from silvic_ray.pipeline.evidence import Evidence, generator, rows_to_verify, take
+from silvic_ray.pipeline.evidence import Evidence, generator, rows_to_verify
+from silvic_ray.pipeline.kept import plain
 from silvic_ray.pipeline.outputs import Outputs, as_arrow
 from silvic_ray.pipeline.prepare import load_model
 from silvic_ray.pipeline.read import kept_positions
@@ -41,7 +42,6 @@ def score_dataset(dataset: ray.data.Dataset, **options: Any) -> ray.data.Dataset
     if taken := set(keep) & set(scoring.outputs):
         raise InputError(f"the dataset already has a column {min(taken)!r}; leave it out of `keep`")
     binding = bind(forest, schema, scoring.features, scoring.categories)
-    binding.locate(schema)
     kept_positions(schema, keep)
     recipe = Recipe(binding, Outputs.of(forest, scoring), scoring.verify_rate, scoring.seed)
     pool = find_pools(scoring.devices, forest, scoring.wait_for_devices, scoring.max_workers)[0]
@@ -127,7 +127,7 @@ class _Verifier:
         for chunk in table[_EVIDENCE].chunks:
             if len(rows := np.flatnonzero(np.diff(chunk.offsets))):
                 evidence = Evidence.of_table(pa.Table.from_struct_array(chunk.flatten()))
-                staged = take(output.slice(start, len(chunk)), rows)
+                staged = plain(output.slice(start, len(chunk)), rows)
                 check_evidence(self._forest, self._recipe, replace(evidence, staged=staged))
             start += len(chunk)
         return output

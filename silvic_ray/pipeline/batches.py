@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from silvic_ray import devices
 from silvic_ray.columns.values import BadCells
 from silvic_ray.model.forest import Forest
-from silvic_ray.pipeline.evidence import Evidence, plain, take
+from silvic_ray.pipeline.evidence import Evidence
+from silvic_ray.pipeline.kept import plain
 from silvic_ray.pipeline.outputs import Scores, as_arrow, as_strings, score_column
 from silvic_ray.pipeline.read.base import Batch, Span, feature_values
 from silvic_ray.pipeline.task import Recipe
@@ -48,7 +49,7 @@ class Scored:
         origin = origin.append_column("device", as_strings([self.device] * len(rows)))
         origin = origin.append_column("raw", score_column(self.scores.raw[rows]))
         return Evidence(
-            take(self.batch.features, rows), take(self.batch.kept, rows), origin, pa.table({})
+            plain(self.batch.features, rows), plain(self.batch.kept, rows), origin, pa.table({})
         )
 
     def rejections(self, most: int) -> list[dict[str, Any]]:
@@ -57,7 +58,7 @@ class Scored:
         for cells in reversed(self.bad):
             faults |= dict.fromkeys(cells.rows[:most].tolist(), cells)
         rows = np.array(sorted(faults)[:most], np.int64)
-        kept = take(self.batch.kept, rows).to_pylist() or [{}] * len(rows)
+        kept = plain(self.batch.kept, rows).to_pylist() or [{}] * len(rows)
         return [
             place | {"column": faults[row].column, "reason": faults[row].reason, "kept": columns}
             for row, place, columns in zip(

@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 
 from silvic_ray.errors import CheckError, RunError
 from silvic_ray.pipeline.folder import MANIFEST, STAGING, SUCCESS, Folder, Journal, each
+from silvic_ray.pipeline.kept import common_schema, widen
 from silvic_ray.pipeline.records import Manifest, Part, Piece, Receipt
-from silvic_ray.pipeline.write import common_schema, stage_table, widen
+from silvic_ray.pipeline.write import stage_table
 from silvic_ray.storage import Location
 
 

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.pipeline.outputs import as_arrow
 from silvic_ray.pipeline.records import digest
 
 LEAST_ROWS_A_SHARD = 32
@@ -31,37 +29,6 @@ def rows_to_verify(
     """Rows of one batch, with its first and last, and the share of it that was drawn at random."""
     count = min(rows, max(math.ceil(rate * rows), LEAST_ROWS_A_SHARD - so_far))
     return np.union1d(draw_rows(rng, rows, count), [0, rows - 1]), count / rows
-
-
-def _simpler(data_type: pa.DataType) -> pa.DataType:
-    if pa.types.is_dictionary(data_type):
-        return _simpler(data_type.value_type)
-    if pa.types.is_string_view(data_type):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(data_type) else data_type
-
-
-@lru_cache(64)
-def _plain_schema(serialized: bytes) -> tuple[pa.Schema, bool]:
-    """Also whether the schema has views. The key is bytes, because a schema is slow to hash."""
-    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
-    has_views = any(pa.types.is_string_view(t) or pa.types.is_binary_view(t) for t in schema.types)
-    return pa.schema([(field.name, _simpler(field.type)) for field in schema]), has_views
-
-
-def _cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    return table.replace_schema_metadata() if schema == table.schema else table.cast(schema)
-
-
-def plain(table: pa.Table) -> pa.Table:
-    """Without dictionaries, views and metadata, which differ between files that mean the same."""
-    return _cast(table, _plain_schema(table.schema.serialize().to_pybytes())[0])
-
-
-def take(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
-    schema, has_views = _plain_schema(table.schema.serialize().to_pybytes())
-    # Arrow cannot take from views.
-    return _cast((_cast(table, schema) if has_views else table).take(as_arrow(rows)), schema)
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from silvic_ray.errors import InputError, RunError
 from silvic_ray.model.forest import Forest
 from silvic_ray.pipeline.batches import BatchScorer, Scored, describe_rejection
-from silvic_ray.pipeline.evidence import Evidence, generator, rows_to_verify, take, to_stream
+from silvic_ray.pipeline.evidence import Evidence, generator, rows_to_verify, to_stream
+from silvic_ray.pipeline.kept import common_schema, plain, widen
 from silvic_ray.pipeline.records import Part, Receipt, Shard, Staged
 from silvic_ray.pipeline.task import Task
-from silvic_ray.pipeline.write import common_schema, stage, stage_table, widen
+from silvic_ray.pipeline.write import stage, stage_table
 from silvic_ray.report.profile import Bins, Profiler
 
 # A part is held in memory until it is staged, so this bounds a thread's memory.
@@ -137,7 +138,7 @@ class _ShardOutput:
             whole = pa.concat_tables(widen(table, schema) for table, _, _ in self._waiting)
             receipt.parts.append(stage_table(staging, f"part-{stem}", whole))
         with timed(receipt, "verify"):
-            staged = take(whole, np.concatenate([positions for _, positions, _ in self._waiting]))
+            staged = plain(whole, np.concatenate([positions for _, positions, _ in self._waiting]))
             samples, start = [], 0
             for _, positions, evidence in self._waiting:
                 samples.append(replace(evidence, staged=staged.slice(start, len(positions))))

@@ -1,12 +1,11 @@
 """Encode output files in memory and stage them whole, under names made from their content."""
 
 import hashlib
-from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from silvic_ray.errors import InputError
+from silvic_ray.pipeline.kept import refusing_rare_types
 from silvic_ray.pipeline.records import Part
 from silvic_ray.storage import Location
 
@@ -19,42 +18,25 @@ def stage(staging: Location, name: str, data: bytes, rows: int, schema: bytes = 
     return part
 
 
-def stage_table(staging: Location, stem: str, table: pa.Table) -> Part:
-    sink = pa.BufferOutputStream()
-    # Only `source_file` is ever a dictionary here. Without a stored schema it reads back as text.
-    has_dictionary = any(map(pa.types.is_dictionary, table.schema.types))
-    texts = [
-        f.name for f in table.schema if pa.types.is_dictionary(f.type) or "string" in str(f.type)
-    ]
+def to_parquet(table: pa.Table) -> bytes:
+    sink, types = pa.BufferOutputStream(), dict(zip(table.column_names, table.schema.types))
     # Dictionaries and compression cost much and gain little on scores.
-    pq.write_table(
-        table,
-        sink,
-        use_dictionary=texts,
-        compression={
-            name: "snappy" for name in table.column_names if name not in ("score", "raw_score")
-        },
-        store_schema=not has_dictionary,
-        write_page_checksum=True,
-    )
-    data = bytes(sink.getvalue())
-    return stage(staging, stem + "-{}.parquet", data, len(table), bytes(table.schema.serialize()))
+    others = {name: t for name, t in types.items() if name not in ("score", "raw_score")}
+    # A nested column's codec cannot be set by its name.
+    nested = any(map(pa.types.is_nested, others.values()))
+    with refusing_rare_types():
+        pq.write_table(
+            table,
+            sink,
+            use_dictionary=[name for name, t in others.items() if "string" in str(t)],
+            compression="snappy" if nested else dict.fromkeys(others, "snappy"),
+            # Only `source_file` is ever a dictionary. With no stored schema it reads back as text.
+            store_schema=not any(map(pa.types.is_dictionary, types.values())),
+            write_page_checksum=True,
+        )
+    return bytes(sink.getvalue())
 
 
-def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """The narrowest types that hold every shard's kept columns."""
-    return _or_refuse(lambda: pa.unify_schemas(list(schemas), promote_options="permissive"))
-
-
-def widen(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    return table if table.schema == schema else _or_refuse(lambda: table.cast(schema))
-
-
-def _or_refuse(action: Callable[[], pa.Table | pa.Schema]) -> pa.Table | pa.Schema:
-    try:
-        return action()
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-        raise InputError(
-            f"a kept column has types in different files that no one type holds ({error}); "
-            "give it one type, or drop it from --keep"
-        ) from None
+def stage_table(staging: Location, stem: str, table: pa.Table) -> Part:
+    schema = bytes(table.schema.serialize())
+    return stage(staging, stem + "-{}.parquet", to_parquet(table), len(table), schema)
