@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.encode.codebook import Channel, Codebook
+from silvic_ray.encode.codebook import Channel, Codebook, round_down
 from silvic_ray.model.forest import ZERO_BAND, Forest
 
 GROUP = 4
@@ -147,12 +147,8 @@ def _tables(
     places = table["first_cut"].repeat(counts) + (sizes.repeat(counts) + k) // (2 * (k & -k))
     wide = np.full(sizes.sum(), np.inf)
     wide[places] = np.concatenate([plane.cuts for plane in planes])
-    # A float32 is above a cut exactly if it is above that cut rounded down to float32.
-    with np.errstate(over="ignore", under="ignore"):
-        narrow = wide.astype(np.float32)
-        narrow = np.where(narrow > wide, np.nextafter(narrow, np.float32(-np.inf)), narrow)
     all_classes = np.concatenate(classes).astype(np.uint32)
-    return features.astype(np.int64), table, _keys(narrow), _keys(wide), all_classes
+    return features.astype(np.int64), table, _keys(round_down(wide)), _keys(wide), all_classes
 
 
 def _keys(floats: NDArray[Any]) -> NDArray[Any]:

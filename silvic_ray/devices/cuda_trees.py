@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.devices.cuda_planes import Planes
 from silvic_ray.errors import ModelError
-from silvic_ray.model.forest import Forest
+from silvic_ray.model.forest import Forest, starts_of
 
 WARP = 32
 QUAD_BYTES = 16
@@ -76,7 +76,7 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
             "is too large for device 'cuda'; use device 'cpu'"
         )
     order = _record_order(forest)
-    starts = np.append(0, np.cumsum(sizes[order]))
+    starts = starts_of(sizes[order])
     header_at = np.empty_like(sizes)
     header_at[order] = starts[:-1]
     first_node = (header_at + root_offset) // node_bytes
@@ -129,7 +129,7 @@ def _place_sets(
     first_set = np.searchsorted(tree, np.arange(forest.tree_count + 1))
     unit = 1
     while True:
-        before = np.append(0, np.cumsum(-(-widths[planes.plane[splits]] // unit)))
+        before = starts_of(-(-widths[planes.plane[splits]] // unit))
         offsets = before[:-1] - before[first_set[tree]]
         if offsets.max(initial=0) < 1 << rank_bits:
             return unit if len(splits) else 0, offsets, unit * np.diff(before[first_set])

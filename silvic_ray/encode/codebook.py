@@ -54,6 +54,13 @@ class Codebook:
         return starts_of(widths)
 
 
+def round_down(cuts: NDArray[np.float64]) -> NDArray[np.float32]:
+    """A float32 is above a cut exactly when it is above the cut rounded down."""
+    with np.errstate(over="ignore", under="ignore"):
+        near = cuts.astype(np.float32)
+        return np.where(near > cuts, np.nextafter(near, np.float32(-np.inf)), near)
+
+
 def build_codebook(forest: Forest) -> Codebook:
     key = 4 * forest.feature + 2 * (forest.category_set >= 0) + forest.zero_is_missing
     # NumPy sorts 16-bit keys by radix, in linear time.

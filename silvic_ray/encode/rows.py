@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.encode.codebook import Codebook
+from silvic_ray.encode.codebook import Codebook, round_down
 from silvic_ray.kernels.encode import CHANNEL, encode, index_cuts
 from silvic_ray.model.forest import ZERO_BAND
 
@@ -34,13 +34,6 @@ def _lay_out_heaps(channels: NDArray[Any], cuts: NDArray[np.float64]) -> NDArray
     return np.pad(cuts[channels["first_cut"][owner] + rank], (0, 16))
 
 
-def _round_down(cuts: NDArray[np.float64]) -> NDArray[np.float32]:
-    """A float32 is above a cut exactly when it is above the cut rounded down."""
-    with np.errstate(over="ignore"):
-        near = cuts.astype(np.float32)
-        return np.where(near > cuts, np.nextafter(near, np.float32(-np.inf)), near)
-
-
 class Encoder:
     """Holds a codebook's search tables. Safe to share between threads."""
 
@@ -63,7 +56,7 @@ class Encoder:
         buckets = np.zeros(2 * channels["half"].sum(), np.int32)
         index_cuts(channels, cuts, buckets)
         heaps = _lay_out_heaps(channels, cuts)
-        self._tables = channels, cuts, buckets, _round_down(heaps), heaps
+        self._tables = channels, cuts, buckets, round_down(heaps), heaps
 
     def encode(
         self, columns: NDArray[np.int64], start: int, count: int, planes: NDArray[np.uint8]
