@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from silvic_ray import devices
 from silvic_ray.columns.binding import Binding, ColumnNames, bind, name_columns
-from silvic_ray.columns.stacking import Stacker, is_a, means_the_same_in_a_matrix
+from silvic_ray.columns.stacking import Stacker, is_a, means_the_same_in_a_matrix, polars_features
 from silvic_ray.columns.values import BadCells, matrix_values, table_values
 from silvic_ray.errors import InputError
 from silvic_ray.floats import cast
@@ -142,8 +142,7 @@ class Predictor:
             return rows
         if is_a(rows, "polars", "DataFrame"):
             # Its other columns may have types that Arrow lacks.
-            names = rows.columns
-            rows = rows[[names[position] for position in self._names.find(names)]]
+            rows = polars_features(rows, self._names.find)
         try:
             return self._frame_table(rows) if is_a(rows, "pandas", "DataFrame") else pa.table(rows)
         except (TypeError, pa.ArrowException) as error:

@@ -1,6 +1,7 @@
 """For a few rows of floats, one copy into a matrix beats a visit to each column."""
 
 import sys
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,12 @@ _MOST_ROWS = 256
 def is_a(value: Any, package: str, name: str) -> bool:
     """`isinstance` without importing a package that the caller has not."""
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
+
+
+def polars_features(frame: Any, find: Callable[[tuple[str, ...]], list[int]]) -> Any:
+    """The model's columns, by name, which Polars selects faster than by position."""
+    names = tuple(frame.columns)
+    return frame[[names[position] for position in find(names)]]
 
 
 def means_the_same_in_a_matrix(forest: Forest) -> bool:
@@ -42,8 +49,7 @@ class Stacker:
             if set(frame.dtypes.tolist()) <= {np.dtype("f4"), np.dtype("f8")}:
                 return np.asarray(frame.to_numpy())
         elif is_a(rows, "polars", "DataFrame") and 0 < len(rows) <= _MOST_ROWS:
-            names, polars = tuple(rows.columns), sys.modules["polars"]
-            frame = rows[[names[position] for position in self._find(names)]]
+            frame, polars = polars_features(rows, self._find), sys.modules["polars"]
             if set(map(type, frame.dtypes)) <= {polars.Float32, polars.Float64}:
                 return np.asarray(frame.to_numpy())
         return None

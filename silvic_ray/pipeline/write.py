@@ -18,7 +18,7 @@ def stage(staging: Location, name: str, data: bytes, rows: int, schema: bytes = 
     return part
 
 
-def to_parquet(table: pa.Table) -> bytes:
+def _to_parquet(table: pa.Table) -> bytes:
     sink, types = pa.BufferOutputStream(), dict(zip(table.column_names, table.schema.types))
     # Dictionaries and compression cost much and gain little on scores.
     others = {name: t for name, t in types.items() if name not in ("score", "raw_score")}
@@ -39,4 +39,4 @@ def to_parquet(table: pa.Table) -> bytes:
 
 def stage_table(staging: Location, stem: str, table: pa.Table) -> Part:
     schema = bytes(table.schema.serialize())
-    return stage(staging, stem + "-{}.parquet", to_parquet(table), len(table), schema)
+    return stage(staging, stem + "-{}.parquet", _to_parquet(table), len(table), schema)
