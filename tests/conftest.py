@@ -72,10 +72,8 @@ def s3_night(s3):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """Storage options that leave all retries to us, with no waits between them."""
+    """Leave no waits between a request's tries."""
     monkeypatch.setattr("silvic_ray.storage.retries.BACKOFF_S", 0.001)
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    return {"s3": {"config_kwargs": {"retries": {"total_max_attempts": 1}}}}
 
 
 @pytest.fixture

@@ -130,12 +130,9 @@ def _row_count_faults(contents: Contents, manifest: Manifest) -> list[str]:
     """Count the rows that a reader of the folder would see, from the files' own footers."""
 
     def rows_of(name: str) -> int | str:
-        def read_footer() -> int:
+        try:
             with (contents.output / name).open() as (file, _):
                 return count_rows(file)
-
-        try:
-            return contents.output.retrying(read_footer)
         except (pa.ArrowException, OSError) as error:
             return f"{name} is not Parquet ({str(error).strip()})"
 

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from functools import partial
 
 from silvic_ray.devices import Kind
@@ -11,6 +11,7 @@ from silvic_ray.machine import usable_cores
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.scorer import Scorer
 from silvic_ray.state.records import Shard
+from silvic_ray.storage.cutoff import Threads
 from silvic_ray.worker.instructions import Instructions
 from silvic_ray.worker.results import Verified, outcome_of
 from silvic_ray.worker.score import ShardScorer
@@ -43,14 +44,10 @@ class InlineEngine:
         def work(shard: Shard) -> Verified:
             return verify_shard(verifier, instructions.staging.output, shard_scorer.score(shard))
 
-        pool = ThreadPoolExecutor(self._threads)
-        try:
+        with Threads(self._threads) as threads:
             # The self-test runs beside the first shards, but no result counts until it has passed.
-            self_test = pool.submit(scorer.self_test)
-            futures = [pool.submit(outcome_of, partial(work, shard)) for shard in shards]
+            self_test = threads.submit(scorer.self_test)
+            futures = [threads.submit(outcome_of, partial(work, shard)) for shard in shards]
             self_test.result()
             for future in as_completed(futures):
                 yield [future.result()]
-        finally:
-            shard_scorer.stopping.set()
-            pool.shutdown(cancel_futures=True)

@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 
 from silvic_ray.columns.kept import KeptTypes, common_schema
 from silvic_ray.engines.base import Engine
-from silvic_ray.errors import SilvicError
 from silvic_ray.job.progress import Progress
 from silvic_ray.report import words
 from silvic_ray.sinks.staging import read_part, types_of
 from silvic_ray.state.journal import Journal
 from silvic_ray.state.records import Receipt, Shard
 from silvic_ray.storage import Location
+from silvic_ray.storage.cutoff import cleaning_up
 from silvic_ray.worker.rejections import Rejection, first_rejection, too_many_bad_rows
 from silvic_ray.worker.results import Failure, Verified
 
@@ -58,8 +58,8 @@ def score_shards(engine: Engine, shards: Sequence[Shard], tally: Tally, journal:
                 if failures := [r.error() for r in results if isinstance(r, Failure)]:
                     raise max(failures, key=lambda error: error.exit_code)
                 tally.add(verified)
-        except BaseException:
-            with suppress(SilvicError):
+        except BaseException as error:
+            with cleaning_up(error):
                 journal.flush()
             raise
         journal.flush()

@@ -40,6 +40,7 @@ from silvic_ray.spec import Job
 from silvic_ray.state.lease import leased
 from silvic_ray.state.records import MANIFEST_VERSION, Manifest
 from silvic_ray.storage import Location
+from silvic_ray.storage.cutoff import cleaning_up
 from silvic_ray.worker import rejections
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def run_job(job: Job) -> Report:
             except OutputRefusedError:
                 raise
             except BaseException as error:
-                with suppress(SilvicError, OSError):
+                with cleaning_up(error):
                     sink.note_failure(describe_failure(error))
                 raise
     except LeaseLostError:

@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from silvic_ray.errors import InputError, SilvicError
+from silvic_ray.errors import InputError
 from silvic_ray.sources.base import Batch, Request, input_changed
 from silvic_ray.sources.formats.detect import open_reader
 from silvic_ray.sources.names import fold
 from silvic_ray.sources.open_file import OpenFile, with_null_types
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import Extent, InputFile, Piece
-from silvic_ray.storage import Location, is_storage_fault
+from silvic_ray.storage import Location
 
 T = TypeVar("T")
 
@@ -70,11 +70,8 @@ class FileSource:
     def _look_into(
         self, file: InputFile, request: Request, look: Callable[[OpenFile], T]
     ) -> T | None:
-        def attempt() -> T | None:
-            with self._open(file, request) as opened:
-                return None if opened.reader.rows == 0 else look(opened)
-
-        return self.location.of_uri(file.uri).retrying(attempt)
+        with self._open(file, request) as opened:
+            return None if opened.reader.rows == 0 else look(opened)
 
     def batches(
         self, pieces: Iterable[Piece], request: Request, note_extent: Callable[[Extent], None]
@@ -127,10 +124,8 @@ class FileSource:
                 yield OpenFile(file, reader, partition_keys(place.path), request)
         except FileNotFoundError:
             raise input_changed(file.uri) from None
-        except SilvicError as error:
-            raise error.reworded(f"{file.uri}: {error}") from None
         except (pa.ArrowException, OSError) as error:
-            if is_storage_fault(error) or isinstance(error, MemoryError):
+            if isinstance(error, MemoryError):
                 raise
             raise InputError(
                 f"{file.uri}: the file is corrupt or not a table ({str(error).strip()}); "

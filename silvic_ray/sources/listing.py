@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from fsspec.utils import glob_translate
 
@@ -12,6 +11,8 @@ from silvic_ray.errors import InputError, InputNotReadyError
 from silvic_ray.sources.databricks import is_commit_marker, paths_to_skip
 from silvic_ray.sources.pieces import InputFile
 from silvic_ray.storage import Listing, Location, version_of
+from silvic_ray.storage.faults import DeniedError
+from silvic_ray.storage.stores.base import WILDCARD, Info
 
 _TABLE_REMEDY = "whose files include superseded rows; read it with Ray Data and use score_dataset"
 _REFUSED = {
@@ -25,7 +26,6 @@ _MARKER = re.compile(
 )
 # Hadoop's hidden names, but for partitions such as `_day=1/`, and what Excel and Windows leave.
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/)|~\$|Thumbs\.db$|desktop\.ini$)|_\$folder\$$")
-_GLOB = re.compile(r"[*?[]")
 
 
 def list_inputs(source: Location, require_success: bool = False) -> list[InputFile]:
@@ -36,7 +36,7 @@ def list_inputs(source: Location, require_success: bool = False) -> list[InputFi
     elif info is not None:
         root, found = source, _committed(source, _walk(source), lambda _: True)
         _refuse_tables_above(source, {source.path})
-    elif wildcard := _GLOB.search(source.path):
+    elif wildcard := WILDCARD.search(source.path):
         root = source.at(source.path[: wildcard.start()].rpartition("/")[0])
         found = _glob(source, root)
     else:
@@ -63,11 +63,7 @@ def _refusal(folder: Location, marker: str) -> InputError:
 
 def _walk(folder: Location) -> Listing:
     """The files below a folder, with their commit markers."""
-    entries = folder.retrying(
-        lambda: folder.fs.find(
-            folder.path, withdirs=folder.is_local, detail=True, **_raise_on_error(folder)
-        )
-    )
+    entries = folder.walk()
     start = len(folder.path.rstrip("/")) + 1
     for path in entries:
         if marker := _MARKER.search(path[start:]):
@@ -98,14 +94,7 @@ def _committed(place: Location, found: Listing, is_wanted: Callable[[str], bool]
     return {path: info for path, info in found.items() if path not in skipped}
 
 
-def _raise_on_error(folder: Location) -> dict[str, str]:
-    # By default fsspec silently skips a folder that it has no permission to read.
-    return {"on_error": "raise"} if folder.is_local else {}
-
-
-def _files(
-    place: Location, entries: Listing, descend: bool
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _files(place: Location, entries: Listing, descend: bool) -> Iterator[tuple[str, Info]]:
     for path, listed in entries.items():
         info = _link_target(place.at(path)) if listed.get("islink") else listed
         if info["type"] == "directory":
@@ -116,7 +105,7 @@ def _files(
             yield path, info
 
 
-def _link_target(link: Location) -> dict[str, Any]:
+def _link_target(link: Location) -> Info:
     # Every folder on the way counts, as two links may lead to each other's folders.
     above = map(os.path.realpath, Path(link.path).parents)
     if link.is_local and os.path.realpath(link.path) in above:
@@ -150,12 +139,12 @@ def _matches_and_markers(pattern: Location, root: Location) -> Listing:
     """What the pattern matches, the commit markers beside that, and perhaps more."""
 
     def glob(path: str) -> Listing:
-        return dict(pattern.retrying(lambda: pattern.fs.glob(path, detail=True)))
+        return pattern.at(path).glob()
 
     folders, _, name = pattern.path.rpartition("/")
     if name == "**":
         return glob(pattern.path)
-    if folders != root.path or _GLOB.match(name):
+    if folders != root.path or WILDCARD.match(name):
         # The store sends whole folders for such a pattern, so a wider one costs no request.
         return glob(f"{folders}/*")
     # Here a store may send only the names with the pattern's prefix.
@@ -178,12 +167,12 @@ def _refuse_tables_above(place: Location, folders: Iterable[str]) -> None:
     def is_marker(path: PurePosixPath) -> bool:
         try:
             if path.name == "metadata":
-                return bool(place.fs.glob(f"{path}/*.metadata.json*"))
-            return bool(place.fs.exists(os.fspath(path)))
-        except PermissionError:
+                return bool(place.at(f"{path}/*.metadata.json*").glob())
+            return place.at(str(path)).info() is not None
+        except DeniedError:
             return False  # A job may be allowed to read its own prefix only.
 
-    answers = place.map(lambda path: place.retrying(lambda: is_marker(path)), probes)
+    answers = place.map(is_marker, probes)
     for path, is_there in zip(probes, answers):
         if is_there:
             raise _refusal(place.at(str(path.parent)), path.name)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,6 +13,8 @@ import msgspec
 
 from silvic_ray.errors import LeaseLostError, RunError
 from silvic_ray.storage import Location
+from silvic_ray.storage.cutoff import Cutoff, Threads, cleaning_up, sleep
+from silvic_ray.storage.stores.disk import disk_faults
 
 _LOCK_FILE = ".silvic.lock"
 _CLAIMS = "_lease"
@@ -46,14 +47,12 @@ def _locked(folder: Location) -> Iterator[None]:
 
     lock = filelock.FileLock(Path(folder.path, _LOCK_FILE))
 
-    def acquire() -> None:
+    with folder.named_in_errors(), disk_faults():
         Path(folder.path).mkdir(parents=True, exist_ok=True)
-        try:
+        with suppress(filelock.Timeout):
             lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise _busy(folder) from None
-
-    folder.retrying(acquire)
+    if not lock.is_locked:
+        raise _busy(folder)
     try:
         yield
     finally:
@@ -76,21 +75,27 @@ class _Lease:
     def __init__(self, folder: Location) -> None:
         self._folder, self._claims = folder, folder / _CLAIMS
         self._owner, self._number = uuid.uuid4().hex, 0
-        self._released = threading.Event()
-        self._heartbeat = threading.Thread(target=self._keep_alive, daemon=True)
+        self._heartbeat = Threads(1)
 
     def __enter__(self) -> Self:
         self._number = self._wait_until_free() + 1
-        self._own_file.create(self._claim(time.time() + LEASE_S))
-        if not self._is_mine():
-            raise _busy(self._folder)
-        self._heartbeat.start()
+        try:
+            self._own_file.create(self._claim(time.time() + LEASE_S))
+            if not self._is_mine():
+                raise _busy(self._folder)
+            self._heartbeat.submit(self._keep_alive)
+        except KeyboardInterrupt as stop:
+            self._release(stop)
+            raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._released.set()
-        self._heartbeat.join()
-        with suppress(RunError):  # A lease that is not released expires.
+    def __exit__(self, _: object, cause: BaseException | None, __: object) -> None:
+        self._release(cause)
+
+    def _release(self, cause: BaseException | None) -> None:
+        """A lease that cannot be released expires."""
+        self._heartbeat.stop()
+        with cleaning_up(cause):
             self._renew(expires=0)
             for number in self._numbers()[:-1]:
                 (self._claims / str(number)).remove()
@@ -121,8 +126,11 @@ class _Lease:
         return number
 
     def _keep_alive(self) -> None:
-        while not self._released.wait(LEASE_S / 6):
-            with suppress(RunError):  # If the lease is lost, the commit's own check says so.
+        """Ends when its sleep is cut off. If the lease is lost, the commit's own check says so."""
+        while True:
+            sleep(LEASE_S / 6)
+            # One stalled request must not use up the whole term.
+            with Cutoff(LEASE_S / 4).applied(), suppress(RunError):
                 self._renew(time.time() + LEASE_S)
 
     def _renew(self, expires: float) -> None:

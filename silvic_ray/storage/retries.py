@@ -1,57 +1,81 @@
-"""Tell a store's faults from other errors, and try again after those that may pass."""
+"""Give each try of a request a deadline, and try again after a fault that may pass.
 
-import errno
-import time
+The clients' own retries are turned off, so the limits here are the only ones. docs/storage.md
+states them.
+"""
+
+import random
+from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
-import tenacity
+from silvic_ray.errors import SilvicError
+from silvic_ray.storage.cutoff import check_cutoff, sleep, wait_for
+from silvic_ray.storage.faults import Fault, error_for
 
 T = TypeVar("T")
 
-ATTEMPTS = 7
-BACKOFF_S = 0.5
-_LONGEST_WAIT_S = 30
-_NETWORK_PACKAGES = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "azure", "urllib3", "requests")
+TRIES = 8
+BACKOFF_S = 0.25
+DEADLINE_S = 20.0
+_BYTES_A_SECOND = 2 << 20
+# Each try that times out gives the next three times as long for its bytes, for slow links.
+_SLOWDOWN = 3
+# The others are not tried again. S3 sometimes denies a request that it allows a moment later.
+_MOST_FAILURES = {
+    Fault.PASSING: TRIES,
+    Fault.NO_CREDENTIALS: TRIES,
+    Fault.TIMED_OUT: 4,
+    Fault.DENIED: 3,
+}
+
+_retried: ContextVar[list[Fault] | None] = ContextVar("retried", default=None)
 
 
-def is_storage_fault(error: BaseException) -> bool:
-    """Whether the store failed, as opposed to a reader finding bad bytes in what it was given."""
-    if type(error).__module__.startswith(_NETWORK_PACKAGES):
-        return True
-    # pyarrow reports damaged files as a bare OSError with no number.
-    return isinstance(error, OSError) and (type(error) is not OSError or error.errno is not None)
+def with_retries(
+    start: Callable[[], Future[T]], handle: Callable[[BaseException], Fault], size: int
+) -> T:
+    """`start` begins one try of a request that moves `size` bytes. `handle` names its failure."""
+    failures: Counter[Fault] = Counter()
+    while True:
+        check_cutoff()
+        transfer_s = size / _BYTES_A_SECOND * _SLOWDOWN ** failures[Fault.TIMED_OUT]
+        future = start()
+        try:
+            is_done = wait_for(future, DEADLINE_S + transfer_s)
+        finally:
+            future.cancel()
+        cause = future.exception() if is_done else TimeoutError()
+        if cause is None:
+            return future.result()
+        if isinstance(cause, SilvicError | MemoryError) or not isinstance(cause, Exception):
+            raise cause
+        fault = Fault.TIMED_OUT if isinstance(cause, TimeoutError) else handle(cause)
+        failures[fault] += 1
+        if failures[fault] >= _MOST_FAILURES.get(fault, 1) or failures.total() >= TRIES:
+            raise error_for(fault, cause, failures.total()) from None
+        if (retried := _retried.get()) is not None:
+            retried.append(fault)
+        # At random, so that workers which failed together do not return together.
+        sleep(BACKOFF_S * 2 ** failures.total() * random.uniform(0.5, 1))
 
 
-def describe_fault(error: BaseException) -> str:
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-        return "the disk is full; free some space"
-    return f"{error}; check the store and your access to it"
-
-
-def with_retries(action: Callable[[], T], on_retry: Callable[[], None]) -> T:
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
-        wait=tenacity.wait_random_exponential(2 * BACKOFF_S, max=_LONGEST_WAIT_S, min=BACKOFF_S),
-        stop=_stop,
-        before_sleep=lambda _: on_retry(),
-        reraise=True,
-    )(action)
+@contextmanager
+def noting_retries() -> Iterator[list[Fault]]:
+    """The list gets the fault of each request within that is tried again."""
+    retried: list[Fault] = []
+    token = _retried.set(retried)
+    try:
+        yield retried
+    finally:
+        _retried.reset(token)
 
 
 def attempts() -> Iterator[int]:
     """Count from 0 with growing waits, for work that a store acknowledges before it is done."""
-    for attempt in range(ATTEMPTS):
-        time.sleep(BACKOFF_S * (2**attempt - 1))
+    for attempt in range(TRIES):
+        sleep(BACKOFF_S * (2**attempt - 1))
         yield attempt
-
-
-def _may_pass(error: BaseException) -> bool:
-    lasting = isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError)
-    return is_storage_fault(error) and not lasting and "Credential" not in type(error).__name__
-
-
-def _stop(state: tenacity.RetryCallState) -> bool:
-    # S3 sometimes denies a request that it allows a moment later, but seldom for long.
-    denied = state.outcome is not None and isinstance(state.outcome.exception(), PermissionError)
-    return state.attempt_number >= (3 if denied else ATTEMPTS)

@@ -39,9 +39,6 @@ class Rechecker:
 
     def recheck(self, receipt: Receipt, rows: int) -> Receipt:
         """Check so many random rows, or all there are. Gives the receipt of this check."""
-        return self.source.location.retrying(lambda: self._attempt(receipt, rows))
-
-    def _attempt(self, receipt: Receipt, rows: int) -> Receipt:
         rng = generator("recheck", self.seed, receipt.shard.pieces[0])
         drawn = draw_rows(rng, receipt.rows, rows)
         lines = read_part(self.output, receipt.rejected) if receipt.rejected else b""

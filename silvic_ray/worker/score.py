@@ -1,16 +1,16 @@
 """Score a shard: read it, score it, stage its parts, and sample its rows for the verifier."""
 
-import threading
 import time
 
 import pyarrow as pa
 
 from silvic_ray.columns.kept import KeptTypes, common_schema, conform
-from silvic_ray.errors import RunError
 from silvic_ray.scoring.scorer import Scored, Scorer
 from silvic_ray.scoring.statistics import Bins, Profiler
 from silvic_ray.sinks.staging import part_stem
 from silvic_ray.state.records import Part, Receipt, Shard
+from silvic_ray.storage.cutoff import check_cutoff
+from silvic_ray.storage.retries import noting_retries
 from silvic_ray.verify.sample import (
     LEAST_ROWS_A_SHARD,
     Sample,
@@ -35,16 +35,14 @@ class ShardScorer:
         self._scorer, self._instructions = scorer, instructions
         self._request = instructions.request()
         self._bins = Bins.of(scorer.forest, instructions.binding)
-        self.stopping = threading.Event()
 
     def score(self, shard: Shard) -> Staged:
-        retries: list[None] = []
-        place = self._instructions.source.location.of_uri(shard.pieces[0].file.uri)
-        staged = place.retrying(lambda: self._attempt(shard), lambda: retries.append(None))
-        staged.receipt.retries = len(retries)
+        with noting_retries() as retried:
+            staged = self._score(shard)
+        staged.receipt.retries = len(retried)
         return staged
 
-    def _attempt(self, shard: Shard) -> Staged:
+    def _score(self, shard: Shard) -> Staged:
         instructions, first = self._instructions, shard.pieces[0]
         receipt = Receipt(
             shard, instructions.key, self._scorer.device, instructions.verify_rate, time.time()
@@ -53,7 +51,8 @@ class ShardScorer:
         rng = generator("profile", first.file.uri, first.index)
         profiler = Profiler(self._bins, instructions.profile_share, rng)
         batches = instructions.source.batches(shard.pieces, self._request, receipt.extents.append)
-        while not self.stopping.is_set():
+        while True:
+            check_cutoff()
             with timed(receipt, "read"):
                 batch = next(batches, None)
             if batch is None:
@@ -68,7 +67,6 @@ class ShardScorer:
                     scores = instructions.score.compute(scored.quantities[instructions.score.needs])
                 profiler.add(scored.features.values, scored.features.columns, scores, scored.good)
             writer.add(scored)
-        raise RunError("the run was stopped")
 
 
 class _ShardWriter:

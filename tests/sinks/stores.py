@@ -33,14 +33,14 @@ class Call:
 
 
 class S3:
-    def __init__(self, server, storage, conditional=True):
-        self.root, self._server, self._storage = server.bucket(), server, storage
+    def __init__(self, server, conditional=True):
+        self.root, self._server = server.bucket(), server
         self._conditional, self.hook = conditional, None
         server.hook = self._intercept
 
     def options(self, run):
         """Runs are told apart by their user agent."""
-        config = self._storage["s3"]["config_kwargs"] | {"user_agent": f"run={run}"}
+        config = {"user_agent": f"run={run}"}
         return {"storage": {"s3": {"config_kwargs": config}}}
 
     def has_conditional_delete(self):

@@ -118,7 +118,7 @@ class History:
         rows = rows_of((clean.output / part).read())
         tables = [table for _, table in sorted(clean.tables.items())]
         assert [row[0] for row in rows] == [i for table in tables for i in table["id"].to_pylist()]
-        clean.root.fs.rm(clean.root.path, recursive=True)
+        clean.root.store.fs.rm(clean.root.path, recursive=True)
         return rows
 
     def _new_name(self):
@@ -158,7 +158,7 @@ def store(request, tmp_path, monkeypatch, impatient):
     # A dead run's lease has always expired, so the next run takes over at once.
     monkeypatch.setattr(lease, "LEASE_S", 0)
     monkeypatch.setattr(lease._Lease, "_keep_alive", lambda self: None)
-    return S3(request.getfixturevalue("s3"), impatient)
+    return S3(request.getfixturevalue("s3"))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

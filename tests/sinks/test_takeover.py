@@ -28,7 +28,7 @@ def result_of(night):
 
 @pytest.mark.parametrize("then", [{"iterations": 2}, {}], ids=["the old job", "the same job"])
 def test_every_request_of_a_commit_arrives_once_more(s3, impatient, capsys, then):
-    store, calls = S3(s3, impatient), []
+    store, calls = S3(s3), []
     night = Night(store.root, files=2, rows=20)
     night.run(iterations=2)
     store.hook = lambda call: calls.append(call) or call.send()
@@ -48,7 +48,7 @@ def test_every_request_of_a_commit_arrives_once_more(s3, impatient, capsys, then
 
 @pytest.mark.parametrize("target", ["/out/part-000001", "/out/_manifest.json", "/out/_SUCCESS"])
 def test_a_dead_runs_copy_arrives_at_every_step_of_the_next_run(s3, impatient, target):
-    store, late, faults, lock = S3(s3, impatient), [], [], threading.Lock()
+    store, late, faults, lock = S3(s3), [], [], threading.Lock()
     night = Night(store.root, files=2, rows=20)
     reader = Reader(night.output)
     for iterations in (None, 2):
@@ -111,7 +111,7 @@ def stall(store, night, is_the_call, meanwhile):
 
 
 def test_a_run_stalls_at_each_change_and_wakes_after_another_has_published(s3, impatient):
-    store, published = S3(s3, impatient), []
+    store, published = S3(s3), []
     night = Night(store.root, files=1, rows=20)
     night.run(iterations=2)
 
@@ -131,7 +131,7 @@ def test_a_run_stalls_at_each_change_and_wakes_after_another_has_published(s3, i
 
 @pytest.mark.parametrize("then", [{"iterations": 2}, {}], ids=["the old job", "the same job"])
 def test_with_no_conditional_delete_it_puts_success_back(s3, impatient, capsys, then):
-    store = S3(s3, impatient, conditional=False)
+    store = S3(s3, conditional=False)
     night = Night(store.root, files=1, rows=20)
     night.run(iterations=2)
     assert stall(

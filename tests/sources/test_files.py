@@ -56,7 +56,7 @@ def test_readers_of_one_file_in_memory_keep_their_own_positions():
     place = Location.parse(f"memory://{uuid.uuid4()}/a.parquet")
     place.write(encoded("parquet", people()))
     binding = bind(load_forest(model()), pa.Schema.from_pandas(people()))
-    shared = place.fs.open(place.path)
+    shared = place.store.fs.open(place.path)
     assert sum(batch.rows for batch in read_batches(place, binding)) == 60
     assert shared.tell() == 0
 

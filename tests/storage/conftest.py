@@ -40,7 +40,7 @@ def folder(request, monkeypatch, impatient):
     if request.param == "azure" and (login := os.environ.get("SILVIC_TEST_AZURE")):
         monkeypatch.setitem(fsspec.config.conf, "abfs", {"connection_string": login})
         container = Location.parse(f"abfss://{uuid.uuid4().hex}@account.dfs.core.windows.net")
-        container.fs.mkdir(container.path)
+        container.store.fs.mkdir(container.path)
         return container / "lake"
     server = request.getfixturevalue(request.param)
     return Location.parse(server.bucket() if request.param == "s3" else server.root) / "lake"

@@ -91,6 +91,8 @@ class Gcs(_Server):
         key, _, target = key[1:].partition(f"/rewriteTo/b/{bucket}/o/")
         if not (blob := self.blobs.get(f"{bucket}/{key}")):
             return self.refusal(404, "No such object")
+        if request.args.get("generation", blob.version, int) != blob.version:
+            return self.refusal(404, "No such object")
         if request.args.get("ifGenerationMatch", blob.version, int) != blob.version:
             return self.refusal(412, "Precondition Failed")
         if target:

@@ -15,13 +15,13 @@ from tests.nights import MODEL, Night, make_rows
 
 
 def put(place, data, encoding="gzip"):
-    if "s3" in place.fs.protocol:
+    if "s3" in place.store.fs.protocol:
         header = {"ContentEncoding": encoding}
-    elif "gs" in place.fs.protocol:
+    elif "gs" in place.store.fs.protocol:
         header = {"fixed_key_metadata": {"content_encoding": encoding}}
     else:
         header = {"content_settings": {"content_encoding": encoding}}
-    place.fs.pipe_file(place.path, data, **header)
+    place.store.fs.pipe_file(place.path, data, **header)
 
 
 def add(night, name, write, pack, rows=300):

@@ -74,4 +74,4 @@ def test_a_recorded_uri_is_opened_with_the_options_of_the_given_one(request, sto
     storage = {protocol: {"version_aware": True}}
     recorded = str(Location.parse(f"{protocol}://box/in", storage))
     assert not recorded.startswith(protocol)
-    assert Location.parse(recorded, storage).fs.version_aware
+    assert Location.parse(recorded, storage).store.fs.version_aware

@@ -36,7 +36,7 @@ def test_each_request_may_fail_once(s3, s3_night, impatient, status, code):
         return None
 
     s3.hook = hook
-    s3_night.run(storage=impatient)
+    s3_night.run()
     s3.hook = None
     assert len(failed) > 30
     s3_night.assert_exact()
@@ -56,14 +56,14 @@ def test_a_shard_is_retried_and_the_retry_counted(s3, s3_night, impatient):
         return None
 
     s3.hook = hook
-    assert s3_night.run(storage=impatient)["retries"] == 2
+    assert s3_night.run()["retries"] == 2
     s3_night.assert_exact()
 
 
 def test_a_lasting_fault_is_an_error_and_the_rerun_finishes(s3, s3_night, impatient):
     s3.hook = lambda r: refusal(503, "SlowDown") if "/part-000002" in r.path else None
     with pytest.raises(RunError, match="run the same command again"):
-        s3_night.run(storage=impatient)
+        s3_night.run()
     s3.hook = None
     s3_night.assert_nothing_published()
     s3_night.run()
@@ -100,12 +100,12 @@ def test_only_the_needed_columns_are_fetched(s3, s3_night):
 
 def test_secrets_reach_no_log_file_or_message(s3, s3_night, impatient, caplog):
     secret = "test-secret-value"
-    impatient["s3"] |= {"key": "test-access-id", "secret": secret}
+    storage = {"s3": {"key": "test-access-id", "secret": secret}}
     caplog.set_level(logging.INFO, "silvic_ray")
-    s3_night.run(storage=impatient)
+    s3_night.run(storage=storage)
     s3.hook = lambda r: refusal(500, f"Bad {secret}") if "/part-" in r.path else None
     with pytest.raises(RunError, match=r"Bad \*\*\*") as failure:
-        s3_night.run(storage=impatient, iterations=2, overwrite=True)
+        s3_night.run(storage=storage, iterations=2, overwrite=True)
     s3.hook = None
     written = [(s3_night.output / name).read() for name in s3_night.names()]
     assert "_failure.json" in s3_night.names()
@@ -127,7 +127,7 @@ def test_a_path_that_looks_like_a_secret_is_opened_and_stored_whole(
 def test_a_batch_delete_that_fails_with_200(s3, s3_night, impatient):
     s3_night.run(iterations=2)
     s3.hook = lambda request: UNDONE_DELETE if "delete" in request.args else None
-    s3_night.run(overwrite=True, storage=impatient)
+    s3_night.run(overwrite=True)
     s3_night.assert_exact()
 
 
@@ -144,7 +144,7 @@ def test_no_success_while_an_old_part_cannot_be_deleted(s3, s3_night, impatient)
     s3_night.run(iterations=2)
     s3.hook = hook
     with pytest.raises(RunError, match=r"part-000000.* is still there after it was deleted"):
-        s3_night.run(overwrite=True, storage=impatient)
+        s3_night.run(overwrite=True)
     s3.hook = None
     assert ("_SUCCESS" in s3_night.names(), len(s3_night.read())) == (False, 1200)
     s3_night.run(overwrite=True)

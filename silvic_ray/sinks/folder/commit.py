@@ -37,6 +37,7 @@ from silvic_ray.state.records import Manifest, Receipt, sha256
 from silvic_ray.state.scratch import Scratch
 from silvic_ray.storage import Location
 from silvic_ray.storage.confirmed import Copy, copy_all, remove_all
+from silvic_ray.storage.faults import cannot_commit
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class FolderSink:
 
         Gives the reused receipts, less any whose parts have gone since `contents` was listed.
         """
-        self.staging.scratch.marker.write(b"")
+        self._try_store()
         adopted = [receipt.renamed(self._staged_names(receipt)) for receipt in reused]
         gone = copy_all(self._output, _copies(reused, adopted))
         adopted = [
@@ -128,6 +129,22 @@ class FolderSink:
                 again = FolderSink(new_staging(self._output), check_lease)
                 again._copy([again._stage_success()])
                 again._clean_up()
+
+    def _try_store(self) -> None:
+        """Write the run's marker, and raise if the store lacks what a commit needs."""
+        marker = self.staging.scratch.marker
+        if marker.is_local:
+            marker.write(b"")
+            return
+        marker.create(b"")
+        marker.create(b"a store that heeds the condition does not write this")
+        if (info := marker.info()) and info["size"]:
+            # A later run may have deleted the marker between the two requests.
+            self._check_lease()
+            with self._output.named_in_errors():
+                raise cannot_commit("overwrites a file when told to create it only if it is absent")
+        name = self.staging.name_for("copy", sha256(b""))
+        self._copy([Copy(f"{STAGING}/{marker.path.rpartition('/')[2]}", name, 0)])
 
     def _staged_names(self, receipt: Receipt) -> list[str]:
         number = receipt.shard.number

@@ -29,7 +29,7 @@ from silvic_ray.state.lease import LEASE_FILE
 from silvic_ray.state.records import MANIFEST_VERSION, Manifest, Receipt, sha256
 from silvic_ray.state.scratch import RUN_FILE
 from silvic_ray.storage import Listing, Location
-from silvic_ray.storage.disk import PARTIAL
+from silvic_ray.storage.stores.disk import PARTIAL
 
 _RESULT_FILES = {SUCCESS, MANIFEST, REPORT, PAGE}
 _NOTES = {FAILURE, STARTED, f"{STAGING}/{REPORT}", f"{STAGING}/{PAGE}"}

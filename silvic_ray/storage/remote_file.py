@@ -1,0 +1,59 @@
+"""One version of a remote file, for Arrow's readers."""
+
+import io
+import threading
+from contextvars import copy_context
+from typing import Any
+
+from silvic_ray.storage.cutoff import Cutoff
+from silvic_ray.storage.stores.base import Info, Store
+
+
+class RemoteFile(io.RawIOBase):
+    """Each read is one request. Arrow may read from threads of its own, even after a failure."""
+
+    def __init__(self, store: Store, path: str, info: Info) -> None:
+        self._store, self._path, self._info = store, path, info
+        self._position, self._cutoff, self._reading = 0, Cutoff(), threading.Lock()
+        with self._cutoff.applied():
+            # Arrow's threads have no context, so they borrow the opener's cutoffs.
+            self._context = copy_context()
+        self.failure: Exception | None = None
+        """Why a read failed. Arrow may report that as damage to the file."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, int(self._info["size"]))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start, end = self._position, self._info["size"]
+        end = end if size < 0 else min(start + size, end)
+        if start >= end:
+            return b""
+        with self._reading:
+            if self.failure:
+                raise self.failure
+            try:
+                data = self._context.run(self._store.read_range, self._path, self._info, start, end)
+            except Exception as error:
+                self.failure = error
+                raise
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        """Cut off a read that Arrow began ahead of time, and wait until it has left Python."""
+        self._cutoff.reach_now()
+        with self._reading:
+            super().close()

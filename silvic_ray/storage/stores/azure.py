@@ -1,0 +1,129 @@
+"""Azure Blob Storage, through the client that adlfs sets up."""
+
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from azure.core import MatchConditions, exceptions
+from azure.storage.blob import BlobProperties
+
+from silvic_ray.errors import RunError
+from silvic_ray.storage.faults import Fault, fault_of_status
+from silvic_ray.storage.retries import DEADLINE_S, TRIES, attempts
+from silvic_ray.storage.stores.base import COPY_BYTES, FOLDER, Info
+from silvic_ray.storage.stores.objects import ObjectStore, Page
+
+_ONE_TRY: dict[str, Any] = {"retry_total": 0, "read_timeout": DEADLINE_S}
+_TIMEOUTS = (exceptions.ServiceRequestTimeoutError, exceptions.ServiceResponseTimeoutError)
+
+
+class Azure(ObjectStore):
+    def _blob(self, path: str) -> Any:
+        container, name, version = self.fs.split_path(path)
+        return self.fs.service_client.get_blob_client(container, name, version_id=version)
+
+    def _send(
+        self, path: str, send: Callable[[Any], Coroutine[Any, Any, Any]], size: int = 0
+    ) -> Any:
+        return self._request(lambda: send(self._blob(path)), size)
+
+    async def _stat(self, path: str) -> Info:
+        return _describe(await self._blob(path).get_blob_properties(**_ONE_TRY))
+
+    async def _page(self, prefix: str, is_deep: bool, token: str | None, most: int) -> Page:
+        container, _, start = prefix.partition("/")
+        client = self.fs.service_client.get_container_client(container)
+        listing = client.list_blobs if is_deep else client.walk_blobs
+        pages = listing(start, ["metadata"], results_per_page=most, **_ONE_TRY).by_page(token)
+        entries = {}
+        async for item in await anext(pages):
+            if isinstance(item, BlobProperties):
+                entries[f"{container}/{item.name}"] = _describe(item)
+            else:
+                entries[f"{container}/{item.name[:-1]}"] = FOLDER
+        return Page(entries, pages.continuation_token)
+
+    def _download(self, path: str, size: int, **options: Any) -> bytes:
+        async def download(blob: Any) -> bytes:
+            # By default the client unpacks each range as if it were a whole file.
+            stream = await blob.download_blob(decompress=False, **options, **_ONE_TRY)
+            return bytes(await stream.readall())
+
+        return bytes(self._send(path, download, size))
+
+    def read(self, path: str, info: Info) -> bytes:
+        return self._download(path, info["size"])
+
+    def read_range(self, path: str, info: Info, start: int, end: int) -> bytes:
+        size = end - start
+        return self._download(path, size, offset=start, length=size, **_if_match(info["etag"]))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._request(lambda: self.fs._pipe_file(path, data, retry_total=0), len(data))
+
+    def create(self, path: str, data: bytes) -> None:
+        self._request(lambda: self.fs._pipe_file(path, data, mode="create", retry_total=0))
+
+    def copy(self, source: str, target: str) -> None:
+        """Wait for the copy to end. Until then, and if it fails, Azure shows an empty target."""
+        url = self._blob(source).url
+        # Starting a failed copy again also tells whether its source is gone.
+        for _ in attempts():
+            started = self._send(
+                target, lambda blob: blob.start_copy_from_url(url, **_ONE_TRY), COPY_BYTES
+            )
+            if started["copy_status"] == "success" or self._succeeds(target, started["copy_id"]):
+                return
+        raise RunError(
+            f"the copy to it failed {TRIES} times; check the store, then run the same command again"
+        )
+
+    def _succeeds(self, target: str, copy_id: str) -> bool:
+        """If it does not, its empty target is removed."""
+        with suppress(FileNotFoundError):
+            seen = self._when_ended(target, copy_id)
+            if seen.copy.id == copy_id:
+                if seen.copy.status == "success":
+                    return True
+                self.remove_if_unchanged(target, {"etag": seen.etag})
+        return False
+
+    def _when_ended(self, target: str, copy_id: str) -> Any:
+        """The target's properties, once this copy is no longer pending."""
+        for _ in attempts():
+            seen = self._send(target, lambda blob: blob.get_blob_properties(**_ONE_TRY))
+            if (seen.copy.id, seen.copy.status) != (copy_id, "pending"):
+                return seen
+        # Azure would go on for two weeks, and refuse every other write to the target.
+        self._send(target, lambda blob: blob.abort_copy(copy_id, **_ONE_TRY))
+        return self._send(target, lambda blob: blob.get_blob_properties(**_ONE_TRY))
+
+    def remove(self, path: str) -> None:
+        self._send(path, lambda blob: blob.delete_blob(**_ONE_TRY))
+
+    def remove_if_unchanged(self, path: str, listed: Info) -> None:
+        self._send(path, lambda blob: blob.delete_blob(**_if_match(listed["etag"]), **_ONE_TRY))
+
+    def _fault_of(self, error: BaseException) -> Fault:
+        # Not by class: the client says "not found" of a source that it may not read, too.
+        if status := getattr(error, "status_code", None):
+            is_unknown = getattr(error, "error_code", None) == "AuthenticationFailed"
+            return Fault.NO_CREDENTIALS if is_unknown else fault_of_status(status)
+        if isinstance(error, exceptions.ClientAuthenticationError):
+            return Fault.NO_CREDENTIALS
+        return Fault.TIMED_OUT if isinstance(error, _TIMEOUTS) else super()._fault_of(error)
+
+
+def _describe(blob: Any) -> Info:
+    # With a hierarchical namespace, and to Hadoop and adlfs, a folder is a blob with such a mark.
+    marks = {name.lower() for name, value in (blob.metadata or {}).items() if value == "true"}
+    if marks & {"hdi_isfolder", "is_directory"}:
+        return FOLDER
+    encoding = blob.content_settings.content_encoding
+    return {"type": "file", "size": blob.size, "etag": blob.etag, "encoding": encoding}
+
+
+def _if_match(etag: str) -> dict[str, Any]:
+    # A listing's tags have no quotes, unlike a header's.
+    quoted = '"' + etag.strip('"') + '"'
+    return {"etag": quoted, "match_condition": MatchConditions.IfNotModified}

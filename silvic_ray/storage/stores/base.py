@@ -1,0 +1,128 @@
+"""What the rest of the program asks of a store, and how any fsspec file system answers."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from datetime import datetime
+from typing import IO, Any, TypeVar
+
+from fsspec import AbstractFileSystem
+
+from silvic_ray.storage.faults import Fault, cannot_commit
+from silvic_ray.storage.retries import with_retries
+
+T = TypeVar("T")
+
+Info = Mapping[str, Any]
+"""A file's `type`, `size` and version, under fsspec's names. A folder has only its `type`."""
+Listing = dict[str, Info]
+
+WILDCARD = re.compile(r"[*?[]")
+FOLDER: Info = {"type": "directory"}
+# For the deadlines of requests whose size is not known beforehand.
+COPY_BYTES = 32 << 20
+_LISTING_BYTES = 1 << 30
+
+
+def version_of(info: Info) -> str:
+    """The ETag, or else all of the file's timestamps, as a copied file may keep its old mtime."""
+    if tag := info.get("ETag") or info.get("etag"):
+        return str(tag).strip('"')
+    names = ("mtime", "created", "LastModified", "last_modified", "updated")
+    times = (info[name] for name in names if name in info)
+    # Some file systems list a time as a number, but describe one file with a datetime.
+    return "/".join(str(t.timestamp() if isinstance(t, datetime) else t) for t in times)
+
+
+class Store:
+    """Each method retries, and raises FileNotFoundError if its file is not there. It pickles."""
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses adjust their client in `__init__`, and a pickled client forgets that.
+        return type(self), (self.fs,)
+
+    def info(self, path: str) -> Info:
+        return dict(self._call(lambda: self.fs.info(path)))
+
+    def find(self, folder: str) -> Listing:
+        """Every file below the folder, by its whole path."""
+        return dict(self._call(lambda: self.fs.find(folder, detail=True), _LISTING_BYTES))
+
+    def find_with_folders(self, folder: str) -> Listing:
+        """The same, with folders too where they exist apart from their files."""
+        return self.find(folder)
+
+    def glob(self, pattern: str) -> Listing:
+        """The files and folders that match."""
+        return dict(self._call(lambda: self.fs.glob(pattern, detail=True), _LISTING_BYTES))
+
+    def read(self, path: str, info: Info) -> bytes:
+        """The whole file as it is now. `info` need only be recent."""
+        return bytes(self._call(lambda: self.fs.cat_file(path), info["size"] or 0))
+
+    def read_range(self, path: str, info: Info, start: int, end: int) -> bytes:
+        """Stored bytes, of the version that `info` describes if the store can promise that."""
+        return bytes(self._call(lambda: self.fs.cat_file(path, start=start, end=end), end - start))
+
+    def download(self, path: str, info: Info, file: IO[bytes]) -> None:
+        """Read a file whose `info` says that it has no ranges."""
+        file.write(self.read(path, info))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._call(lambda: self.fs.pipe_file(path, data), len(data))
+
+    def create(self, path: str, data: bytes) -> None:
+        """Raises FileExistsError if the file is there already. The store decides a tie."""
+        # fsspec's default looks for the file and then writes it, so two runs could both succeed.
+        if type(self.fs).pipe_file is AbstractFileSystem.pipe_file and not self.fs.async_impl:
+            raise cannot_commit("cannot create a file only if it is absent")
+        self._call(lambda: self.fs.pipe_file(path, data, mode="create"))
+
+    def copy(self, source: str, target: str) -> None:
+        self._call(lambda: self.fs.cp_file(source, target), COPY_BYTES)
+
+    def remove(self, path: str) -> None:
+        self._call(lambda: self.fs.rm_file(path))
+
+    def remove_if_unchanged(self, path: str, listed: Info) -> None:
+        """A store that has no conditional delete removes whichever file is there."""
+        self.remove(path)
+
+    def remove_many(self, paths: Sequence[str]) -> bool:
+        """Whether the store has a request for that. It may acknowledge it and yet keep some."""
+        return False
+
+    def _fault_of(self, error: BaseException) -> Fault:
+        match error:
+            case FileNotFoundError() | NotADirectoryError():
+                return Fault.ABSENT
+            case FileExistsError():
+                return Fault.NAME_TAKEN
+            case PermissionError():
+                return Fault.DENIED
+            case NotImplementedError():
+                return Fault.UNSUPPORTED
+        # Not their subclasses, which clients raise for a garbled answer.
+        return Fault.BAD_OPTION if type(error) in (TypeError, ValueError) else Fault.PASSING
+
+    def _call(self, request: Callable[[], T], size: int = 0) -> T:
+        return with_retries(lambda: _on_own_thread(request), self._fault_of, size)
+
+
+def _on_own_thread(request: Callable[[], T]) -> Future[T]:
+    """A blocking call cannot be cancelled. A daemon thread can at least be left behind."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(request())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

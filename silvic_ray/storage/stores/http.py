@@ -1,0 +1,137 @@
+"""A web server, for reading. A page of links, as a file server makes for a folder, is a folder."""
+
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import IO, Any, TypeVar
+from urllib.parse import unquote
+
+import aiohttp
+
+from silvic_ray.errors import InputError
+from silvic_ray.storage.cutoff import at_once
+from silvic_ray.storage.faults import Fault, cannot_commit, fault_of_status
+from silvic_ray.storage.retries import DEADLINE_S
+from silvic_ray.storage.stores.base import FOLDER, Info, Listing
+from silvic_ray.storage.stores.objects import AsyncStore
+
+T = TypeVar("T")
+
+_EMPTY_FILE = 416
+"""The answer to a request for the first byte of a file that has none."""
+# A server that states no size makes us count the bytes. This is for the deadline of that.
+_COUNTED_BYTES = 16 << 20
+_DEEPEST = 32
+
+
+class Http(AsyncStore):
+    def info(self, path: str) -> Info:
+        # Not HEAD, which a signed URL does not allow.
+        return self._get(path, {"Range": "bytes=0-0"}, _describe, _COUNTED_BYTES)
+
+    def read(self, path: str, info: Info) -> bytes:
+        return self._get(path, {}, aiohttp.ClientResponse.read, info["size"])
+
+    def read_range(self, path: str, info: Info, start: int, end: int) -> bytes:
+        async def receive(response: aiohttp.ClientResponse) -> bytes:
+            _require_version(response, info)
+            data = await response.read()
+            return data if response.status == 206 else data[start:end]
+
+        return self._get(path, {"Range": f"bytes={start}-{end - 1}"}, receive, end - start)
+
+    def download(self, path: str, info: Info, file: IO[bytes]) -> None:
+        async def receive(response: aiohttp.ClientResponse) -> None:
+            _require_version(response, info)
+            file.seek(0)
+            async for chunk in response.content.iter_any():
+                file.write(chunk)
+
+        self._get(path, {}, receive, info["size"])
+
+    def create(self, path: str, data: bytes) -> None:
+        raise cannot_commit("is a web server")
+
+    def _list(self, prefix: str, is_deep: bool) -> Listing:
+        folder = prefix.rpartition("/")[0]
+        if folder.count("/") > _DEEPEST:
+            raise InputError("the links between its pages never end; name the files with a glob")
+        try:
+            links = self._request(lambda: self.fs._ls(f"{folder}/", detail=False))
+        except FileNotFoundError:
+            return {}
+        names = {link.removeprefix(f"{folder}/").removeprefix("./").rstrip("/") for link in links}
+        # The others lead elsewhere, or sort the page.
+        paths = [f"{folder}/{_readable(n)}" for n in names if re.fullmatch(r"[^./?#][^/?#]*", n)]
+        paths = [path for path in paths if path.startswith(prefix)]
+        entries = dict(zip(paths, at_once(self._linked, paths)))
+        for path in paths if is_deep else ():
+            if entries[path] == FOLDER:
+                entries |= self._list(f"{path}/", is_deep)
+        return entries
+
+    def _linked(self, path: str) -> Info:
+        try:
+            return self.info(path)
+        except FileNotFoundError:
+            raise InputError(f"its page links to {path}, which is not there") from None
+
+    def _get(
+        self,
+        url: str,
+        headers: dict[str, str],
+        receive: Callable[[aiohttp.ClientResponse], Awaitable[T]],
+        size: int,
+    ) -> T:
+        async def send() -> T:
+            async with self._response(url, headers) as response:
+                return await receive(response)
+
+        return self._request(send, size)
+
+    @asynccontextmanager
+    async def _response(self, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+        # aiohttp's default would end any download after five minutes.
+        options = {"timeout": aiohttp.ClientTimeout(sock_read=DEADLINE_S)} | self.fs.kwargs
+        options["headers"] = options.get("headers", {}) | headers | {"Accept-Encoding": "identity"}
+        session = await self.fs.set_session()
+        async with session.get(self.fs.encode_url(url), **options) as response:
+            if response.status != _EMPTY_FILE:
+                response.raise_for_status()
+            yield response
+
+    def _fault_of(self, error: BaseException) -> Fault:
+        if isinstance(error, aiohttp.ClientResponseError):
+            return fault_of_status(error.status)
+        is_bad_url = isinstance(error, aiohttp.InvalidURL)
+        return Fault.BAD_OPTION if is_bad_url else super()._fault_of(error)
+
+
+async def _describe(response: aiohttp.ClientResponse) -> Info:
+    if response.status == _EMPTY_FILE:
+        return {"type": "file", "size": 0, "etag": ""}
+    if response.content_type == "text/html":
+        return FOLDER
+    is_plain = "Content-Encoding" not in response.headers
+    if response.status == 206 and is_plain:
+        size = int(response.headers["Content-Range"].rpartition("/")[2])
+    elif response.content_length is not None and is_plain:
+        size = response.content_length
+    else:
+        size = sum([len(chunk) async for chunk in response.content.iter_any()])
+    has_ranges = response.status == 206
+    return {"type": "file", "size": size, "etag": _version(response), "has_ranges": has_ranges}
+
+
+def _version(response: aiohttp.ClientResponse) -> str:
+    return response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+
+
+def _require_version(response: aiohttp.ClientResponse, info: Info) -> None:
+    if _version(response) != info["etag"]:
+        raise FileNotFoundError("it was replaced")
+
+
+def _readable(name: str) -> str:
+    """So that `day%3D1` is a partition. A name stays as it is if decoding would change the URL."""
+    return name if re.search(r"[%?#/]", unquote(name)) else unquote(name)
