@@ -31,21 +31,21 @@ def _vectors(element: Any) -> tuple[Any, Any]:
 
 
 def _load_table(builder: Any, address: Any, element: Any, size: int) -> list[Any]:
-    kind, _ = _vectors(element)
-    starts = range(0, LINE_BYTES * max(size // kind.count, 1), LINE_BYTES)
-    return [builder.load(at(builder, address, kind, start), align=1) for start in starts]
+    vector, _ = _vectors(element)
+    starts = range(0, LINE_BYTES * max(size // vector.count, 1), LINE_BYTES)
+    return [builder.load(at(builder, address, vector, start), align=1) for start in starts]
 
 
 def _select(builder: Any, table: list[Any], index: Any) -> Any:
     """`table[index % len(table)]` in each lane."""
-    kind = table[0].type
+    vector = table[0].type
     if len(table) <= 2:
-        name = f"llvm.x86.avx512.vpermi2var.{_NAMES[kind.element][0]}.512"
-        signature = ir.FunctionType(kind, [kind, index.type, kind])
+        name = f"llvm.x86.avx512.vpermi2var.{_NAMES[vector.element][0]}.512"
+        signature = ir.FunctionType(vector, [vector, index.type, vector])
         permute = cgutils.get_or_insert_function(builder.module, signature, name)
         return builder.call(permute, [table[0], index, table[-1]])
     half = len(table) // 2
-    top_bit = builder.and_(index, index.type([half * kind.count] * kind.count))
+    top_bit = builder.and_(index, index.type([half * vector.count] * vector.count))
     low, high = (_select(builder, side, index) for side in (table[:half], table[half:]))
     return builder.select(builder.icmp_unsigned("==", top_bit, index.type(None)), low, high)
 
@@ -62,31 +62,32 @@ def _for_table_size(builder: Any, count: Any, least: int, emit: Callable[[int], 
             _for_table_size(builder, count, 2 * least, emit)
 
 
-def _procedure(emit: Callable[..., None], *kinds: Any) -> Any:
+def _procedure(emit: Callable[..., None], *arg_types: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if PERMUTES:
             emit(builder, *args)
 
-    return types.void(*kinds), build
+    return types.void(*arg_types), build
 
 
 def _look_up_tile(
     builder: Any, element: Any, indexes: Any, table: Any, count: Any, target: Any
 ) -> None:
-    kind, index_kind = _vectors(element)
+    vector, index_type = _vectors(element)
 
     def emit(size: int) -> None:
         registers = _load_table(builder, table, element, size)
-        with cgutils.for_range(builder, I64(TILE_ROWS // kind.count)) as loop:
-            source = builder.add(indexes, builder.mul(loop.index, I64(kind.count)))
-            index = builder.load(at(builder, source, ir.VectorType(I8, kind.count)), align=1)
-            found = _select(builder, registers, builder.zext(index, index_kind))
-            cell = at(builder, builder.add(target, builder.mul(loop.index, I64(LINE_BYTES))), kind)
+        with cgutils.for_range(builder, I64(TILE_ROWS // vector.count)) as loop:
+            source = builder.add(indexes, builder.mul(loop.index, I64(vector.count)))
+            index = builder.load(at(builder, source, ir.VectorType(I8, vector.count)), align=1)
+            found = _select(builder, registers, builder.zext(index, index_type))
+            line = builder.add(target, builder.mul(loop.index, I64(LINE_BYTES)))
+            cell = at(builder, line, vector)
             if element == F32:
                 found = builder.fadd(builder.load(cell, align=4), found)
             builder.store(found, cell, align=1)
 
-    _for_table_size(builder, count, 2 * kind.count, emit)
+    _for_table_size(builder, count, 2 * vector.count, emit)
 
 
 @intrinsic
@@ -111,13 +112,13 @@ def _prefetch_hint(builder: Any, address: Any) -> None:
 def _search(
     builder: Any, element: Any, source: Any, rows: Any, heap: Any, depth: Any, band: Any, codes: Any
 ) -> None:
-    kind, index_kind = _vectors(element)
-    lanes, item_size = kind.count, LINE_BYTES // kind.count
-    one = index_kind([1] * lanes)
+    vector, index_type = _vectors(element)
+    lanes, item_size = vector.count, LINE_BYTES // vector.count
+    one = index_type([1] * lanes)
     band = splat(builder, builder.fptrunc(band, element), lanes)
     first_leaf = builder.shl(one, splat(builder, builder.trunc(depth, one.type.element), lanes))
     # Each step of a search waits for the one before, so several searches are interleaved.
-    nodes = [cgutils.alloca_once(builder, index_kind) for _ in range(SEARCH_ROWS // lanes)]
+    nodes = [cgutils.alloca_once(builder, index_type) for _ in range(SEARCH_ROWS // lanes)]
     with cgutils.for_range_slice(builder, I64(0), rows, I64(SEARCH_ROWS)) as (row, _):
         start = builder.add(source, builder.mul(row, I64(item_size)))
         values = _load_table(builder, start, element, SEARCH_ROWS)
@@ -125,10 +126,10 @@ def _search(
             _prefetch_hint(builder, at(builder, start, I8, _BYTES_AHEAD + line * LINE_BYTES))
         for node in nodes:
             builder.store(one, node)
-        for level in range(8):
-            with builder.if_then(builder.icmp_signed(">", depth, I64(level))):
-                first = (1 << level) // lanes * LINE_BYTES
-                cuts = _load_table(builder, builder.add(heap, I64(first)), element, 1 << level)
+        for at_depth in range(8):
+            with builder.if_then(builder.icmp_signed(">", depth, I64(at_depth))):
+                first = (1 << at_depth) // lanes * LINE_BYTES
+                cuts = _load_table(builder, builder.add(heap, I64(first)), element, 1 << at_depth)
                 for node, value in zip(nodes, values):
                     index = builder.load(node)
                     below = builder.fcmp_ordered("<", _select(builder, cuts, index), value)
@@ -141,7 +142,7 @@ def _search(
                 builder.fcmp_ordered("<", value, builder.fneg(band)),
             )
             narrow = ir.VectorType(I8, lanes)
-            code = builder.trunc(builder.select(present, code, index_kind(None)), narrow)
+            code = builder.trunc(builder.select(present, code, index_type(None)), narrow)
             builder.store(code, at(builder, builder.add(codes, row), narrow, k * lanes), align=1)
 
 
@@ -153,8 +154,8 @@ def _searcher(element: Any) -> Any:
     """
 
     def typer(_: Any, source: Any, rows: Any, heap: Any, depth: Any, band: Any, codes: Any) -> Any:
-        kinds = *[types.int64] * 4, types.float64, types.int64
-        return _procedure(lambda b, *args: _search(b, element, *args), *kinds)
+        arg_types = *[types.int64] * 4, types.float64, types.int64
+        return _procedure(lambda b, *args: _search(b, element, *args), *arg_types)
 
     return intrinsic(typer)
 

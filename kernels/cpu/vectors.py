@@ -42,8 +42,8 @@ class Bits(types.Type):  # type: ignore[misc]
 register_model(Bits)(lambda manager, bits: models.PrimitiveModel(manager, bits, bits.vector))
 
 
-def at(builder: Any, address: Any, kind: Any, offset: int = 0) -> Any:
-    return builder.inttoptr(builder.add(address, I64(offset)), kind.as_pointer())
+def at(builder: Any, address: Any, pointee: Any, offset: int = 0) -> Any:
+    return builder.inttoptr(builder.add(address, I64(offset)), pointee.as_pointer())
 
 
 def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -103,12 +103,12 @@ _define(operator.rshift, "lshr")
 @intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Any:
     """The address as a pointer that can be indexed."""
-    kind = types.CPointer(dtype.instance_type)
+    pointer_type = types.CPointer(dtype.instance_type)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(kind))
+        return builder.inttoptr(args[0], context.get_value_type(pointer_type))
 
-    return kind(types.int64, dtype), build
+    return pointer_type(types.int64, dtype), build
 
 
 @intrinsic
@@ -146,17 +146,17 @@ def count_four_below(_: Any, address: Any, value: Any) -> Any:
 
 def _shuffle_bytes(builder: Any, name: str | None, table: Any, index: Any) -> Any:
     """`table[index & 15]` within each 16 bytes, or 0 where the index is negative."""
-    kind = table.type
+    vector = table.type
     if name is None:
-        result = kind(None)
-        for lane in map(I32, range(kind.count)):
+        result = vector(None)
+        for lane in map(I32, range(vector.count)):
             at = builder.and_(builder.extract_element(index, lane), I8(15))
             result = builder.insert_element(result, builder.extract_element(table, at), lane)
-        return builder.select(builder.icmp_signed("<", index, kind(None)), kind(None), result)
+        return builder.select(builder.icmp_signed("<", index, vector(None)), vector(None), result)
     if "neon" in name:
-        index = builder.and_(index, kind([0x8F] * kind.count))
+        index = builder.and_(index, vector([0x8F] * vector.count))
     shuffle = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(kind, [kind] * 2), name
+        builder.module, ir.FunctionType(vector, [vector] * 2), name
     )
     return builder.call(shuffle, [table, index])
 

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from .vectors import LINE_BYTES, SOURCE_DIGEST, pointer, prefetch
 
 PAIRS_AT_ONCE = 256
-LEVELS_AT_ONCE = 4
+_DESCENTS_AT_ONCE = 4
 _NODE_BYTES = 16
 # A tree is prefetched if it has at most this many splits a row: that costs less than the misses.
 _SPLITS_A_ROW_TO_PREFETCH = 32
@@ -113,7 +113,7 @@ def _compile(digest: str) -> Any:
                 # loads. So it is done only once in several levels.
                 count = _drop_arrived(count, at, row_start, pair, reached)
                 while count:
-                    for _level in range(LEVELS_AT_ONCE):
+                    for _descent in range(_DESCENTS_AT_ONCE):
                         _descend(count, at, row_start, codes, nodes, goes_right)
                     count = _drop_arrived(count, at, row_start, pair, reached)
                 for t in range(trees):

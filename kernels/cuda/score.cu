@@ -54,7 +54,7 @@ struct alignas(16) Quad { u32 words[4]; };
 struct Column { i64 start, stride, item_bytes; };
 struct Plane {
   i64 zero_band64;
-  i32 zero_band32, feature, column, levels, missing_code, first_cut, first_class;
+  i32 zero_band32, feature, column, search_depth, missing_code, first_cut, first_class;
 };
 // A tree's record is a Header, then the rest of its nodes, then its sets. The root is a split.
 // A forest with one output and no sets reads only the Start of a Header, which takes one load.
@@ -102,15 +102,15 @@ FUNCTION void encode(const Rows rows, const i64 (&row)[ROWS], GLOBAL const Plane
         at[p][r] = 1;
       }
     }
-    const int levels = group->levels;
-    NO_UNROLL for (int level = 0; level < levels; level++)
+    const int search_depth = group->search_depth;
+    NO_UNROLL for (int depth = 0; depth < search_depth; depth++)
       UNROLL for (int p = 0; p < GROUP; p++)
         UNROLL for (int r = 0; r < ROWS; r++)
           at[p][r] = 2 * at[p][r] + (cuts[first_cut[p] + at[p][r]] < key[p][r]);
     UNROLL for (int p = 0; p < GROUP; p++) {
       const u32 place = (first / CODES_PER_WORD + p / CODES_PER_WORD) * LINE_BYTES;
       UNROLL for (int r = 0; r < ROWS; r++) {
-        u32 code = at[p][r] - (1u << levels);
+        u32 code = at[p][r] - (1u << search_depth);
         // Test for missing first: NaN sorts above the padding, so it would index past the classes.
         if (missing >> (p * ROWS + r) & 1) code = group[p].missing_code;
         else if (SETS && group[p].first_class >= 0) code = classes[group[p].first_class + code];

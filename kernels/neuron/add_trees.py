@@ -2,17 +2,17 @@
 
 A *term* is one byte of a row's code, or 1 where a code has a given value and 0 elsewhere. Every
 split is a threshold on a weighted sum of terms. A *group* is up to 128 leaves with the up to 128
-splits above them, and has a *slot* for each tree that it holds, whole or not. The outputs
+splits above them, and has a *seat* for each tree that it holds, whole or not. The outputs
 that are added up at once are *lanes*. A leaf's value in each lane is the sum of three bfloat16
 *limbs*. For each group:
 
     goes_right = select.T @ terms > threshold         (splits, rows)
     reached    = paths.T @ goes_right == right_turns  (leaves, rows)
-    values     = reached.T @ limbs                    (rows, slots x lanes x 3)
+    values     = reached.T @ limbs                    (rows, seats x lanes x 3)
 
 The first two products add small integers. The third has at most one non-zero product in each sum,
-and a leaf's three bfloat16 limbs add up exactly in any order. So nothing rounds until the slots
-are added to the totals, one float32 addition each, in order. A slot whose leaves a row does not
+and a leaf's three bfloat16 limbs add up exactly in any order. So nothing rounds until the seats
+are added to the totals, one float32 addition each, in order. A seat whose leaves a row does not
 reach adds zero.
 
 A *panel* is 128 planes, terms or rows, one for each partition. A *pass* is 512 rows, and a *chunk*
@@ -25,7 +25,7 @@ uint16 tensors hold the bits of bfloat16 numbers.
     select      uint16   (chunks, 128, groups, term panels x 128)
     paths       uint16   (chunks, 128, groups, 128)
     limits      float32  (chunks, 128, groups, 2): threshold, and right turns
-    limbs       uint16   (chunks, 128, groups, slots x lanes x 3); at most 128 columns a chunk
+    limbs       uint16   (chunks, 128, groups, seats x lanes x 3); at most 128 columns a chunk
     totals      float32  (128, rows / 128, lanes); element [p, b] is row 128 b + p
 """
 
@@ -100,14 +100,14 @@ def _reached(
     return _compare(turns, nl.equal, limits[:, 1:2])
 
 
-def _slot_values(
+def _seat_values(
     terms: nl.NkiTensor,
     select: nl.NkiTensor,
     paths: nl.NkiTensor,
     limits: nl.NkiTensor,
     limbs: nl.NkiTensor,
 ) -> nl.NkiTensor:
-    """One chunk's leaf values, of shape (128, rows / 128, groups x slots x lanes)."""
+    """One chunk's leaf values, of shape (128, rows / 128, groups x seats x lanes)."""
     term_panels, rows = terms.shape[1], terms.shape[2]
     groups, width = limbs.shape[1], limbs.shape[2]
     count = groups * width // LIMBS
@@ -156,18 +156,18 @@ def add_trees(
     sums = _load(totals)
     lanes = totals.shape[2]
     for chunk in range(select.shape[0]):
-        values = _slot_values(
+        values = _seat_values(
             terms,
             _load(select[chunk]).view(nl.bfloat16),
             _load(paths[chunk]).view(nl.bfloat16),
             _load(limits[chunk]),
             _load(limbs[chunk]).view(nl.bfloat16),
         )
-        # Add one slot at a time: float32 addition is not associative, and AWS does not document
+        # Add one seat at a time: float32 addition is not associative, and AWS does not document
         # the order of addition inside a reduction.
         for first in range(0, values.shape[2], lanes):
-            slot = values[:, :, first : first + lanes]
-            nisa.tensor_tensor(dst=sums, data1=sums, data2=slot, op=nl.add)
+            seat = values[:, :, first : first + lanes]
+            nisa.tensor_tensor(dst=sums, data1=sums, data2=seat, op=nl.add)
     result = nl.ndarray(totals.shape, dtype=nl.float32, buffer=nl.shared_hbm)
     nisa.dma_copy(dst=result, src=sums)
     return result

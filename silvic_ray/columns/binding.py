@@ -101,19 +101,23 @@ class Binding:
         declared = pandas_categories(schema) if declared is None else declared
         for index in self.used:
             name, data_type = names[positions[index]], types[positions[index]]
-            feature, wanted, kind = self.features[index], self.kinds[index], kind_of(data_type)
+            feature, wanted, value_kind = (
+                self.features[index],
+                self.kinds[index],
+                kind_of(data_type),
+            )
             # The library would use the column's category codes, which its values do not give us.
             if (
                 feature.categorical
                 and feature.levels is None
-                and (kind == "text" or (name in declared and kind != "unknown"))
+                and (value_kind == "text" or (name in declared and value_kind != "unknown"))
             ):
                 raise ColumnTypeError(
                     f"column {name!r} holds categories, but the model stores none for it, so it "
                     "needs a number: the code used in training; give those as plain integers",
                     column=name,
                 )
-            if kind != "unknown" and kind not in wanted:
+            if value_kind != "unknown" and value_kind not in wanted:
                 raise ColumnTypeError(
                     f"column {name!r} is {data_type}, but the model "
                     f"needs {'text' if 'text' in wanted else 'a number'}; "

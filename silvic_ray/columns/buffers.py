@@ -28,8 +28,8 @@ def _expand(column: pa.Array, buffer: int, per_byte: NDArray[Any]) -> NDArray[An
 @cache
 def _dtype(data_type: pa.DataType) -> np.dtype[Any]:
     signed = pa.types.is_signed_integer(data_type)
-    kind = "f" if pa.types.is_floating(data_type) else "i" if signed else "u"
-    return np.dtype(f"{kind}{data_type.byte_width}")
+    letter = "f" if pa.types.is_floating(data_type) else "i" if signed else "u"
+    return np.dtype(f"{letter}{data_type.byte_width}")
 
 
 def numbers(column: pa.Array) -> NDArray[Any]:

@@ -58,10 +58,10 @@ def as_matrix(rows: Any) -> NDArray[Any]:
 def _from_pandas(frame: Any, find: Finder) -> Frame:
     names = [str(name) for name in frame.columns.tolist()]
     series = [column for _, column in frame.items()]
-    for level, name in enumerate(frame.index.names):
+    for position, name in enumerate(frame.index.names):
         if name is not None and str(name) not in names:
             names.append(str(name))
-            series.append(frame.index.get_level_values(level).to_series())
+            series.append(frame.index.get_level_values(position).to_series())
     positions = sorted(set(find(names)))
     arrays = [_array(names[position], series[position]) for position in positions]
     names = [names[position] for position in positions]

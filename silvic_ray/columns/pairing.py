@@ -36,7 +36,7 @@ def _reachable(fits: NDArray[np.bool_], optional: NDArray[np.bool_]) -> NDArray[
 
 
 def pair_levels(
-    forest: Forest, kinds: Sequence[ValueKind], declared: Sequence[int]
+    forest: Forest, value_kinds: Sequence[ValueKind], declared: Sequence[int]
 ) -> dict[int, tuple[Level, ...]]:
     """The level list of each used feature that has one.
 
@@ -48,23 +48,25 @@ def pair_levels(
     fits = np.array(
         [
             [
-                kind in ok and _could_index(feature, len(levels))
+                value_kind in ok and _could_index(feature, len(levels))
                 for levels, ok in zip(lists, accepted)
             ]
-            for feature, kind in zip(forest.features, kinds)
+            for feature, value_kind in zip(forest.features, value_kinds)
         ]
     )
     if len(declared) == len(lists) and fits[declared, range(len(lists))].all():
         return dict(zip(declared, lists))
 
-    optional = np.array([kind != "text" for kind in kinds])
+    optional = np.array([value_kind != "text" for value_kind in value_kinds])
     before = _reachable(fits, optional)
     after = _reachable(fits[::-1, ::-1], optional[::-1])[::-1, ::-1]
     stored = "; ".join(", ".join(map(repr, levels[:3])) + ", ..." for levels in lists[:5])
     problem = f"the model stores {len(lists)} category lists without column names ({stored}), and"
     remedy = "name the columns that were pandas categories in training with --categories"
     if not before[-1, -1]:
-        texts = [f.name for f, kind in zip(forest.features, kinds) if kind == "text"]
+        texts = [
+            f.name for f, value_kind in zip(forest.features, value_kinds) if value_kind == "text"
+        ]
         raise InputError(
             f"{problem} they do not fit the input, whose text features are {texts}; "
             f"give each column the type that it had in training, or {remedy}"

@@ -27,9 +27,9 @@ def _lay_out_heaps(channels: NDArray[Any], cuts: NDArray[np.float64]) -> NDArray
     sizes = 1 << depths
     channels["heap_depth"], channels["first_heap"] = depths, np.cumsum(sizes) - sizes
     owner = np.repeat(np.arange(len(channels)), sizes)
-    slot = np.arange(len(owner)) - channels["first_heap"][owner]
-    level = np.frexp(slot)[1]
-    rank = np.where(slot > 0, (2 * slot + 1 << depths[owner] - level) - sizes[owner], 0)
+    node = np.arange(len(owner)) - channels["first_heap"][owner]
+    node_bits = np.frexp(node)[1]
+    rank = np.where(node > 0, (2 * node + 1 << depths[owner] - node_bits) - sizes[owner], 0)
     # The kernel loads a whole register even for a few cuts, so the end is padded.
     return np.pad(cuts[channels["first_cut"][owner] + rank], (0, 16))
 

@@ -39,17 +39,17 @@ class Bar:
 def _histogram(shares: NDArray[np.float64], ticks: list[tuple[float, str]]) -> Histogram:
     """`shares` has a row for this run, and then one for the baseline if there is one."""
     top = float(shares.max()) or 1.0
-    levels = np.round(100 - 100 * shares / top, 1).tolist()
+    tops = np.round(100 - 100 * shares / top, 1).tolist()
     ends = np.round(np.linspace(0, 100, shares.shape[1] + 1), 2).tolist()
     gap = min(8 / shares.shape[1], 0.4)
     columns = "".join(
-        f"M{left + gap:.2f} 100V{min(level, 99.5):g}H{right - gap:.2f}V100z"
-        for left, right, level, share in zip(ends, ends[1:], levels[0], shares[0])
+        f"M{left + gap:.2f} 100V{min(y, 99.5):g}H{right - gap:.2f}V100z"
+        for left, right, y, share in zip(ends, ends[1:], tops[0], shares[0])
         if share > 0
     )
     outline = None
-    if len(levels) > 1:
-        outline = "M0 100" + "".join(f"V{y:g}H{x:g}" for y, x in zip(levels[1], ends[1:])) + "V100"
+    if len(tops) > 1:
+        outline = "M0 100" + "".join(f"V{y:g}H{x:g}" for y, x in zip(tops[1], ends[1:])) + "V100"
     return Histogram(columns, outline, top, ticks)
 
 

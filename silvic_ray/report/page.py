@@ -96,7 +96,7 @@ def render_page(report: Report, baseline: Report | None) -> str:
         charts=charts,
         report=report,
         held=report.status == "held",
-        level=shift_threshold(drift) if drift else None,
+        threshold=shift_threshold(drift) if drift else None,
         moved=shifted(drift) if drift else [],
         empty_count=sum(feature.is_empty for feature in report.features),
         scores=scores,

@@ -176,9 +176,9 @@ def _search_tree(
                 if possible:
                     wanted[root + tree + ~child] = False
             elif possible:
-                for level in range(depth, -1, -1):
-                    pending[path[level, 0], path[level, 1]] = False
-                    if _is_pending(search, path[level, 0]):
+                for above in range(depth, -1, -1):
+                    pending[path[above, 0], path[above, 1]] = False
+                    if _is_pending(search, path[above, 0]):
                         break
                 return True
             logged = _undo(search, logged, path[depth, 2])

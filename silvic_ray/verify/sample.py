@@ -103,8 +103,8 @@ def _encode(value: pa.Table | NDArray[Any]) -> Any:
     return memoryview(to_stream(value.combine_chunks()))
 
 
-def _decode(kind: type, value: Any) -> Any:
-    if kind is np.ndarray:
+def _decode(wanted: type, value: Any) -> Any:
+    if wanted is np.ndarray:
         dtype, shape, data = value
         return np.frombuffer(data, dtype).reshape(shape)
     return pa.ipc.open_stream(value).read_all()

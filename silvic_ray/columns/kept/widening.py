@@ -45,7 +45,7 @@ def _widest_type(types: Sequence[pa.DataType]) -> pa.DataType:
     if not first.num_fields and all(t == first for t in types):
         return first
     if all_are(_types.is_integer, _types.is_floating):
-        number = pa.from_numpy_dtype(np.result_type(*map(_numpy_code, types)))
+        number = pa.from_numpy_dtype(np.result_type(*map(_numpy_name, types)))
         # NumPy would put uint64 and a signed integer in a float.
         if _types.is_integer(number) or not all_are(_types.is_integer):
             return number
@@ -77,7 +77,7 @@ def _is_large_bytes(data_type: pa.DataType) -> bool:
     return bool(_types.is_large_string(data_type) or _types.is_large_binary(data_type))
 
 
-def _numpy_code(number: pa.DataType) -> str:
+def _numpy_name(number: pa.DataType) -> str:
     if _types.is_floating(number):
         return f"f{number.byte_width}"
     return f"i{number.byte_width}" if _types.is_signed_integer(number) else f"u{number.byte_width}"
@@ -86,7 +86,7 @@ def _numpy_code(number: pa.DataType) -> str:
 def _widest_decimal(types: Sequence[pa.DataType]) -> pa.DataType:
     scale = max(getattr(t, "scale", 0) for t in types)
     digits = scale + max(
-        t.precision - t.scale if _types.is_decimal(t) else len(str(np.iinfo(_numpy_code(t)).max))
+        t.precision - t.scale if _types.is_decimal(t) else len(str(np.iinfo(_numpy_name(t)).max))
         for t in types
     )
     if digits > _MOST_DIGITS:

@@ -24,7 +24,7 @@ TAKES_CUPY = False
 # Rough costs in nanoseconds, for choosing a kernel. Both kernels give the same scores.
 _SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
-_WALK_NS_PER_LEVEL = 1.6
+_WALK_NS_PER_NODE = 1.6
 # The count of masks is an estimate: category sets can need four times as many as it says.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
@@ -72,7 +72,7 @@ class CpuDevice:
             return np.inf
         tile_ns = _SCAN_NS_PER_MASK * (len(forest.feature) + masks)
         tile_ns += _SCAN_NS_PER_TREE * forest.tree_count
-        rows = tile_ns / (_WALK_NS_PER_LEVEL * forest.tree_count * (forest.leaf_depths.mean() + 1))
+        rows = tile_ns / (_WALK_NS_PER_NODE * forest.tree_count * (forest.leaf_depths.mean() + 1))
         return float(rows) if rows < TILE_ROWS else np.inf
 
     @cached_property

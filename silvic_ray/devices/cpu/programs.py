@@ -71,34 +71,34 @@ def _tree_steps(
     steps = np.zeros((4, len(test_slot)), np.int64)
     place = np.empty(len(forest.leaf_values), np.int64)
     scan.order_trees(forest.split_starts, forest.left, forest.right, trees, steps, place)
-    target, within, beyond, level = steps
+    target, within, beyond, split_depth = steps
     owner = np.repeat(np.arange(len(trees)), np.diff(forest.split_starts))
     leftmost = within == ALL
-    trees["index_bits"] = _symmetric_depths(trees, owner, level, test_slot, leftmost)
+    trees["index_bits"] = _symmetric_depths(trees, owner, split_depth, test_slot, leftmost)
 
     # A symmetric tree has one step a level, which copies that level's test as a bit of the leaf's
     # number. The root's test is the highest bit.
     bits = trees["index_bits"][owner]
-    target = np.where(bits, trees["first_reach"][owner] + bits - 1 - level, target)
+    target = np.where(bits, trees["first_reach"][owner] + bits - 1 - split_depth, target)
     words = scan.pack_steps(target, within, np.where(bits, NONE, beyond), test_slot)
     needed = leftmost | (bits == 0)
     step_bundle = bundle[owner[needed]]
     trees["end_step"] = np.searchsorted(step_bundle, bundle, side="right")
-    return words[needed][np.lexsort([level[needed], step_bundle])], place
+    return words[needed][np.lexsort([split_depth[needed], step_bundle])], place
 
 
 def _symmetric_depths(
     trees: NDArray[Any],
     owner: NDArray[np.int64],
-    level: NDArray[np.int64],
+    split_depth: NDArray[np.int64],
     test_slot: NDArray[np.int64],
     leftmost: NDArray[np.bool_],
 ) -> NDArray[np.int64]:
     """The depth of each full tree of up to 256 leaves that has one test a level; otherwise 0."""
     depths = np.bincount(owner[leftmost], minlength=len(trees))
-    level_tests, cells = np.full((len(trees), 9), -1), (owner, np.minimum(level, 8))
-    level_tests[owner[leftmost], cells[1][leftmost]] = test_slot[leftmost]
-    strays = np.bincount(owner[level_tests[cells] != test_slot], minlength=len(trees))
+    depth_tests, cells = np.full((len(trees), 9), -1), (owner, np.minimum(split_depth, 8))
+    depth_tests[owner[leftmost], cells[1][leftmost]] = test_slot[leftmost]
+    strays = np.bincount(owner[depth_tests[cells] != test_slot], minlength=len(trees))
     is_full = (depths <= 8) & (trees["leaf_count"] == 2.0 ** np.minimum(depths, 9))
     return np.where(is_full & (strays == 0), depths, 0)
 

@@ -84,7 +84,7 @@ def _brief(error: Exception) -> str:
 
 @contextmanager
 def _failures(
-    cupy: Any, kind: type[SilvicError], what: str, remedy: str = _CHECK_GPU
+    cupy: Any, error_type: type[SilvicError], what: str, remedy: str = _CHECK_GPU
 ) -> Iterator[None]:
     """Turn CuPy's exceptions into ours, saying `what` the device failed to do."""
     try:
@@ -95,7 +95,7 @@ def _failures(
                 f"device 'cuda' has too little free memory ({_brief(error)}); "
                 "stop other work on the GPU, or use a larger one"
             ) from error
-        raise kind(f"device 'cuda' {what} ({_brief(error)}); {remedy}") from error
+        raise error_type(f"device 'cuda' {what} ({_brief(error)}); {remedy}") from error
 
 
 class CudaDevice:

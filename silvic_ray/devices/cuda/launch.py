@@ -17,10 +17,10 @@ _MAX_SHARED_TREE_BYTES = 48 << 10
 _MAX_SCRATCH_BYTES = 64 << 20
 
 # Rough costs in clock cycles, for choosing a launch. Every launch gives the same scores.
-_LEVEL_CYCLES = 2
-_LEVEL_LATENCY_CYCLES = 80
-_GLOBAL_LEVEL_CYCLES = 16
-_GLOBAL_LEVEL_LATENCY_CYCLES = 300
+_NODE_CYCLES = 2
+_NODE_LATENCY_CYCLES = 80
+_GLOBAL_NODE_CYCLES = 16
+_GLOBAL_NODE_LATENCY_CYCLES = 300
 _CHUNK_LATENCY_CYCLES = 1000
 _COPIED_BYTES_PER_CYCLE = 32
 
@@ -115,14 +115,14 @@ def choose_shape(limits: GpuLimits, trees: Trees, row_bytes: int) -> LaunchShape
 
 def _cycles_per_row(limits: GpuLimits, trees: Trees, shape: LaunchShape) -> float:
     """Thread blocks on one multiprocessor add up their memory traffic, but overlap their waits."""
-    levels = trees.mean_depth * (len(trees.starts) - 1)
+    nodes = trees.mean_depth * (len(trees.starts) - 1)
     walks = shape.block_rows / WARP
     if shape.chunk_bytes:
         size = len(trees.records)
         chunks = size / max(shape.chunk_bytes - trees.largest_bytes / 2, trees.largest_bytes)
-        work = levels * walks * _LEVEL_CYCLES + size / _COPIED_BYTES_PER_CYCLE
-        latency = levels * _LEVEL_LATENCY_CYCLES + chunks * _CHUNK_LATENCY_CYCLES
+        work = nodes * walks * _NODE_CYCLES + size / _COPIED_BYTES_PER_CYCLE
+        latency = nodes * _NODE_LATENCY_CYCLES + chunks * _CHUNK_LATENCY_CYCLES
     else:
-        work = levels * walks * _GLOBAL_LEVEL_CYCLES
-        latency = levels * _GLOBAL_LEVEL_LATENCY_CYCLES
+        work = nodes * walks * _GLOBAL_NODE_CYCLES
+        latency = nodes * _GLOBAL_NODE_LATENCY_CYCLES
     return (work + latency / shape.resident_blocks(limits)) / shape.block_rows

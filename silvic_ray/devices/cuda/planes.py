@@ -22,7 +22,7 @@ from silvic_ray.model.forest import ZERO_BAND, Forest
 GROUP = 4
 """Planes that the kernel searches at once. Their codes must fill whole words."""
 
-_INT32_FIELDS = "zero_band32 feature column levels missing_code first_cut first_class"
+_INT32_FIELDS = "zero_band32 feature column search_depth missing_code first_cut first_class"
 PLANE = np.dtype(
     [("zero_band64", "i8"), *((name, "i4") for name in _INT32_FIELDS.split())], align=True
 )
@@ -143,8 +143,8 @@ def _tables(
     table["first_class"] = np.where(sizes > 0, np.cumsum(sizes) - sizes, -1)
 
     counts = np.array([len(plane.cuts) for plane in planes])
-    table["levels"] = np.frexp(counts.reshape(-1, GROUP).max(axis=1))[1].repeat(GROUP)
-    sizes = 1 << table["levels"].astype(np.int64)
+    table["search_depth"] = np.frexp(counts.reshape(-1, GROUP).max(axis=1))[1].repeat(GROUP)
+    sizes = 1 << table["search_depth"].astype(np.int64)
     table["first_cut"] = np.cumsum(sizes) - sizes
     # In a full search tree, the k-th cut's height above the bottom is k's count of trailing zeros.
     k = np.arange(1, counts.sum() + 1) - np.repeat(np.cumsum(counts) - counts, counts)

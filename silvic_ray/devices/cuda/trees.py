@@ -87,12 +87,12 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
     for field, column in enumerate([forest.tree_output, sets_offset, sizes]):
         words[header_at // 4 + field] = column
 
-    left_slot, split_slot, leaf_slot = _slots(forest, tree)
+    left_index, split_index, leaf_index = _node_indexes(forest, tree)
     word, byte = np.divmod(planes.plane * planes.code_bytes, 4)
     rank_field = (1 << rank_bits) - 1 - planes.index
     rank_field[set_splits] = 1 << flag_shift | set_offsets
-    split_words = (4 * WARP * word + byte) << place_shift | left_slot << rank_bits | rank_field
-    nodes[first_node[tree] + split_slot] = split_words
+    split_words = (4 * WARP * word + byte) << place_shift | left_index << rank_bits | rank_field
+    nodes[first_node[tree] + split_index] = split_words
 
     leaf_tree = np.repeat(np.arange(forest.tree_count), split_counts + 1)
     leaf_rotation = (place_shift + 2 - _MARK_SHIFT) % (8 * node_bytes)
@@ -102,7 +102,7 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
     rotated = leaves << leaf_rotation | leaves >> -leaf_rotation % (8 * node_bytes)
     # A tree that is one leaf gets a root that sends every row left to it.
     nodes[first_node[is_one_leaf]] = 1 << rank_bits
-    nodes[(first_node + is_one_leaf)[leaf_tree] + leaf_slot] = rotated
+    nodes[(first_node + is_one_leaf)[leaf_tree] + leaf_index] = rotated
 
     set_at = (header_at + sets_offset)[set_tree] + set_unit * set_offsets
     set_plane, set_index = planes.plane[set_splits], planes.index[set_splits]
@@ -144,7 +144,7 @@ def _place_sets(
         unit *= 2
 
 
-def _slots(forest: Forest, tree: NDArray[np.intp]) -> tuple[NDArray[np.int64], ...]:
+def _node_indexes(forest: Forest, tree: NDArray[np.intp]) -> tuple[NDArray[np.int64], ...]:
     """Within its tree, the slot of each split's left child, of each split and of each leaf.
 
     The order is breadth first, so the nodes that a warp reads at once are in different banks.
@@ -153,15 +153,15 @@ def _slots(forest: Forest, tree: NDArray[np.intp]) -> tuple[NDArray[np.int64], .
     children = np.column_stack([forest.left, forest.right])
     inner = children >= 0
     targets = np.where(inner, first_split[:, None] + children, first_leaf[:, None] + ~children)
-    levels = [forest.split_starts[:-1][np.diff(forest.split_starts) > 0]]
-    while len(levels[-1]):
-        levels.append(targets[levels[-1]][inner[levels[-1]]])
-    order = np.concatenate(levels)
+    by_depth = [forest.split_starts[:-1][np.diff(forest.split_starts) > 0]]
+    while len(by_depth[-1]):
+        by_depth.append(targets[by_depth[-1]][inner[by_depth[-1]]])
+    order = np.concatenate(by_depth)
     order = order[np.argsort(tree[order], kind="stable")]
 
-    left_slot, split_slot = np.zeros((2, len(tree)), np.int64)
-    left_slot[order] = 1 + 2 * (np.arange(len(tree)) - first_split)
-    child_slots = left_slot[:, None] + np.arange(2)
-    leaf_slot = np.zeros(len(forest.leaf_values), np.int64)
-    split_slot[targets[inner]], leaf_slot[targets[~inner]] = child_slots[inner], child_slots[~inner]
-    return left_slot, split_slot, leaf_slot
+    left_index, split_index = np.zeros((2, len(tree)), np.int64)
+    left_index[order] = 1 + 2 * (np.arange(len(tree)) - first_split)
+    child_at = left_index[:, None] + np.arange(2)
+    leaf_index = np.zeros(len(forest.leaf_values), np.int64)
+    split_index[targets[inner]], leaf_index[targets[~inner]] = child_at[inner], child_at[~inner]
+    return left_index, split_index, leaf_index

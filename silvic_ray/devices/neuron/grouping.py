@@ -42,7 +42,7 @@ class KernelShape:
     term_panels: int
     chunks: int
     groups: int
-    slots: int
+    seats: int
     lanes: int
 
     @property
@@ -62,7 +62,7 @@ class KernelShape:
             "select": ((*grouped, self.term_panels * PARTITIONS), "uint16"),
             "paths": ((*grouped, PARTITIONS), "uint16"),
             "limits": ((*grouped, 2), "float32"),
-            "limbs": ((*grouped, self.slots * self.lanes * LIMBS), "uint16"),
+            "limbs": ((*grouped, self.seats * self.lanes * LIMBS), "uint16"),
             "totals": ((PARTITIONS, self.rows // PARTITIONS, self.lanes), "float32"),
         }
 
@@ -75,7 +75,7 @@ class Band:
     base: NDArray[np.float32]
     leaf: NDArray[np.int32]
     group: NDArray[np.int32]
-    slot: NDArray[np.int32]
+    seat: NDArray[np.int32]
     values: NDArray[np.float32]
     """Shape (leaves, lanes). A lane that the tree leaves alone has -0.0, which changes no sum."""
     may_be_minus_zero: bool
@@ -155,8 +155,8 @@ def _even_share(total: int, most: int) -> int:
 def _bands(forest: Forest) -> tuple[Band, ...]:
     width, sizes = forest.leaf_width, np.diff(forest.leaf_starts)
     lanes = _even_share(width, _MAX_LANES)
-    # All groups get as many slots as the fullest one needs, so a run of tiny trees is limited.
-    max_slots = min(_CHUNK_VALUES // lanes, int(1.5 * PARTITIONS / sizes.mean()) + 2)
+    # All groups get as many seats as the fullest one needs, so a run of tiny trees is limited.
+    max_seats = min(_CHUNK_VALUES // lanes, int(1.5 * PARTITIONS / sizes.mean()) + 2)
     bases = np.pad(forest.base, (0, lanes))
     bands = []
     for first in range(0, forest.output_count, lanes):
@@ -165,8 +165,8 @@ def _bands(forest: Forest) -> tuple[Band, ...]:
         if not len(trees):
             continue
         counts = sizes[trees]
-        leaf, group, slot = places = np.empty((3, counts.sum()), np.int32)
-        _group_leaves(trees, forest.split_starts, forest.left, forest.right, max_slots, places)
+        leaf, group, seat = places = np.empty((3, counts.sum()), np.int32)
+        _group_leaves(trees, forest.split_starts, forest.left, forest.right, max_seats, places)
         column = np.repeat(offsets[trees], counts)[:, None] + np.arange(lanes)
         values = forest.leaf_values[leaf[:, None], column % width]
         values[(column < 0) | (column >= width)] = -0.0
@@ -174,29 +174,29 @@ def _bands(forest: Forest) -> tuple[Band, ...]:
         can_keep = np.logical_or.reduceat(is_minus_zero(values), np.cumsum(counts) - counts)
         signed = bool((is_minus_zero(base) & can_keep.all(axis=0)).any())
         outputs = slice(first, min(first + lanes, forest.output_count))
-        bands.append(Band(outputs, base, leaf, group, slot, values, signed))
+        bands.append(Band(outputs, base, leaf, group, seat, values, signed))
     return tuple(bands)
 
 
 @njit(cache=True, nogil=True)
 def _group_leaves(
-    trees: Any, split_starts: Any, left: Any, right: Any, max_slots: int, places: Any
+    trees: Any, split_starts: Any, left: Any, right: Any, max_seats: int, places: Any
 ) -> None:
-    """Write each leaf, its group and its slot to `places`.
+    """Write each leaf, its group and its seat to `places`.
 
     Leaves are taken depth first, so that those of a group share most of their splits.
     """
     stack = np.empty((PARTITIONS + 1, 2), np.int64)
-    done, group, leaves, splits, slots = 0, 0, 0, 0, 0
+    done, group, leaves, splits, seats = 0, 0, 0, 0, 0
     for tree in trees:
         first = split_starts[tree]
         size = split_starts[tree + 1] - first + 1
-        # Dividing a tree between groups takes an extra slot and repeats its upper splits. If this
+        # Dividing a tree between groups takes an extra seat and repeats its upper splits. If this
         # group is nearly full and the tree would fit in a new one, start a new one.
         keep_whole = size <= PARTITIONS < leaves + size and 4 * leaves >= 3 * PARTITIONS
-        if slots == max_slots or keep_whole:
-            group, leaves, splits, slots = group + 1, 0, 0, 0
-        slots += 1
+        if seats == max_seats or keep_whole:
+            group, leaves, splits, seats = group + 1, 0, 0, 0
+        seats += 1
         stack[0, 0], stack[0, 1], height = (0 if size > 1 else ~0), 0, 1
         while height:
             height -= 1
@@ -207,11 +207,11 @@ def _group_leaves(
                 height, splits = height + 2, splits + 1
                 continue
             if leaves == PARTITIONS or splits > PARTITIONS:
-                group, leaves, splits, slots = group + 1, 0, depth, 1
+                group, leaves, splits, seats = group + 1, 0, depth, 1
             places[0, done], places[1, done], places[2, done] = (
                 first + tree + ~node,
                 group,
-                slots - 1,
+                seats - 1,
             )
             done, leaves = done + 1, leaves + 1
 
@@ -223,13 +223,13 @@ def _shape(plane_count: int, term_count: int, bands: tuple[Band, ...]) -> Kernel
     # A tile's codes and its terms each stay within 64 KiB a partition.
     passes = min(_MAX_PASSES, MAX_TERMS // PARTITIONS // max(plane_panels, term_panels))
     lanes = len(bands[0].base)
-    slots = 1 + max(int(band.slot.max()) for band in bands)
+    seats = 1 + max(int(band.seat.max()) for band in bands)
     needed = max(band.group_count for band in bands)
     groups = _even_share(
-        needed, min(_CHUNK_VALUES // (slots * lanes), _CHUNK_MATRICES // (term_panels + 1))
+        needed, min(_CHUNK_VALUES // (seats * lanes), _CHUNK_MATRICES // (term_panels + 1))
     )
     fixed = 3 + plane_panels + term_panels * (1 + passes * (plane_panels + 2))
-    per_chunk = 4 + passes * (groups * (term_panels + 7) + 1) + groups * slots
+    per_chunk = 4 + passes * (groups * (term_panels + 7) + 1) + groups * seats
     chunks = _even_share(math.ceil(needed / groups), (MAX_INSTRUCTIONS - fixed) // per_chunk)
     rows = passes * _PASS_ROWS
-    return KernelShape(rows, plane_panels, planes, term_panels, chunks, groups, slots, lanes)
+    return KernelShape(rows, plane_panels, planes, term_panels, chunks, groups, seats, lanes)

@@ -36,15 +36,15 @@ class Packer:
     def __init__(self, forest: Forest, grouping: Grouping) -> None:
         self._forest, self._layout = forest, grouping
         self._term_starts = np.cumsum([0, *map(len, grouping.term_codes)])
-        # A link is 2 x the split above, plus 1 on its right side; a root's is -1.
+        # An edge is 2 x the split above, plus 1 on its right side; a root's is -1.
         splits, sizes = len(forest.feature), np.diff(forest.split_starts)
         first_split = np.repeat(forest.split_starts[:-1], sizes)
         first_leaf = splits + np.repeat(forest.leaf_starts[:-1], sizes)
-        links = np.full(splits + len(forest.leaf_values), -1)
+        edges = np.full(splits + len(forest.leaf_values), -1)
         for side, child in enumerate((forest.left, forest.right)):
             node = np.where(child >= 0, first_split + child, first_leaf + ~child)
-            links[node] = 2 * np.arange(splits) + side
-        self._split_links, self._leaf_links = links[:splits], links[splits:]
+            edges[node] = 2 * np.arange(splits) + side
+        self._split_edges, self._leaf_edges = edges[:splits], edges[splits:]
 
     def terms(self) -> Tensors:
         """The tensors that turn byte planes into terms, which every launch shares."""
@@ -65,7 +65,7 @@ class Packer:
         for first in range(0, band.group_count, shape.launch_groups):
             span = slice(*np.searchsorted(band.group, [first, first + shape.launch_groups]))
             tensors = self._launch(
-                band.leaf[span], band.group[span] - first, band.slot[span], values[span]
+                band.leaf[span], band.group[span] - first, band.seat[span], values[span]
             )
             yield {
                 name: np.ascontiguousarray(
@@ -78,7 +78,7 @@ class Packer:
         self,
         leaf: NDArray[np.int32],
         group: NDArray[np.int32],
-        slot: NDArray[np.int32],
+        seat: NDArray[np.int32],
         values: NDArray[np.float32],
     ) -> Tensors:
         """Arrays indexed by group, then partition. Zeros are padding that adds nothing."""
@@ -87,22 +87,22 @@ class Packer:
         select = np.zeros((*grouped, shape.term_panels, PARTITIONS), np.uint16)
         paths = np.zeros((*grouped, PARTITIONS), np.uint16)
         limits = np.zeros((*grouped, 2), np.float32)
-        limbs = np.zeros((*grouped, shape.slots, shape.lanes, LIMBS), np.uint16)
+        limbs = np.zeros((*grouped, shape.seats, shape.lanes, LIMBS), np.uint16)
 
         leaf_row = _rows_within(group)
-        limbs[group, leaf_row, slot] = _limbs(values)
+        limbs[group, leaf_row, seat] = _limbs(values)
 
-        below, link = self._climb(leaf)
-        stride = max(1, len(self._split_links))
+        below, edge = self._climb(leaf)
+        stride = max(1, len(self._split_edges))
         keys, above = np.unique(
-            group[below].astype(np.int64) * stride + link // 2, return_inverse=True
+            group[below].astype(np.int64) * stride + edge // 2, return_inverse=True
         )
         split_group, split = np.divmod(keys, stride)
         split_row = _rows_within(split_group)
         # Right turns weigh 1 and left turns -1, so a row's sum equals the leaf's count of right
         # turns only if the row follows the leaf's whole path.
-        paths[group[below], split_row[above], leaf_row[below]] = _bfloat16(2 * (link % 2) - 1)
-        limits[group, leaf_row, 1] = np.bincount(below, link % 2, len(leaf))
+        paths[group[below], split_row[above], leaf_row[below]] = _bfloat16(2 * (edge % 2) - 1)
+        limits[group, leaf_row, 1] = np.bincount(below, edge % 2, len(leaf))
 
         channels = self._layout.codebook.channel[split]
         for channel in np.unique(channels):
@@ -115,15 +115,15 @@ class Packer:
         return {"select": select, "paths": paths, "limits": limits, "limbs": limbs}
 
     def _climb(self, leaf: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Every pair of a position in `leaf` and a link on the way from there to the root."""
-        below, link = np.arange(len(leaf)), self._leaf_links[leaf]
-        belows, links = [], []
+        """Every pair of a position in `leaf` and an edge on the way from there to the root."""
+        below, edge = np.arange(len(leaf)), self._leaf_edges[leaf]
+        belows, edges = [], []
         while len(below):
-            below, link = below[link >= 0], link[link >= 0]
+            below, edge = below[edge >= 0], edge[edge >= 0]
             belows.append(below)
-            links.append(link)
-            link = self._split_links[link // 2]
-        return np.concatenate(belows), np.concatenate(links)
+            edges.append(edge)
+            edge = self._split_edges[edge // 2]
+        return np.concatenate(belows), np.concatenate(edges)
 
     def _tests(self, channel: int, splits: NDArray[np.intp]) -> tuple[ArrayLike, ArrayLike]:
         """Weights on the channel's terms, and the thresholds above which these splits go right."""

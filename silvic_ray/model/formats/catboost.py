@@ -64,7 +64,7 @@ def from_object(model: Any) -> Forest:
 def read(document: Document) -> Forest:
     described, info = document["features_info"], document.get("model_info", {})
     _refuse_features(
-        **{kind: described.get(f"{kind}_features") for kind in ("categorical", "text", "embedding")}
+        **{name: described.get(f"{name}_features") for name in ("categorical", "text", "embedding")}
     )
     loss = _loss(info)
     columns = described["float_features"]
@@ -119,11 +119,11 @@ def _covers(trees: Trees) -> dict[str, Any]:
     return {"split_covers": trees.node_map.sums_below_splits(leaves), "leaf_covers": leaves}
 
 
-def _refuse_features(**kinds: Any) -> None:
-    for kind, features in kinds.items():
+def _refuse_features(**by_type: Any) -> None:
+    for name, features in by_type.items():
         if features:
             raise ModelError(
-                f"CatBoost's {kind} features are not supported; train on numeric features only"
+                f"CatBoost's {name} features are not supported; train on numeric features only"
             )
 
 

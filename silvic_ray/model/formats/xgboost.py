@@ -251,7 +251,7 @@ def _features(
     if not len(names) == len(encoders) == count:
         raise ModelError("it disagrees with itself on the number of features; save it again")
     categorical = set(set_features.tolist())
-    categorical.update(i for i, kind in enumerate(learner.get("feature_types", ())) if kind == "c")
+    categorical.update(i for i, mark in enumerate(learner.get("feature_types", ())) if mark == "c")
     return tuple(
         Feature(name, i in categorical, _levels(name, encoder, version) if encoder else None)
         for i, (name, encoder) in enumerate(zip(names, encoders))

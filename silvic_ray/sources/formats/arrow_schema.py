@@ -27,38 +27,38 @@ class _Table(NamedTuple):
     data: bytes
     start: int
 
-    def number(self, at: int, code: str = "<i") -> int:
-        return int(struct.unpack_from(code, self.data, at)[0])
+    def number(self, at: int, form: str = "<i") -> int:
+        return int(struct.unpack_from(form, self.data, at)[0])
 
-    def position(self, slot: int) -> int:
+    def position(self, member: int) -> int:
         """Where the slot's value is, or 0 if it has none."""
-        slots, entry = self.start - self.number(self.start), 4 + 2 * slot
-        offset = self.number(slots + entry, "<H") if entry < self.number(slots, "<H") else 0
+        vtable, entry = self.start - self.number(self.start), 4 + 2 * member
+        offset = self.number(vtable + entry, "<H") if entry < self.number(vtable, "<H") else 0
         return self.start + offset if offset else 0
 
     def follow(self, at: int) -> "_Table":
         return _Table(self.data, at + self.number(at, "<I"))
 
-    def table(self, slot: int) -> "_Table":
-        return self.follow(self.position(slot))
+    def table(self, member: int) -> "_Table":
+        return self.follow(self.position(member))
 
-    def tables(self, slot: int) -> list["_Table"]:
-        if not self.position(slot):
+    def tables(self, member: int) -> list["_Table"]:
+        if not self.position(member):
             return []
-        vector = self.table(slot).start
+        vector = self.table(member).start
         return [self.follow(vector + 4 + 4 * index) for index in range(self.number(vector))]
 
-    def span(self, slot: int) -> slice:
+    def span(self, member: int) -> slice:
         """Where a string's bytes are."""
-        start = self.table(slot).start
+        start = self.table(member).start
         return slice(start + 4, start + 4 + self.number(start))
 
 
-def edited_schemas(data: bytes, schema_slot: int) -> Iterator[EditedSchema]:
+def edited_schemas(data: bytes, schema_member: int) -> Iterator[EditedSchema]:
     """Yield edited copies to try, the least changed first. Yields nothing if `data` is damaged."""
     edited, unreadable = bytearray(data), {}
     try:
-        for column in _Table(data, 0).follow(0).table(schema_slot).tables(_FIELDS):
+        for column in _Table(data, 0).follow(0).table(schema_member).tables(_FIELDS):
             for field in _with_descendants(column):
                 _hide_dictionary_extension(field, edited)
                 if bits := _retype_wide_integer(field, edited):

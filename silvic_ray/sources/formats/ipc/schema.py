@@ -85,6 +85,6 @@ def _edited_files(
     start = _MESSAGE_PREFIX_BYTES if is_stream else end - size
     if size > end:
         return
-    slot = SCHEMA_IN_MESSAGE if is_stream else SCHEMA_IN_FOOTER
-    for data, unreadable in edited_schemas(file.read_at(size, start), slot):
+    member = SCHEMA_IN_MESSAGE if is_stream else SCHEMA_IN_FOOTER
+    for data, unreadable in edited_schemas(file.read_at(size, start), member):
         yield pa.PythonFile(_EditedFile(file, start, data), "r"), unreadable
