@@ -1,14 +1,16 @@
 """Find each value's code: 0 if missing, otherwise 1 + the number of a channel's cuts below it.
 
-Values are first mapped to buckets by a function that never decreases. A table gives each bucket's
-first cut, and comparing the value with four cuts in float64 finishes the search. A bucket with
-more cuts takes some steps of binary search first. The map's float32 rounding can slow the search
-but cannot change a code, because cuts and values go through the same map.
+There are two searches, which give the same codes:
 
-Where the processor can hold a channel's cuts in registers, a binary search there is used instead.
+- By buckets. A function that never decreases maps the value to a bucket, and a table gives the
+  bucket's first cut. The value is then compared with four cuts, in float64. If a bucket has more
+  than four, a binary search narrows them to four first. The map rounds to float32. That can slow
+  the search but cannot change a code, because cuts and values go through the same map.
+- In registers. If the processor can hold all of a channel's cuts in registers, a binary search
+  runs there. Its cuts are stored as a *heap*: a search tree in breadth-first order.
 
-In: per feature an address, a stride in bytes and an item size (4 or 8). Out: uint8 planes of shape
-(planes, rows), a channel's low byte first.
+The input is an address, a stride in bytes and an item size (4 or 8) for each feature. The output
+is a uint8 array of shape (planes, rows). A channel's first plane holds its codes' low bytes.
 """
 
 from typing import Any, NamedTuple
@@ -29,16 +31,16 @@ CHANNEL = np.dtype(
         ("zero_band", np.float64),  # Values up to this magnitude are missing; -1 for none.
         ("first_plane", np.int64),
         ("plane_count", np.int64),
-        ("first_cut", np.int64),  # Index of an unused entry, which its cuts and +inf follow.
+        ("first_cut", np.int64),  # Index of an unused entry. The cuts follow it, and then +inf.
         ("cut_count", np.int64),
         ("first_bucket", np.int64),
-        ("half", np.int32),  # It has 2 * half buckets; bucket 0 is for missing values.
+        ("half", np.int32),  # Half the number of buckets. Bucket 0 is for missing values.
         ("shift", np.int32),  # This and the next two are parameters of `_bucket`.
         ("center", np.float32),
         ("knee", np.float32),
-        ("window", np.int64),  # A power of two: at least 4, and at least the fullest bucket.
+        ("window", np.int64),  # Cuts to search: a power of two, at least 4, that covers any bucket.
         ("first_heap", np.int64),
-        ("heap_depth", np.int64),  # Of its search tree; 0 if its codes need over one byte.
+        ("heap_depth", np.int64),  # 0 if the codes need over one byte; there is then no heap.
     ],
     align=True,
 )
@@ -53,12 +55,12 @@ class SearchTables(NamedTuple):
     """The lowest code in each bucket."""
     single_heaps: NDArray[np.float32]
     double_heaps: NDArray[np.float64]
-    """The cuts as binary search trees in level order, for float32 and for float64 values."""
+    """The heaps of all channels: `single_heaps` for float32 values, and this for float64."""
 
 
 @njit(inline="always")
 def _bucket(value: float, center: Any, knee: Any, shift: Any, half: Any) -> Any:
-    """Linear in the value within `knee` of the center, logarithmic beyond."""
+    """The value's bucket. The map is linear within `knee` of `center`, and logarithmic beyond."""
     offset = np.float32(value) - center
     steps = np.int32(np.int32(float_bits(abs(offset) + knee) - float_bits(knee)) >> shift)
     steps = min(steps, np.int32(half - 1))
@@ -180,7 +182,7 @@ def _compile(digest: str) -> tuple[Any, Any]:
         channels, cuts, buckets = tables.channels, tables.cuts, tables.buckets
         values, found = np.empty(CHUNK_ROWS, np.float64), np.empty(CHUNK_ROWS, np.int32)
         packed = np.int64(values.ctypes.data)
-        # A row-major matrix is taken a few rows at a time, which stay cached for every channel.
+        # Read a row-major matrix a few rows at a time, so that they stay cached for all channels.
         rows_at_once = _ROW_MAJOR_ROWS if np.abs(columns[:, 1]).max() > 8 else max(count, 1)
         for first_row in range(0, count, rows_at_once):
             end = min(first_row + rows_at_once, count)

@@ -1,8 +1,8 @@
 """Table look-ups that stay in registers, for processors with AVX-512 VBMI.
 
-One instruction looks up a table that fills two registers. For a larger table, both halves are
-looked up and the index's top bit chooses between the results. On other processors these functions
-emit no code, and callers must take their portable paths.
+One instruction can look an index up in a table that fills two registers. For a larger table, the
+index is looked up in both halves, and its top bit chooses between the results. On other processors
+these functions compile to nothing, so callers must check PERMUTES and use their portable paths.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,10 @@ def _select(builder: Any, table: list[Any], index: Any) -> Any:
 
 
 def _for_table_size(builder: Any, count: Any, least: int, emit: Callable[[int], None]) -> None:
-    """Emit a body for each power of two from `least` on, and run the first that holds `count`."""
+    """Call `emit(size)` for each power of two from `least` to TABLE_SIZE.
+
+    At run time, only the instructions for the first size that is at least `count` are run.
+    """
     if least == TABLE_SIZE:
         emit(least)
         return
@@ -92,13 +95,13 @@ def _look_up_tile(
 
 @intrinsic
 def add_permuted(_: Any, leaves: Any, values: Any, count: Any, sums: Any) -> Any:
-    """`sums[row] += values[leaves[row]]` for a tile. It may read TABLE_SIZE values."""
+    """`sums[row] += values[leaves[row]]` for a tile. Pad `values` to TABLE_SIZE items."""
     return _procedure(lambda b, *args: _look_up_tile(b, F32, *args), *[types.int64] * 4)
 
 
 @intrinsic
 def map_bytes(_: Any, codes: Any, table: Any, count: Any, target: Any) -> Any:
-    """`target[row] = table[codes[row]]` for a tile. It may read TABLE_SIZE bytes."""
+    """`target[row] = table[codes[row]]` for a tile. Pad `table` to TABLE_SIZE bytes."""
     return _procedure(lambda b, *args: _look_up_tile(b, I8, *args), *[types.int64] * 4)
 
 
@@ -147,7 +150,9 @@ def _search(
 
 
 def _searcher(element: Any) -> Any:
-    """A binary search of contiguous values, in whole runs of SEARCH_ROWS, for one-byte codes.
+    """Make an intrinsic that finds the one-byte codes of contiguous values by binary search.
+
+    `rows` must be a multiple of SEARCH_ROWS.
 
     `heap` holds `2 ** depth - 1` cuts from index 1 on; the children of `i` are `2 * i` and
     `2 * i + 1`. NaN and magnitudes up to `band` get code 0.

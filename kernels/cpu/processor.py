@@ -1,7 +1,7 @@
 """Find the byte-shuffle instructions of the processor that Numba compiles for.
 
-LLVM compiles a small shuffle and its assembly is searched, so that NUMBA_CPU_NAME and
-NUMBA_CPU_FEATURES are both respected.
+We have LLVM compile a small shuffle, and search the assembly for the instruction that it chose.
+The answer therefore respects both NUMBA_CPU_NAME and NUMBA_CPU_FEATURES.
 """
 
 import re

@@ -9,19 +9,22 @@ starts at `j`, gives
 This is one *step*, `target = beyond | (within & test)`, and it takes two logic instructions per
 vector register. docs/kernels.md works through an example. For each tile, the kernel:
 
-1. Makes a mask of each bit of the rows' codes, and from those the `goes_right` masks. This also
-   takes steps: `code >= j` is `R[j]` of a binary search tree whose splits test the code's bits.
+1. Makes a mask for each bit of the rows' codes, and from those the `goes_right` masks. Steps do
+   this too. Picture a tree that tests one bit of the code at each depth, highest bit first. A
+   row's leaf in that tree is its code, so the tree's `R[j]` is the mask of `code >= j`.
 2. Runs each tree's steps, which give its `R` masks.
 3. Turns `R` into each row's leaf number. Bit `k` of that number's Gray code is the XOR of the
    `R[j]` whose `j` has `k` trailing zeros, and a transposition gathers each row's bits.
 4. Adds the leaf values in float32, tree by tree in model order.
 
-A step needs its parent's result. To keep the processor busy meanwhile, small trees form a
-*bundle*, whose steps run together level by level. Memory loads limit the kernel's speed, so a
-step's four slot numbers are packed into one word, which takes one load.
+A split's step must wait for its parent's step. To keep the processor busy meanwhile, small trees
+form a *bundle*: the steps of all their roots run first, then those at the next depth, and so on.
+Memory loads limit the kernel's speed, so a step's four slot numbers are packed into one word.
 
-Masks live in numbered *slots*: NONE, ALL, scratch, `R`, the codes' bits, and the splits' tests.
-Few splits share a category set, so sets are tested shortly before their trees, in reused slots.
+Masks live in numbered *slots*, in this order: NONE, ALL, scratch space, `R`, the codes' bits, and
+the splits' tests. Few splits share a category set, so the masks of sets are not kept for the whole
+tile. A set is tested shortly before its tree, and later sets reuse its slot.
+
 Bit `i` of a mask's byte `j` is row `i * MASK_BYTES + j`. Trees have at most MAX_LEAVES leaves.
 """
 
@@ -54,8 +57,9 @@ NONE, ALL, LEAF_BITS, LEAF_INDEX, FIRST_REACH = 0, 1, 2, 18, 34
 _SLOT_BITS = 14
 MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
 
-# Run the set groups up to `end_group` and the steps up to `end_step` before a tree's leaves.
-# `first_reach` is the slot of the tree's `R[0]`.
+# Before the kernel finds a tree's leaves, it tests the set groups up to `end_group` and runs the
+# steps up to `end_step`. `first_reach` is the slot of the tree's `R[0]`. `index_bits` is the depth
+# of a symmetric tree, which has one test for each depth; it is 0 for any other tree.
 TREE = np.dtype(
     [(name, "i8") for name in ("end_group", "end_step", "first_reach", "index_bits")]
     + [(name, "i8") for name in ("leaf_count", "first_value", "output")]
@@ -74,8 +78,8 @@ class ScanProgram(NamedTuple):
     test_steps: NDArray[np.uint32]
     """The steps that make the threshold tests: rows of target, within, beyond and test slots."""
     missing_tests: NDArray[np.uint32]
-    """Tests that send missing values right too. Each row is the byte offsets of three slots: the
-    target, the threshold test, and the rows whose value is present."""
+    """For the splits that also send missing values right. Each row has the byte offsets of three
+    masks: the one to make, the threshold test, and the mask of rows whose value is not missing."""
     set_groups: NDArray[Any]
     set_answers: NDArray[np.uint8]
     trees: NDArray[Any]
@@ -88,9 +92,9 @@ class ScanProgram(NamedTuple):
 def order_trees(
     split_starts: Any, left: Any, right: Any, trees: Any, steps: Any, place: Any
 ) -> None:
-    """Write each split's level and slots of `R[j]`, `R[a]` and `R[b]` to `steps`.
+    """Fill the four rows of `steps` with each split's slots of `R[j]`, `R[a]`, `R[b]`, and depth.
 
-    `place` gets each leaf's number from the left of its tree.
+    `place` gets each leaf's number within its tree, counting from the left.
     """
     largest = trees["leaf_count"].max()
     queue, first, size = np.empty((3, largest), np.int64)
@@ -149,7 +153,10 @@ def _swap(low: Any, high: Any, shift: int, keep: int) -> Any:
 
 @njit
 def _transpose_bytes(source: int, target: int) -> None:
-    """Transpose eight masks: bit `i` of a byte of mask `k` becomes bit `k` of it in mask `i`."""
+    """Transpose eight masks: at each byte, bit `i` of mask `k` becomes bit `k` of mask `i`.
+
+    This turns a byte for each row into a mask for each bit of those bytes, or the reverse.
+    """
     m = MASK_BYTES
     for line in range(0, MASK_BYTES, LINE_BYTES):
         at, to = source + line, target + line
@@ -248,7 +255,7 @@ def _find_leaves(leaf_count: int, first_reach: int, slots: int) -> None:
 
 @njit(inline="always")
 def _read_leaves(bit_count: int, first_bit: int, slots: int) -> None:
-    """As `_find_leaves`, for a symmetric tree: each level's test is a bit of the leaf's number."""
+    """As `_find_leaves`, for a symmetric tree: each depth's test is a bit of the leaf's number."""
     bits = slots + first_bit * MASK_BYTES
     for k in range(bit_count, 8):
         store(bits + k * MASK_BYTES, load_mask(slots + NONE * MASK_BYTES))
@@ -279,9 +286,9 @@ def _compile(digest: str) -> Any:
     def scan(
         planes: Any, program: ScanProgram, base: Any, scratch: Any, sums: Any, scores: Any
     ) -> None:
-        """Score the first `len(scores)` rows of `planes`, whose width is whole tiles.
+        """Score the first `len(scores)` rows. Each plane's length must be a multiple of TILE_ROWS.
 
-        `scratch` holds the slots, and `sums`, of shape (outputs, TILE_ROWS), one tile's totals.
+        `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
         """
         _ = digest  # Makes the digest a part of the cache's key.
         test_steps, missing_tests = program.test_steps, program.missing_tests

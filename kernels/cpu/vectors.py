@@ -224,8 +224,10 @@ def emit_add_shuffled(builder: Any, lanes: int, name: str | None, args: Any) -> 
 def add_shuffled(_: Any, leaves: Any, tables: Any, table_count: Any, sums: Any) -> Any:
     """`sums[row] += value[leaves[row]]` for a tile of one-byte leaves below 128, with no gather.
 
-    A table holds 16 float32 values as 4 x 16 bytes, XORed with the values of the table before it.
-    A row XORs its entries in every table up to its leaf's, and all but the leaf's value cancel.
+    Each table has the float32 values of 16 leaves, stored as their 16 first bytes, then their 16
+    second bytes, and so on. Every value is XORed with the one in the same place of the table
+    before. A row XORs together entry `leaf % 16` of tables 0 to `leaf // 16`, which cancels
+    everything but its own leaf's value.
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:

@@ -1,14 +1,14 @@
-"""Walk many (tree, row) pairs a level at a time, so that their cache misses overlap.
+"""Walk many (tree, row) pairs together, one node at a time, so that their cache misses overlap.
 
 The work grows with depth rather than with leaves, which suits very large trees and batches of a
 few rows. Leaves are found for a group of trees, then added in float32 in model order.
 
 A node is four int32:
 
-- Twice the channel, plus 1 if missing values go right. That 1 is subtracted from the unsigned
-  code, so that the missing code, 0, becomes the largest.
-- The rank above which a code goes right. For a category set, `~offset` of its table in
-  `goes_right`.
+- Twice the channel's index, plus 1 if a numeric split sends missing values right. The kernel then
+  subtracts 1 from the unsigned code, which wraps the missing code, 0, round to the largest one.
+- For a numeric split, the rank above which a code goes right, less that same 1. For a categorical
+  split, `~offset`, where its table starts at `goes_right[offset]`.
 - The left child and the right child, each a split's index or `~leaf`.
 """
 
@@ -23,7 +23,8 @@ from .vectors import LINE_BYTES, SOURCE_DIGEST, pointer, prefetch
 PAIRS_AT_ONCE = 256
 _DESCENTS_AT_ONCE = 4
 _NODE_BYTES = 16
-# A tree is prefetched if it has at most this many splits a row: that costs less than the misses.
+# A whole tree is prefetched if its splits divided by the rows are at most this. The prefetch then
+# costs less than the cache misses that it saves.
 _SPLITS_A_ROW_TO_PREFETCH = 32
 
 
@@ -41,7 +42,7 @@ class WalkProgram(NamedTuple):
 
 @njit
 def _descend(count: int, at: Any, row_start: Any, codes: Any, nodes: Any, goes_right: Any) -> None:
-    """Take each pair one level down. A pair at a leaf reads node -1 and stays, with no branch."""
+    """Move each pair to a child. To avoid a branch, a pair at a leaf reads node -1 and stays."""
     for i in range(count):
         old = at[i]
         arrived = old >> 31
@@ -109,8 +110,8 @@ def _compile(digest: str) -> Any:
                     for row in range(first_row, first_row + rows):
                         at[count], row_start[count], pair[count] = root, row * width, count
                         count += 1
-                # Dropping pairs stores to addresses that depend on loads, which delays later
-                # loads. So it is done only once in several levels.
+                # `_drop_arrived` stores to addresses that depend on loads, and that delays later
+                # loads. So it runs only once for several descents.
                 count = _drop_arrived(count, at, row_start, pair, reached)
                 while count:
                     for _descent in range(_DESCENTS_AT_ONCE):

@@ -1,19 +1,27 @@
 // Raw scores of a forest. Each thread encodes ROWS rows, then walks every tree for them.
 //
-// Encode. A plane has a sorted list of cuts on one feature, and a value's code in it is the number
-// of cuts below the value. Floats are compared as integers of the same order. A row's codes lie
-// LINE_BYTES apart, word by word, so that each thread of a warp has a memory bank to itself.
+// Encode. A plane has a sorted list of cuts on one feature. A value's code in that plane is the
+// number of cuts below the value. Floats are compared as integers that sort in the same order. The
+// words that hold one row's codes lie LINE_BYTES apart, so that each thread of a warp has a memory
+// bank to itself.
 //
-// Walk. A split is one word: [offset of its code | is a set, if SETS | left child | rank field].
-// The rank field is the complement of the index of the split's cut. Adding a row's code to the word
-// therefore carries into the child field exactly when the row goes right, and the right child is
-// the next node. For a category set, the rank field locates a table with one bit for each code.
+// Walk. A split is one word with these fields, from the high bits to the low:
+//
+//   offset of the code to test | 1 for a category set (only if SETS) | left child | rank field
+//
+// The rank field is the bitwise complement of the index of the split's cut. Adding a row's code to
+// the word therefore carries into the child field exactly when the row goes right. The right child
+// is the node after the left one. For a category set, the rank field instead locates a table that
+// has one bit for each code.
 //
 // Loads from shared memory limit the walk's speed. So a leaf's word holds its value, and a row that
-// has reached a leaf loads nothing more. Five bits of a code's offset would select the thread, and
-// so are 0 in every split. A leaf's value is complemented and rotated so that its top five exponent
-// bits land there, and at least one of those is then 1. That is how a leaf is recognised. Unless
-// LEAVES_INLINE, the word holds a row number of `leaf_values` instead of a float.
+// has reached a leaf loads nothing more. Unless LEAVES_INLINE, the word holds an index into
+// `leaf_values` in place of the value.
+//
+// The five bits of LEAF_MARK tell a leaf from a split. In a split they are 0: they are the bits of
+// the offset that would select the thread, whose part of the address is added separately. A leaf's
+// value is complemented, and rotated so that its top five exponent bits land on LEAF_MARK. At least
+// one of them is then 1.
 //
 // Add. One thread makes all of a row's additions, in the order of the tree records.
 //
@@ -64,7 +72,7 @@ constexpr u32 ROOT_OFFSET = sizeof(Header) - sizeof(Node);
 
 struct Rows {
   GLOBAL const u8* values;
-  GLOBAL const Column* columns;  // Null for a matrix, which the next three describe.
+  GLOBAL const Column* columns;  // Null for a matrix; the next three fields describe that.
   i64 feature_stride, row_stride, item_bytes;
 };
 
@@ -139,8 +147,8 @@ FUNCTION u32 child_offset(const Tree tree, Node node) {
   return tree.nodes + u32((node & CHILD_MASK) >> (RANK_BITS - 2)) * u32(sizeof(Node) / 4);
 }
 
-// Take each row that is at a split one level down. Each condition guards only a load, so it needs
-// no branch, and the rows' loads overlap.
+// Move each row that is at a split to a child. Each condition guards only a load, so it needs no
+// branch, and the rows' loads overlap.
 template <bool AT_ROOT>
 FUNCTION void descend(const Tree tree, Walker (&rows)[ROWS], CODE_SPACE u8* const (&codes)[ROWS]) {
   UNROLL for (int r = 0; r < ROWS; r++)
@@ -164,7 +172,7 @@ FUNCTION void descend(const Tree tree, Walker (&rows)[ROWS], CODE_SPACE u8* cons
 FUNCTION void walk(const Tree tree, Walker (&rows)[ROWS], CODE_SPACE u8* const (&codes)[ROWS]) {
   descend<true>(tree, rows, codes);
   bool moving;
-  NO_UNROLL do {  // Testing once in two levels halves the loop's overhead.
+  NO_UNROLL do {  // Testing once for two descents halves the loop's overhead.
     descend<false>(tree, rows, codes);
     descend<false>(tree, rows, codes);
     moving = false;
@@ -172,8 +180,9 @@ FUNCTION void walk(const Tree tree, Walker (&rows)[ROWS], CODE_SPACE u8* const (
   } while (moving);
 }
 
-// `scores` has shape (row_count, output_count). Chunk c is quads chunk_starts[c] to [c + 1] of
-// `records`. `scratch` holds each thread block's codes, unless CODES_SHARED.
+// `scores` has shape (row_count, output_count). Chunk c is the Quads of `records` from
+// chunk_starts[c] up to chunk_starts[c + 1]. Unless CODES_SHARED, `scratch` holds each thread
+// block's codes.
 KERNEL score(BUFFER(const u8, values), BUFFER(const Column, columns), i64 feature_stride,
              i64 row_stride, i64 item_bytes, i64 row_count, BUFFER(float, scores),
              BUFFER(u8, scratch), BUFFER(const Plane, planes), BUFFER(const i32, cuts32),
@@ -209,7 +218,8 @@ KERNEL score(BUFFER(const u8, values), BUFFER(const Column, columns), i64 featur
       out[r] = first + r * threads + thread < row_count ? scores + row[r] * output_count : nullptr;
       NO_UNROLL for (u32 k = 0; out[r] && k < output_count; k++) out[r][k] = base[k];
     }
-    // `sums` keeps HELD outputs, from `output` on, in registers until a tree adds to other ones.
+    // `sums` keeps the totals of HELD outputs in registers, starting at output number `output`.
+    // They are written to memory when a tree adds to different outputs, and at the end.
     u32 output = 0;
     float sums[ROWS][HELD ? HELD : 1];
     UNROLL for (int r = 0; r < ROWS; r++)

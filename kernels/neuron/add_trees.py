@@ -1,23 +1,29 @@
 """Add trees to a tile's totals with exact matrix products, on one NeuronCore-v2 or later.
 
-A *term* is one byte of a row's code, or 1 where a code has a given value and 0 elsewhere. Every
-split is a threshold on a weighted sum of terms. A *group* is up to 128 leaves with the up to 128
-splits above them, and has a *seat* for each tree that it holds, whole or not. The outputs
-that are added up at once are *lanes*. A leaf's value in each lane is the sum of three bfloat16
-*limbs*. For each group:
+Words used here and in `silvic_ray/devices/neuron`:
+
+- A *term* is a number made from a row's code: one of its bytes, or a flag that is 1 if the code
+  has a given value and 0 if not. Every split is a threshold on a weighted sum of terms.
+- A *group* is up to 128 leaves, and the up to 128 splits above them.
+- A *seat* is a tree's place in a group. The group may hold the whole tree or a part of it.
+- A *lane* is one of the outputs that are added up at once.
+- A *limb* is one of three bfloat16 numbers whose sum is a leaf's value in one lane.
+- A *panel* is 128 planes, terms or rows, one for each of the core's partitions.
+- A *pass* is 512 rows, and a *chunk* is the groups that are loaded together.
+
+For each group:
 
     goes_right = select.T @ terms > threshold         (splits, rows)
     reached    = paths.T @ goes_right == right_turns  (leaves, rows)
     values     = reached.T @ limbs                    (rows, seats x lanes x 3)
 
 The first two products add small integers. The third has at most one non-zero product in each sum,
-and a leaf's three bfloat16 limbs add up exactly in any order. So nothing rounds until the seats
-are added to the totals, one float32 addition each, in order. A seat whose leaves a row does not
-reach adds zero.
+and a leaf's three bfloat16 limbs add up exactly in any order. So nothing rounds until the seats'
+values are added to the totals, in order, with one float32 addition each. If a row reaches none of
+a seat's leaves, that seat adds zero.
 
-A *panel* is 128 planes, terms or rows, one for each partition. A *pass* is 512 rows, and a *chunk*
-is the groups that are loaded together. The compiled kernel depends only on the tensors' shapes.
-uint16 tensors hold the bits of bfloat16 numbers.
+The compiled kernel depends only on the shapes of these tensors. A uint16 tensor holds the bits of
+bfloat16 numbers.
 
     planes      uint8    (plane panels, planes <= 128, rows); rows is a multiple of 512
     spread      uint16   (term panels, planes, plane panels, 128)
@@ -52,7 +58,10 @@ def _compare(sums: nl.NkiTensor, op: object, limit: nl.NkiTensor) -> nl.NkiTenso
 
 
 def _product(weights: nl.NkiTensor, inputs: nl.NkiTensor, start: int) -> nl.NkiTensor:
-    """Weights (n, panels, 128) times one pass of inputs (n, panels, rows), over n and panels."""
+    """Multiply weights (n, panels, 128) by one pass of inputs (n, panels, rows).
+
+    The products are summed over n and over the panels.
+    """
     sums = nl.ndarray((PARTITIONS, PASS_ROWS), dtype=nl.float32, buffer=nl.psum)
     for panel in range(weights.shape[1]):
         nisa.nc_matmul(

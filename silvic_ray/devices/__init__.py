@@ -1,6 +1,6 @@
 """The kinds of device, and the choice among them.
 
-A new device is a line in `KINDS` and a package here, of the same name, that is a `base.Backend`.
+To add a kind, list it in `KINDS`, and write a package of that name here that fits `base.Backend`.
 Backends are imported on first use, so that naming a device costs nothing.
 """
 
@@ -25,7 +25,8 @@ class Kind:
     ray_resource: str
     """The name under which Ray counts such devices on a node."""
     worth_in_cores: float
-    """One device's top speed, in CPU cores. It divides shards and sizes the verifier pool."""
+    """How many CPU cores one device equals at its top speed. A job uses this to share the shards
+    among kinds of device, and to decide how many verifiers it needs."""
 
     @property
     def is_accelerator(self) -> bool:
@@ -61,7 +62,11 @@ def choose(
     needs: "Collection[Quantity]",
     is_present: Callable[[Kind], bool],
 ) -> list[Kind]:
-    """The named kinds. With none named: the accelerators that are present and able, or the CPU."""
+    """The kinds to score on: those in `names`, if there are any.
+
+    Otherwise it is every accelerator that is present, can score the forest and computes all of
+    `needs`. If there is no such accelerator, it is the CPU.
+    """
     chosen = []
     for kind in map(kind_named, names or KINDS):
         if not names and not (kind.is_accelerator and is_present(kind)):

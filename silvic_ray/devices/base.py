@@ -11,12 +11,12 @@ from silvic_ray.model.forest import Forest
 Values = Sequence[NDArray[Any]] | NDArray[Any]
 """One float32 or float64 array per feature, of any stride, with NaN for a missing value.
 
-A matrix of shape (features, rows) is such a sequence. A feature that no split reads holds
-anything, and often has stride 0.
+A matrix of shape (features, rows) is such a sequence. The array of a feature that no split reads
+may hold anything, and often has stride 0.
 """
 
 Kernel = Callable[[Values], NDArray[np.float32]]
-"""Raw scores as `Device.raw_scores` gives them, but always from the same kernel."""
+"""Like `Device.raw_scores`, but it runs one particular kernel and does not choose."""
 
 Quantity = Literal["raw_scores"]
 """What a device can compute. Each is the name of a method of `Device`."""

@@ -5,8 +5,8 @@ a category. It has sorted float64 *cuts*, and a value's *code* in it is
 
     0 if the value is missing, otherwise 1 + the number of cuts below the value.
 
-A numeric channel's cuts are its thresholds. A categorical channel is cut on both sides of every
-category that a split names, so one search encodes both kinds.
+A numeric channel's cuts are its thresholds. A categorical channel has a cut on both sides of every
+category that a split names, so the same search encodes numbers and categories.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,8 @@ class Channel:
     zero_is_missing: bool
     cuts: NDArray[np.float64]
     goes_right: NDArray[np.bool_] | None
-    """For a categorical channel, shape (distinct splits, codes); code 0, missing, included."""
+    """For a categorical channel: whether each distinct split sends each code right, including the
+    missing code, 0. Its shape is (distinct splits, codes). None for a numeric channel."""
 
     @property
     def code_count(self) -> int:
@@ -35,8 +36,9 @@ class Channel:
 class Codebook:
     """The channels, and for each split of the forest its `channel` and `rank`.
 
-    A numeric split sends a code right if `code > rank`, and code 0 right unless the forest's
-    `missing_left` is set. A categorical split sends it right if `goes_right[rank, code]`.
+    A numeric split sends a code right if `code > rank`. It also sends code 0 right, unless the
+    forest's `missing_left` is set. A categorical split sends a code right if its channel's
+    `goes_right[rank, code]` is true.
     """
 
     channels: tuple[Channel, ...]
@@ -49,7 +51,10 @@ class Codebook:
 
     @cached_property
     def plane_starts(self) -> NDArray[np.int64]:
-        """Encoded rows are byte planes. A channel's codes take these planes, low byte first."""
+        """Channel `c` has the planes `plane_starts[c]:plane_starts[c + 1]`, low byte first.
+
+        A plane holds one byte of the code of every row.
+        """
         widths = [((channel.code_count - 1).bit_length() + 7) // 8 for channel in self.channels]
         return starts_of(widths)
 

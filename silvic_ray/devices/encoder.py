@@ -22,7 +22,7 @@ def locate_columns(values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.
 
 
 def _lay_out_heaps(channels: NDArray[Any], cuts: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The cuts of each one-byte channel, as a full binary search tree in level order."""
+    """The cuts of each one-byte channel, as a full binary search tree, breadth first."""
     depths = np.where(channels["plane_count"] == 1, np.frexp(channels["cut_count"])[1], 0)
     sizes = 1 << depths
     channels["heap_depth"], channels["first_heap"] = depths, np.cumsum(sizes) - sizes
@@ -61,5 +61,8 @@ class Encoder:
     def encode(
         self, columns: NDArray[np.int64], start: int, count: int, planes: NDArray[np.uint8]
     ) -> None:
-        """Fill `planes[:, :count]` from row `start` of `locate_columns(values)` on."""
+        """Encode `count` rows, from row `start`, into `planes[:, :count]`.
+
+        `columns` is what `locate_columns` gave.
+        """
         encode(columns, start, count, self._tables, planes)

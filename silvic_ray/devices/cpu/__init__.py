@@ -25,7 +25,8 @@ TAKES_CUPY = False
 _SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
 _WALK_NS_PER_NODE = 1.6
-# The count of masks is an estimate: category sets can need four times as many as it says.
+# `_break_even_rows` only estimates the number of masks, and category sets can need four times
+# that estimate. So the limit leaves room.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
 _SCAN_ROWS_AT_ONCE = 4 * TILE_ROWS
@@ -59,7 +60,7 @@ class CpuDevice:
         self._encoder = Encoder(self._codebook)
         self._local = threading.local()
         self.scan_min_rows = self._break_even_rows()
-        """Batches of fewer rows are walked."""
+        """A batch of fewer rows than this goes to the walk kernel."""
 
     def _break_even_rows(self) -> float:
         """The batch size from which the scan should be faster; infinity if it is never used."""

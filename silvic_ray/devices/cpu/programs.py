@@ -14,7 +14,7 @@ from silvic_ray.kernels.cpu.vectors import MASK_BYTES
 from silvic_ray.kernels.cpu.walk import WalkProgram
 from silvic_ray.model.forest import Forest, starts_of
 
-# A bundle has about so many leaves, so that its `R` masks stay in the first-level cache.
+# A bundle has about this many leaves, so that its `R` masks stay in the L1 cache.
 _BUNDLE_LEAVES = 128
 
 
@@ -30,8 +30,8 @@ def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
             test_steps.append(_threshold_steps(channel.code_count, bits, slot_count))
             slot_count += channel.code_count
 
-    # A numeric channel's slot j holds `code > j`, so its slot 0 holds the rows with a value. A
-    # split that sends missing values right gets a slot of its own, `slot[j] | ~slot[0]`.
+    # A numeric channel's slot j holds `code > j`, so its slot 0 marks the rows whose value is not
+    # missing. A split that sends missing values right needs another slot: `slot[j] | ~slot[0]`.
     test_slot = first_test[codebook.channel] + codebook.rank
     adds_missing = np.flatnonzero(~forest.missing_left & (forest.category_set < 0))
     bases, first_use, which = np.unique(test_slot[adds_missing], True, True)
@@ -63,9 +63,13 @@ def scan_program(forest: Forest, codebook: Codebook) -> ScanProgram:
 def _tree_steps(
     forest: Forest, trees: NDArray[Any], test_slot: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Fill in the bundles of `trees`. Give the steps, and each leaf's place in its tree."""
+    """Sort the trees into bundles, and set their `first_reach`, `index_bits` and `end_step`.
+
+    Returns the packed steps, and each leaf's number within its tree, counting from the left.
+    """
     reach = starts_of(-(-trees["leaf_count"] // 8) * 8)[:-1]
-    # A new bundle starts where either term grows: when one is full, or set slots are reused.
+    # A new bundle starts wherever this sum grows. That is when the last bundle is full, or when
+    # new category sets are tested, because their masks overwrite those of the earlier sets.
     bundle = reach // _BUNDLE_LEAVES + trees["end_group"]
     trees["first_reach"] = scan.FIRST_REACH + reach - reach[np.searchsorted(bundle, bundle)]
     steps = np.zeros((4, len(test_slot)), np.int64)
@@ -76,8 +80,8 @@ def _tree_steps(
     leftmost = within == ALL
     trees["index_bits"] = _symmetric_depths(trees, owner, split_depth, test_slot, leftmost)
 
-    # A symmetric tree has one step a level, which copies that level's test as a bit of the leaf's
-    # number. The root's test is the highest bit.
+    # A symmetric tree needs one step for each depth. The step copies that depth's test, which is
+    # one bit of the leaf's number. The root's test is the highest bit.
     bits = trees["index_bits"][owner]
     target = np.where(bits, trees["first_reach"][owner] + bits - 1 - split_depth, target)
     words = scan.pack_steps(target, within, np.where(bits, NONE, beyond), test_slot)
@@ -94,7 +98,10 @@ def _symmetric_depths(
     test_slot: NDArray[np.int64],
     leftmost: NDArray[np.bool_],
 ) -> NDArray[np.int64]:
-    """The depth of each full tree of up to 256 leaves that has one test a level; otherwise 0."""
+    """Each tree's depth if it is symmetric and has at most 256 leaves, and otherwise 0.
+
+    A tree is symmetric if it is full, and all its splits at one depth make the same test.
+    """
     depths = np.bincount(owner[leftmost], minlength=len(trees))
     depth_tests, cells = np.full((len(trees), 9), -1), (owner, np.minimum(split_depth, 8))
     depth_tests[owner[leftmost], cells[1][leftmost]] = test_slot[leftmost]
@@ -104,7 +111,11 @@ def _symmetric_depths(
 
 
 def _threshold_steps(code_count: int, first_bit: int, first_slot: int) -> NDArray[np.int64]:
-    """Steps that put `code >= j` in slot `first_slot + j - 1`, widest strides first."""
+    """Steps that put the mask of `code >= j` in slot `first_slot + j - 1`, for every `j` from 1.
+
+    The step for `j` reads the masks of `j - stride` and `j + stride`, where `stride` is the lowest
+    set bit of `j`. Those have larger strides, so the steps are sorted by stride, largest first.
+    """
     j = np.arange(1, code_count)
     j = j[np.argsort(-(j & -j), kind="stable")]
     stride = j & -j
@@ -119,7 +130,7 @@ def _threshold_steps(code_count: int, first_bit: int, first_slot: int) -> NDArra
 def _leaf_tables(
     forest: Forest, trees: NDArray[Any], room: NDArray[np.int64], place: NDArray[np.int64]
 ) -> NDArray[np.uint32]:
-    """Leaf values from left to right; those of small trees in `add_shuffled`'s layout."""
+    """Each tree's leaf values from left to right. Small trees get `add_shuffled`'s layout."""
     values = np.zeros((forest.leaf_width, room.sum()), np.uint32)
     place += np.repeat(trees["first_value"], trees["leaf_count"])
     values[:, place] = forest.leaf_values.view(np.uint32).T

@@ -22,11 +22,12 @@ _LEAST_PHASE_SPLITS = 1024
 class SetPlan:
     groups: NDArray[Any]
     answers: NDArray[np.uint8]
-    """Each group's table: for each code, a bit for each of its sets."""
+    """The groups' tables, end to end. For each code, a table has one bit for each set in its
+    group, which is 1 if that set's split sends the code right."""
     end_groups: NDArray[np.intp]
     """For each tree, how many groups are tested before it."""
     slots: NDArray[np.int64]
-    """For each categorical split, where its mask is."""
+    """For each categorical split, the slot of its mask."""
     end_slot: int
 
 
@@ -35,7 +36,8 @@ def plan_sets(forest: Forest, codebook: Codebook, first_slot: int) -> SetPlan:
     widths = np.where(codebook.code_counts <= MAX_PERMUTED_CODES, 8, 64)
     channel_of = codebook.channel[splits]
     indexes = np.unique(channel_of)
-    # Each channel's last group in a phase is not full, so a phase must be long enough for several.
+    # In each phase, a channel's last group may be partly empty, which wastes work. So a phase is
+    # made long enough to fill several groups for each channel.
     phase_splits = max(_LEAST_PHASE_SPLITS, 4 * widths[indexes].sum())
     tree_phase = np.searchsorted(splits, forest.split_starts[:-1]) // phase_splits
     phase_of = np.repeat(tree_phase, np.diff(forest.split_starts))[splits]
@@ -77,7 +79,10 @@ def plan_sets(forest: Forest, codebook: Codebook, first_slot: int) -> SetPlan:
 def _group(
     goes_right: NDArray[np.bool_], phases: NDArray[np.intp], ranks: NDArray[np.int32], width: int
 ) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.uint8]]:
-    """For one channel: each group's phase, each split's place among them, and their tables."""
+    """Put one channel's sets into groups of `width`.
+
+    Returns each group's phase, each split's place (`group * width + bit`), and each group's table.
+    """
     distinct, which = np.unique(phases * len(goes_right) + ranks, return_inverse=True)
     phase, rank = np.divmod(distinct, len(goes_right))
     used, first, counts = np.unique(phase, return_index=True, return_counts=True)

@@ -77,7 +77,7 @@ def _cupy() -> Any:
 
 
 def _brief(error: Exception) -> str:
-    """The error's first line; for a failed import its last, where CuPy puts the cause."""
+    """The error's first line. For a failed import it is the last, where CuPy puts the cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip("= ")]
     return lines[-1 if isinstance(error, ImportError) else 0] if lines else type(error).__name__
 
@@ -118,7 +118,8 @@ class CudaDevice:
             with _failures(cupy, DeviceError, "could not compile its kernel", _INSTALL_TOOLKIT):
                 kernel = cupy.RawKernel(source(), "score", program.options)
                 kernel.compile()
-            # Other forests may share this compiled kernel, so it gets the GPU's whole allowance.
+            # Other forests may share this compiled kernel, so allow it all the shared memory that
+            # the GPU can give a thread block, however little this forest needs.
             kernel.max_dynamic_shared_size_bytes = own_limits.block_shared_bytes
             tables = [cupy.asarray(table.view(np.uint8)) for table in program.tables]
             # The uploads must finish before other streams read the tables.
@@ -127,7 +128,7 @@ class CudaDevice:
             self._transfer = HostTransfer(cupy, program.features, forest.output_count, self._launch)
 
     def raw_scores(self, values: Any) -> Any:
-        """As `Device.raw_scores`. A CuPy matrix is scored on the current stream, into CuPy."""
+        """As `Device.raw_scores`. A CuPy matrix gives a CuPy array, made on the current stream."""
         cupy = self._cupy
         # The current GPU is a setting of each thread.
         with _failures(cupy, RunError, "failed while scoring"), cupy.cuda.Device(self._gpu_id):
@@ -170,7 +171,8 @@ class _Launcher:
     ) -> None:
         shape = self.shape
         blocks = shape.blocks(rows)
-        # This may be freed before the kernel ends: CuPy reuses it only later on the same stream.
+        # It is safe to free `scratch` while the kernel runs: CuPy gives that memory only to later
+        # work on the same stream.
         scratch = self.cupy.empty(blocks * shape.scratch_bytes, np.uint8)
         numbers = map(np.int64, (values_at, columns_at, *strides, item_bytes, rows, scores_at))
         arguments = *numbers, scratch, *self.forest_arguments

@@ -9,7 +9,8 @@ ROWS = 2
 """Rows per thread. While one row waits for a load, the other can proceed."""
 MAX_THREADS = 512
 MIN_BLOCKS = 2
-"""The kernel's launch bounds. They cap its registers, so the choices below can ignore those."""
+"""This and MAX_THREADS are the kernel's launch bounds. They cap the registers that it uses, so the
+choice of a launch need not count registers."""
 
 _MAX_RESIDENT_BLOCKS = 16
 _SHARED_STEP_BYTES = 256
@@ -114,7 +115,9 @@ def choose_shape(limits: GpuLimits, trees: Trees, row_bytes: int) -> LaunchShape
 
 
 def _cycles_per_row(limits: GpuLimits, trees: Trees, shape: LaunchShape) -> float:
-    """Thread blocks on one multiprocessor add up their memory traffic, but overlap their waits."""
+    """Estimate a launch's cost. Thread blocks on one multiprocessor wait at the same time, so the
+    latency is divided among them. Their memory traffic adds up, so the work is not divided.
+    """
     nodes = trees.mean_depth * (len(trees.starts) - 1)
     walks = shape.block_rows / WARP
     if shape.chunk_bytes:

@@ -2,12 +2,15 @@
 
 Here a *plane* holds one whole code for each row, of 1, 2 or 4 bytes.
 
-The kernel has no test for missing values: it gives them an ordinary code. If one code sends them
-the correct way at all of a numeric channel's splits, the channel takes one plane. Otherwise it
-takes two, for the splits that send them left and for those that send them right. A plane with too
-many cuts for the width of a code is divided into several.
+The walk has no test for missing values, so codes here differ from the codebook's. A numeric code
+is the number of the plane's cuts below the value, and a missing value gets one of those codes too.
 
-A categorical channel's code is a *class*: categories that no split tells apart share one.
+If some code sends missing values the correct way at all of a numeric channel's splits, the channel
+takes one plane. Otherwise it takes two: one for the splits that send missing values left, and one
+for those that send them right. A plane with more cuts than a code can count becomes several.
+
+In a categorical channel, categories that every split sends the same way form one *class*, and a
+value's code is the number of its class.
 """
 
 from dataclasses import dataclass
@@ -108,7 +111,7 @@ def build_planes(forest: Forest, codebook: Codebook) -> Planes:
 
 
 def _classes(goes_right: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
-    """Each of a channel's codes as a class, and each of its sets as a bit per class."""
+    """The class of each codebook code, and for each set a row of bits with one for each class."""
     answers = np.packbits(np.ascontiguousarray(goes_right.T), axis=1)
     whole_rows = answers.view(f"V{answers.shape[1]}").ravel()
     _, examples, classes = np.unique(whole_rows, return_index=True, return_inverse=True)
@@ -146,7 +149,8 @@ def _tables(
     table["search_depth"] = np.frexp(counts.reshape(-1, GROUP).max(axis=1))[1].repeat(GROUP)
     sizes = 1 << table["search_depth"].astype(np.int64)
     table["first_cut"] = np.cumsum(sizes) - sizes
-    # In a full search tree, the k-th cut's height above the bottom is k's count of trailing zeros.
+    # Place the sorted cuts in a full search tree, breadth first. Counting from 1, cut k lies as
+    # far above the bottom of the tree as k has trailing zero bits.
     k = np.arange(1, counts.sum() + 1) - np.repeat(np.cumsum(counts) - counts, counts)
     places = table["first_cut"].repeat(counts) + (sizes.repeat(counts) + k) // (2 * (k & -k))
     wide = np.full(sizes.sum(), np.inf)

@@ -18,11 +18,15 @@ _COLUMN_BYTES = 24
 _LINE_BYTES = 128
 
 Launch = Callable[[int, int, int, int, int], None]
-"""Starts the kernel: addresses of values and of their columns, item size, rows, scores' address."""
+"""Starts the kernel. It takes the address of the values, the address of the column table, the item
+size, the number of rows, and the address of the scores."""
 
 
 class _Buffer:
-    """Pinned memory, as much on the GPU, and a stream. It holds columns, values, then scores."""
+    """Pinned host memory, GPU memory of the same size, and a stream.
+
+    Both memories hold the column table (`Column` in `score.cu`), then the values, then the scores.
+    """
 
     def __init__(self, cupy: Any, size: int) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True)

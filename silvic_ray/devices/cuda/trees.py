@@ -35,6 +35,7 @@ class Trees:
     leaves_inline: bool
     """Whether a leaf's word holds its value, rather than its number."""
     mean_depth: float
+    """The mean, over all trees, of the depth of a tree's deepest leaf."""
 
     @property
     def largest_bytes(self) -> int:
@@ -117,8 +118,8 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
 def _record_order(forest: Forest) -> NDArray[np.intp]:
     """Sort the trees by output, so that the kernel seldom changes which sums it holds.
 
-    That keeps each output's order of addition, except where vector leaves partly overlap. Such
-    a forest stays in model order.
+    The sort is stable, so each output still gets its additions in model order. That would not hold
+    if the vector leaves of two trees shared only some outputs, so such a forest is not sorted.
     """
     if (forest.tree_output % forest.leaf_width).any():
         return np.arange(forest.tree_count)
@@ -130,7 +131,8 @@ def _place_sets(
 ) -> tuple[int, NDArray[np.int64], NDArray[np.int64]]:
     """Give the unit of set offsets, each set's offset in its tree, and each tree's bytes of sets.
 
-    The unit is the fewest bytes with which every offset fits in a rank field.
+    An offset counts units. The unit is the smallest power of two, in bytes, with which every
+    offset fits in a rank field.
     """
     widths = np.zeros(len(planes.table), np.int64)
     widths[list(planes.sets)] = [bits.shape[1] for bits in planes.sets.values()]
@@ -145,7 +147,7 @@ def _place_sets(
 
 
 def _node_indexes(forest: Forest, tree: NDArray[np.intp]) -> tuple[NDArray[np.int64], ...]:
-    """Within its tree, the slot of each split's left child, of each split and of each leaf.
+    """Number each tree's nodes. Gives the index of each left child, each split and each leaf.
 
     The order is breadth first, so the nodes that a warp reads at once are in different banks.
     """

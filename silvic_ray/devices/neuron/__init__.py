@@ -21,7 +21,7 @@ from silvic_ray.model.forest import Forest
 QUANTITIES: frozenset[Quantity] = frozenset({"raw_scores"})
 TAKES_CUPY = False
 
-# A process has one runtime, which is not documented to be safe for threads.
+# A process has one Neuron runtime, and AWS does not say that it is thread-safe.
 _RUNTIME_LOCK = threading.Lock()
 
 
@@ -51,14 +51,17 @@ def load(forest: Forest) -> "NeuronDevice":
 
 @dataclass(frozen=True)
 class _Sum:
-    """Tensors on the device: the totals to start from, and the trees of each launch."""
+    """The tensors on the device for one sum: its first totals, and the trees of each launch."""
 
     start: Any
     launches: list[dict[str, Any]]
 
 
 class NeuronDevice:
-    """Holds the forest and one tile's buffers in HBM, and a tile of planes for each thread."""
+    """Holds the forest and one tile's buffers in HBM. Each thread has its own planes on the host.
+
+    HBM is the NeuronCore's main memory.
+    """
 
     def __init__(self, forest: Forest, grouping: Grouping, nrtpy: Any, model: Any) -> None:
         self._base, self._shape = forest.base, grouping.shape
@@ -125,7 +128,7 @@ class NeuronDevice:
                 band[self._add_up(sign_counts)[used] == 0] = -0.0
 
     def _add_up(self, trees: _Sum) -> NDArray[np.float32]:
-        """Shape (tile rows, lanes), for the planes that are on the device."""
+        """Run one sum's launches on the tile that was last uploaded. Gives (tile rows, lanes)."""
         totals = trees.start
         for index, launch in enumerate(trees.launches):
             outputs = self._outputs[index % 2]

@@ -18,7 +18,7 @@ from silvic_ray.model.forest import Forest
 PARTITIONS = 128
 LIMBS = 3
 MAX_TERMS = 8192
-# Half a core's HBM. A forest within it has under 2**24 splits, so its codes are exact in float32.
+# Half a core's HBM. A forest that fits has under 2**24 splits, so its codes are exact in float32.
 MAX_FOREST_BYTES = 8 << 30
 # Loops are unrolled, and huge programs take hours to compile.
 MAX_INSTRUCTIONS = 20_000
@@ -29,7 +29,7 @@ _PASS_ROWS = 512
 _MAX_PASSES = 8
 _CHUNK_VALUES = PARTITIONS // LIMBS  # A chunk's limbs for one pass fill one PSUM bank.
 _MAX_LANES = _CHUNK_VALUES // 3
-_CHUNK_MATRICES = 128  # 32 KiB a partition, so that SBUF holds the next chunk too.
+_CHUNK_MATRICES = 128  # 32 KiB in each partition, so that SBUF can hold the next chunk too.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,11 @@ class KernelShape:
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """Consecutive outputs, one a lane, and the leaves of their trees in the order of addition."""
+    """Consecutive outputs that are added up at once, each in its own lane.
+
+    `leaf`, `group`, `seat` and `values` have an item for each leaf of the trees that add to these
+    outputs, in the order of addition.
+    """
 
     outputs: slice
     base: NDArray[np.float32]
@@ -77,7 +81,7 @@ class Band:
     group: NDArray[np.int32]
     seat: NDArray[np.int32]
     values: NDArray[np.float32]
-    """Shape (leaves, lanes). A lane that the tree leaves alone has -0.0, which changes no sum."""
+    """Shape (leaves, lanes). It is -0.0, which changes no sum, where a tree has no such output."""
     may_be_minus_zero: bool
 
     @property
@@ -91,7 +95,8 @@ class Grouping:
 
     codebook: Codebook
     term_codes: tuple[NDArray[np.intp], ...]
-    """For each channel, the code that each of its terms matches; `~b` stands for byte `b`."""
+    """For each channel, one number for each of its terms. A number `c >= 0` is the flag for
+    `code == c`, and a negative number `~b` is byte `b` of the code."""
     bands: tuple[Band, ...]
     shape: KernelShape
 
@@ -148,14 +153,15 @@ def _term_codes(channel: Channel, planes: int, sends_missing_right: np.bool_) ->
 
 
 def _even_share(total: int, most: int) -> int:
-    """The size of the fewest equal shares of at most `most` that cover `total`."""
+    """Divide `total` into as few equal shares of at most `most` as possible. Gives their size."""
     return math.ceil(total / math.ceil(total / most))
 
 
 def _bands(forest: Forest) -> tuple[Band, ...]:
     width, sizes = forest.leaf_width, np.diff(forest.leaf_starts)
     lanes = _even_share(width, _MAX_LANES)
-    # All groups get as many seats as the fullest one needs, so a run of tiny trees is limited.
+    # Every group gets as many seats as the fullest group needs. This limit keeps a run of tiny
+    # trees in one group from raising that number for all.
     max_seats = min(_CHUNK_VALUES // lanes, int(1.5 * PARTITIONS / sizes.mean()) + 2)
     bases = np.pad(forest.base, (0, lanes))
     bands = []
@@ -220,7 +226,7 @@ def _shape(plane_count: int, term_count: int, bands: tuple[Band, ...]) -> Kernel
     plane_panels = max(1, math.ceil(plane_count / PARTITIONS))
     planes = min(PARTITIONS, 32 * max(1, math.ceil(plane_count / 32)))
     term_panels = max(1, math.ceil(term_count / PARTITIONS))
-    # A tile's codes and its terms each stay within 64 KiB a partition.
+    # A tile's codes and its terms each take at most 64 KiB in each partition.
     passes = min(_MAX_PASSES, MAX_TERMS // PARTITIONS // max(plane_panels, term_panels))
     lanes = len(bands[0].base)
     seats = 1 + max(int(band.seat.max()) for band in bands)

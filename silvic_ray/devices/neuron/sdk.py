@@ -57,13 +57,13 @@ def runtime_settings() -> dict[str, str]:
     """The variables that the runtime must find when it starts."""
     settings = {"NEURON_RT_STOCHASTIC_ROUNDING_EN": "0", "NEURON_LOGICAL_NC_CONFIG": "1"}
     if "NEURON_RT_VISIBLE_CORES" not in os.environ:
-        # Otherwise it would take every core on the machine, to use one.
+        # Otherwise the runtime would claim every core on the machine, though we use only one.
         settings["NEURON_RT_NUM_CORES"] = "1"
     return settings
 
 
 def compiled_kernel(compiler: Compiler, tensors: dict[str, tuple[tuple[int, ...], str]]) -> Path:
-    """The NEFF file for these shapes, compiled by whichever process first wants it."""
+    """The compiled kernel (a NEFF file) for these shapes. The first process to ask compiles it."""
     tensors_json = json.dumps(tensors)
     content = [compiler.versions, compiler.target, tensors_json]
     content += [file.read_text() for file in (KERNEL_FILE, _COMPILE_SCRIPT)]

@@ -11,8 +11,8 @@ from silvic_ray.model.forest import Forest
 
 Tensors = dict[str, NDArray[Any]]
 
-# The weight that sends a missing value right, being above every rank. The value's other terms are
-# zero, so the sum is still exact.
+# The weight of the "is missing" term at a split that sends missing values right. It is larger than
+# any rank. A missing value's other terms are zero, so the sum is still exact.
 _MISSING_WEIGHT = 2.0**24
 
 
@@ -36,7 +36,7 @@ class Packer:
     def __init__(self, forest: Forest, grouping: Grouping) -> None:
         self._forest, self._layout = forest, grouping
         self._term_starts = np.cumsum([0, *map(len, grouping.term_codes)])
-        # An edge is 2 x the split above, plus 1 on its right side; a root's is -1.
+        # A node's *edge* is 2 x its parent's index, plus 1 for a right child. A root's is -1.
         splits, sizes = len(forest.feature), np.diff(forest.split_starts)
         first_split = np.repeat(forest.split_starts[:-1], sizes)
         first_leaf = splits + np.repeat(forest.leaf_starts[:-1], sizes)
@@ -60,7 +60,7 @@ class Packer:
         return {"spread": spread, "term_rules": rules}
 
     def launches(self, band: Band, values: NDArray[np.float32]) -> Iterator[Tensors]:
-        """The tensors of each launch that adds `values`, one row for each of the band's leaves."""
+        """Yield the tensors of each launch. `values` has a row for each of the band's leaves."""
         shape = self._layout.shape
         for first in range(0, band.group_count, shape.launch_groups):
             span = slice(*np.searchsorted(band.group, [first, first + shape.launch_groups]))
@@ -115,7 +115,7 @@ class Packer:
         return {"select": select, "paths": paths, "limits": limits, "limbs": limbs}
 
     def _climb(self, leaf: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Every pair of a position in `leaf` and an edge on the way from there to the root."""
+        """List every edge from each leaf up to its root, as (positions in `leaf`, edges)."""
         below, edge = np.arange(len(leaf)), self._leaf_edges[leaf]
         belows, edges = [], []
         while len(below):
@@ -136,5 +136,5 @@ class Packer:
 
 
 def _rows_within(group: NDArray[Any]) -> NDArray[np.intp]:
-    """Each element's position among its equals in a sorted array."""
+    """Number the items of each group from 0: `[4, 4, 7]` gives `[0, 1, 0]`. `group` is sorted."""
     return np.arange(len(group)) - np.searchsorted(group, group)
