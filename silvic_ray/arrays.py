@@ -24,7 +24,7 @@ def as_strings(texts: Sequence[str]) -> pa.Array:
 
 
 def as_column(matrix: NDArray[Any]) -> pa.Array:
-    """A number for each row of the matrix or, if it is wider than one, a list."""
+    """A column of numbers if the matrix has one column, and otherwise a column of lists."""
     rows, width = matrix.shape
     if width == 1:
         return as_arrow(matrix)

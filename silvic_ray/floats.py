@@ -1,4 +1,7 @@
-"""Cast NumPy and CuPy arrays alike, keeping the subnormal float32 that CuPy's casts make zero."""
+"""Cast NumPy and CuPy arrays with the same results.
+
+CuPy's own casts flush subnormal float32 numbers to zero, so those are worked out from their bits.
+"""
 
 from typing import Any
 

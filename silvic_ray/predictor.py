@@ -28,7 +28,8 @@ from silvic_ray.sources.base import Batch, Span
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.sample import generator, rows_to_verify, take_sample
 
-# Slices bound the memory that casts take. Each is whole tiles.
+# Rows are scored a slice at a time, to bound the memory that casts take. The size of a slice is a
+# multiple of `_SLICE_STEP_ROWS`, which is a whole number of CPU tiles.
 _SLICE_VALUES = 1 << 22
 _SLICE_STEP_ROWS = 4096
 
@@ -49,7 +50,7 @@ class Predictor:
     Args:
         model: A path, a URI or a trained model.
         device: The name of one kind of device.
-        threads: The most CPU threads to use; by default all that the process may.
+        threads: The most CPU threads to use; by default one for each core the process may use.
         iterations: Use only this many boosting rounds.
         features: Every feature's column in model order, or a mapping from feature to column.
         categories: The columns that were pandas categories in training, if that is ambiguous.
@@ -89,7 +90,7 @@ class Predictor:
         self._scorer = Scorer(forest, device, test=is_accelerator or verify_rate > 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The forest travels, and is put on a device of the process that unpickles it."""
+        """Pickle the forest and the options. Unpickling loads the forest on a local device."""
         rebuild = partial(
             type(self),
             threads=self._given_threads,
@@ -106,7 +107,10 @@ class Predictor:
 
     @property
     def classes(self) -> list[Level] | None:
-        """A classifier's labels, in the order of its scores. With two, the score is the last's."""
+        """A classifier's labels, in the order of its scores.
+
+        A binary classifier has one score, which is for its second label.
+        """
         return None if self.forest.classes is None else list(self.forest.classes)
 
     def predict(self, rows: Any, raw: bool = False) -> Any:

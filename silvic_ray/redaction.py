@@ -13,14 +13,16 @@ _SECRET_NAME = re.compile(
     r"secret|token|passw|passphrase|key|credential|connection_string|auth|cookie|sig(nature)?$",
     re.I,
 )
-# These name a place or a method, as AWS_WEB_IDENTITY_TOKEN_FILE and RAY_AUTH_MODE do.
+# Names that look secret but hold a location or a method, such as AWS_WEB_IDENTITY_TOKEN_FILE and
+# RAY_AUTH_MODE.
 _HARMLESS_NAME = re.compile(r"_(credentials|file|filename|path|ur[il]|host|mode)$|^keyfile$", re.I)
 _GCS_METHODS = {"anon", "browser", "cache", "cloud", "google_default"}
 _KEY_ID_NAME = re.compile(r"^(fsspec_s3_)?key$|key_?id$", re.I)
 _CONNECTION_SECRET = re.compile(r"(?:AccountKey|SharedAccessSignature)=([^;]+)", re.I)
 
 _LOGIN = re.compile(
-    # Over HTTP a token may stand alone. In other URIs, such as Azure's, a lone name is no secret.
+    # In an HTTP URI, `name@` with no password may be a token. In other URIs, such as Azure's, it
+    # is not a secret.
     r"(?:(?<=http://)|(?<=https://))(?P<token>[^/\s@:]+)@"
     r"|(?<=://)[^/\s@:]*:(?P<password>[^/\s]*"
     # A password may hold a slash. But digits and a slash after the colon are a port and a path.
@@ -50,7 +52,8 @@ def redact(text: str) -> str:
     """Blank every secret that this process has met in options, URIs or its environment."""
     remember(options={n: v for n, v in os.environ.items() if n.startswith(_VARIABLE_PREFIXES)})
     text = _blank(without_login(text), _secrets)
-    # A key's id is often a user's name, which is also the name of a bucket or a folder.
+    # A key's id is often a user's name, which a bucket or a folder may share. So ids are blanked
+    # only outside URIs.
     parts = _URI.split(text)
     parts[::2] = [_blank(part, _key_ids) for part in parts[::2]]
     return "".join(parts)
@@ -64,7 +67,8 @@ def _blank(text: str, secrets: set[str]) -> str:
 
 def _in_uri(uri: str) -> Iterator[tuple[str, str]]:
     for login in _LOGIN.finditer(uri):
-        # A library that cuts the URI at a slash quotes only some of the password.
+        # A library may split the URI at a slash in the password, and show only one part in its
+        # error. So each part is a secret too.
         secret = login["token"] or login["password"]
         yield from (("password", part) for part in (secret, *secret.split("/")))
     for query in _QUERY.finditer(uri):

@@ -21,7 +21,7 @@ class Features(NamedTuple):
     values: list[NDArray[Any]]
     """An array for each of the model's features."""
     columns: pa.Table
-    """The batch's columns, with any untyped text parsed."""
+    """The batch's columns. Features that came as text, from CSV or a folder's name, are parsed."""
     bad: list[BadCells]
 
 

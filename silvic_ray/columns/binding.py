@@ -19,7 +19,7 @@ from silvic_ray.sources.base import ColumnTypeError
 from silvic_ray.sources.names import fold
 
 ColumnNames = Sequence[str] | Mapping[str, str]
-"""Every feature's column in model order, or the columns of some features by feature name."""
+"""A list of every feature's column in model order, or a mapping from some features to columns."""
 
 
 def _saved_name(name: str, rules: InputRules) -> str:
@@ -28,20 +28,20 @@ def _saved_name(name: str, rules: InputRules) -> str:
 
 @dataclass(frozen=True)
 class Binding:
-    """The model's features, each under its column's name and with its levels."""
+    """The model's features, each renamed after the column that feeds it, and given its levels."""
 
     features: tuple[Feature, ...]
     used: tuple[int, ...]
     """The features that some split reads. The others must be present, but are never read."""
     rules: InputRules
     given: frozenset[str]
-    """The column names that the user gave, rather than the model."""
+    """The column names that came from the user (`--features`), and not from the model."""
     named: bool
-    """False if the library made the model's names up."""
+    """False if the model was trained without feature names, so that it has ones such as f0."""
 
     @cached_property
     def kinds(self) -> list[set[ValueKind]]:
-        """For each feature, the kinds of column that can feed it."""
+        """For each feature, what its column may hold: numbers, text or either."""
         return [level_kinds(f.levels) if f.levels else {"number"} for f in self.features]
 
     @cached_property
@@ -94,19 +94,18 @@ class Binding:
     def locate(self, schema: pa.Schema, declared: Collection[str] | None = None) -> list[int]:
         """Like `find`, and check that each column that is read has a type that fits.
 
-        `declared` are the columns of pandas' category type; by default, as the schema describes.
+        `declared` names the columns that have pandas' category type. By default they are read from
+        the schema's pandas metadata.
         """
         names, types = schema.names, schema.types
         positions = self.find(names)
         declared = pandas_categories(schema) if declared is None else declared
         for index in self.used:
             name, data_type = names[positions[index]], types[positions[index]]
-            feature, wanted, value_kind = (
-                self.features[index],
-                self.kinds[index],
-                kind_of(data_type),
-            )
-            # The library would use the column's category codes, which its values do not give us.
+            feature, wanted = self.features[index], self.kinds[index]
+            value_kind = kind_of(data_type)
+            # The library would score such a column by pandas' category codes. The model stores no
+            # levels for it, so we cannot work those codes out from its values.
             if (
                 feature.categorical
                 and feature.levels is None
@@ -155,7 +154,7 @@ class Binding:
 
 
 def name_columns(forest: Forest, columns: ColumnNames | None = None) -> Binding:
-    """A binding that knows its columns' names, but has not yet paired unnamed level lists."""
+    """A binding with its columns' names. It lacks the levels in `forest.unpaired_levels`."""
     names = [feature.name for feature in forest.features]
     given: Collection[str] = ()
     if isinstance(columns, Mapping):

@@ -33,7 +33,7 @@ def _dtype(data_type: pa.DataType) -> np.dtype[Any]:
 
 
 def numbers(column: pa.Array) -> NDArray[Any]:
-    """Integers and floats in place, or booleans unpacked. What stands for a null is arbitrary."""
+    """A view of integers or floats, or a copy of booleans. A null row may have any value."""
     if not len(column):
         return np.zeros(0, np.int8)
     if pa.types.is_boolean(column.type):
@@ -60,10 +60,10 @@ def nulls_as_nan(column: pa.Array, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def per_row(column: pa.DictionaryArray, per_entry: NDArray[Any], for_null: Any) -> NDArray[Any]:
-    """Spread what is known of each dictionary entry over the rows."""
+    """For each row, the item of `per_entry` at its dictionary index, or `for_null` if null."""
     if not len(per_entry):
         return np.full(len(column), for_null)
-    # The index under a null may be out of range.
+    # A null row's index may be out of range.
     rows: NDArray[Any] = per_entry.take(numbers(column.indices), mode="clip")
     if column.null_count:
         np.putmask(rows, nulls(column), for_null)

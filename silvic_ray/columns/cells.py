@@ -32,11 +32,14 @@ _MOST_VALUES_QUOTED = 1000
 
 
 class _BadCellError(Exception):
-    """Its text completes "column 'x' is 'abc', ..."."""
+    """Its text completes "column 'x' holds 'abc', ..."."""
 
 
 class CellParser:
-    """Converts the text of one feature's column. Arrow does all but the odd cells."""
+    """Converts the text of one feature's column.
+
+    Arrow converts the whole column if it can. Otherwise Python parses each distinct cell.
+    """
 
     def __init__(self, feature: Feature) -> None:
         levels = feature.levels or ()
@@ -50,7 +53,7 @@ class CellParser:
     def __call__(
         self, column: pa.ChunkedArray, mark: DecimalMark
     ) -> tuple[pa.Array | pa.ChunkedArray, list[BadCells]]:
-        """A bad cell comes out as a missing value."""
+        """The converted column and its bad cells. In the column, a bad cell is a missing value."""
         if pa.types.is_floating(column.type):
             return column, []
         if self._texts:
@@ -129,7 +132,7 @@ def _loosely(cell: str) -> str:
 
 
 def _number(cell: str, mark: DecimalMark) -> str | None:
-    """The cell as Python writes a number."""
+    """The cell's number as text that `float` accepts, or None if the cell is missing."""
     text = unpadded(cell).lower().replace("\N{MINUS SIGN}", "-")
     if is_missing(text):
         return None

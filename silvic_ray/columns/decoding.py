@@ -1,4 +1,7 @@
-"""Undo Arrow's encodings, which differ between files that mean the same, and take rows."""
+"""Decode Arrow's dictionaries, views and run-end encodings, and take rows from a table.
+
+Two files may encode the same values differently. Once decoded, their columns can be combined.
+"""
 
 from functools import lru_cache
 
@@ -41,7 +44,7 @@ def is_encoded(data_type: pa.DataType) -> bool:
 
 
 def decoded(array: pa.Array) -> pa.Array:
-    """The array with dictionaries, views and runs undone, and its children cut to its slice."""
+    """The array without dictionaries, views or runs. Child values outside its slice are dropped."""
     data_type = array.type
     if isinstance(data_type, pa.BaseExtensionType):
         storage = decoded(array.storage)
@@ -114,7 +117,10 @@ def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
 
 @lru_cache(64)
 def _encodings(serialized_schema: bytes) -> tuple[list[int], bool]:
-    """The encoded columns, and whether Arrow can take from all. Bytes hash faster than a schema."""
+    """The positions of the encoded columns, and whether Arrow's `take` supports all of them.
+
+    The schema comes serialized because the cache hashes bytes faster than a schema.
+    """
     types = pa.ipc.read_schema(pa.py_buffer(serialized_schema)).types
     encoded = [index for index, data_type in enumerate(types) if is_encoded(data_type)]
     return encoded, not any(any_type(types[i], lambda t: t.id in _UNTAKEABLE) for i in encoded)
@@ -123,7 +129,7 @@ def _encodings(serialized_schema: bytes) -> tuple[list[int], bool]:
 def _excerpt(
     chunk: pa.RecordBatch, ascending: NDArray[np.int64], can_take: bool
 ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
-    """A few rows of the chunk that include these, and their positions among them."""
+    """A small batch that includes the chunk's rows `ascending`, and where they are in it."""
     first, span = ascending[0], ascending[-1] - ascending[0] + 1
     if span <= max(_MOST_COPIED_ROWS, len(ascending)):
         return chunk.slice(first, span), ascending - first

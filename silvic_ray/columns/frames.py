@@ -1,7 +1,7 @@
-"""Take rows that are in memory as an Arrow table or a NumPy matrix.
+"""Convert rows that are in memory to an Arrow table or a NumPy matrix.
 
-Of a pandas or Polars frame only the wanted columns are converted,
-because the others may hold what Arrow cannot.
+Only the wanted columns of a pandas or Polars frame are converted, because the others may have
+values that Arrow cannot hold.
 """
 
 import sys
@@ -21,11 +21,11 @@ Finder = Callable[[Sequence[str]], Iterable[int]]
 class Frame(NamedTuple):
     table: pa.Table
     declared: frozenset[str] | None = None
-    """The columns of pandas' category type. None leaves that to the table's own metadata."""
+    """The columns of pandas' category type. If None, the table's metadata says which they are."""
 
 
 def is_a(value: Any, package: str, name: str) -> bool:
-    """`isinstance` without importing a package that the caller has not."""
+    """Whether `value` is a `package.name`. False if the package has not been imported yet."""
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 

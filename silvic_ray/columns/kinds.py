@@ -1,4 +1,4 @@
-"""What an Arrow type can stand for."""
+"""Sort Arrow's types by what a feature can read from them: numbers, text or neither."""
 
 from typing import Literal
 
@@ -16,7 +16,7 @@ _TEXTS = (
 
 
 def kind_of(data_type: pa.DataType) -> ValueKind:
-    """A column of nothing but nulls may have the null type, which fits any feature."""
+    """The null type, which a column of only nulls may have, is "unknown". It fits any feature."""
     if any(test(data_type) for test in _NUMBERS):
         return "number"
     if _types.is_dictionary(data_type):

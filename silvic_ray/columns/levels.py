@@ -11,7 +11,7 @@ from silvic_ray.columns import buffers
 from silvic_ray.floats import cast
 from silvic_ray.model.forest import Level
 
-# Texts are compared as bytes, so that one that is not UTF-8 is merely unseen.
+# Texts are compared as bytes, so that invalid UTF-8 is an unseen category and not an error.
 _AS_BYTES = {
     pa.string(): pa.binary(),
     pa.large_string(): pa.large_binary(),
@@ -27,7 +27,7 @@ class LevelIndex:
         self._texts = {v.encode(): i for i, v in enumerate(levels) if isinstance(v, str)}
         self._numbers = [(v, i) for i, v in enumerate(levels) if not isinstance(v, str) and v == v]
         self.has_huge_integers = any(isinstance(v, int) and abs(v) > 2**53 for v in levels)
-        """Such categories, as hashed ids are, would collide in float64."""
+        """Whether a level is too large to be exact in float64, as hashed ids often are."""
         self._sorted: dict[Any, tuple[NDArray[Any], NDArray[Any]]] = {}
         # Consecutive batches and slices mostly share their dictionary.
         self._latest: tuple[pa.Array, NDArray[Any]] | None = None

@@ -1,8 +1,9 @@
 """Find the features that LightGBM's unnamed `pandas_categorical` level lists belong to.
 
-The lists are in column order, but a categorical feature may have none and a numeric one (an
-ordered category) may have one. Column types and the training ranges rule pairings out, and
-unless exactly one is left we refuse.
+The lists are in column order, but counting the categorical features is not enough to pair them.
+A categorical feature may have no list, and a numeric feature may have one if it was an ordered
+category. So we rule pairings out by the columns' types and by the ranges of values in training.
+The job is refused unless exactly one pairing is left.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,10 @@ def _could_index(feature: Feature, count: int) -> bool:
 
 
 def _reachable(fits: NDArray[np.bool_], optional: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """`[i, j]`: whether the first `i` features can take exactly the first `j` lists."""
+    """Item `[i, j]` says whether the first `i` features can take exactly the first `j` lists.
+
+    `fits[i, j]` says that feature `i` can take list `j`, and `optional[i]` that it may take none.
+    """
     reach = np.zeros(np.add(fits.shape, 1), np.bool_)
     reach[0, 0] = True
     for i in range(len(fits)):

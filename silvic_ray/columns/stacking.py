@@ -1,4 +1,4 @@
-"""Copy a small table of floats into one matrix, which is faster than visiting each column."""
+"""Copy a small table of floats into one matrix, which is faster than converting each column."""
 
 import sys
 from functools import lru_cache
@@ -12,12 +12,15 @@ from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.frames import is_a
 from silvic_ray.model.forest import Forest
 
-# Beyond this, the copy costs more than the visits.
+# With more rows than this, the copy costs more than converting the columns one by one.
 _MOST_ROWS = 2048
 
 
 def can_stack(forest: Forest) -> bool:
-    """Whether a table and a matrix mean the same: no column holds categories or can be refused."""
+    """Whether a table of floats can be scored as a matrix with the same result.
+
+    That needs a model with no categories, which refuses neither missing nor infinite values.
+    """
     categorical = any(f.categorical or f.levels is not None for f in forest.features)
     refuses = forest.rules.refuses_missing or forest.rules.refuses_infinite
     return not (categorical or forest.unpaired_levels or refuses)

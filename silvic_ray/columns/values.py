@@ -24,7 +24,7 @@ def table_values(
     positions: Sequence[int] | Mapping[int, int],
     rows: int | None = None,
 ) -> tuple[list[NDArray[Any]], list[BadCells]]:
-    """One array per feature, not copied where the column is already fit, and the bad cells.
+    """One array per feature, and the bad cells. A column that needs no conversion is not copied.
 
     `positions` gives the column of each used feature. A table of no columns needs `rows`.
     """
@@ -46,7 +46,7 @@ def table_values(
 
 
 def matrix_values(forest: Forest, matrix: Any) -> tuple[Any, list[BadCells]]:
-    """The same for a NumPy or CuPy matrix of shape (rows, features); gives (features, rows)."""
+    """As `table_values`, for a NumPy or CuPy matrix of (rows, features). Gives (features, rows)."""
     rules = forest.rules
     values = _apply_rules(matrix, rules).T
     if not rules.arrays_hold_codes:
@@ -73,7 +73,10 @@ def unseen_levels(column: pa.Array | pa.ChunkedArray, positions: NDArray[Any]) -
 
 
 def _arrays(column: pa.Array | pa.ChunkedArray) -> list[pa.Array]:
-    """One array or more. Texts and dictionaries stay apart: joined, they may overflow an index."""
+    """The column as one or more arrays. Only chunks of a primitive type are joined.
+
+    Joining chunks of text or of dictionaries could overflow their offsets or indexes.
+    """
     if isinstance(column, pa.Array):
         return [column]
     chunks = list(column.chunks) or [pa.nulls(0)]
@@ -120,7 +123,11 @@ def _from_decimals(column: pa.Array, as_integers: bool) -> pa.Array:
 
 
 def _apply_rules(numbers: Any, rules: InputRules) -> Any:
-    """Round once to the trainer's precision, or widen to the narrowest float that is exact."""
+    """Convert numbers to floats as the library does, with NaN for its missing value.
+
+    They become float32 if the library compares in float32, or if float32 holds their type exactly.
+    Otherwise they become float64. Either way they are rounded at most once.
+    """
     narrow = rules.precision == "float32" or np.can_cast(numbers.dtype, np.float32)
     dtype = np.float32 if narrow else np.float64
     if numbers.dtype != dtype:

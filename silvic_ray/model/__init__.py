@@ -70,7 +70,7 @@ def _as_forest(model: Any) -> Forest:
 
 
 def _refuse_copying_damage(data: bytes) -> None:
-    """Name colour codes or no-break spaces as the cause, if the file loads without them.
+    """If the file loads without its terminal colours and no-break spaces, blame them for the error.
 
     The cleaned model is never used, because a feature's name or a category may really have them.
     """
@@ -103,8 +103,9 @@ def _run_reader(reader: Callable[[Any], Forest], model: Any) -> Forest:
 def _check_missing(forest: Forest) -> None:
     """Refuse an XGBoost model whose missing value is also one of its category codes.
 
-    XGBoost compares `missing` with the codes in the data frame that it is given, and only then
-    converts them to the codes used in training. Which category is missing depends on that frame.
+    XGBoost compares `missing` with the category codes of the data frame that it is scoring. Only
+    then does it convert them to the category codes used in training. So which category counts as
+    missing depends on the frame.
     """
     value = forest.rules.missing_value
     if forest.format != "XGBoost" or value is None or not value.is_integer():

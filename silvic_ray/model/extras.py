@@ -17,7 +17,7 @@ _CONDITIONS = (
     *("feature", "threshold", "missing_left", "zero_is_missing"),
     *("category_set", "set_starts", "set_words"),
 )
-# Each extra, and the arrays of the forest that it is only true for.
+# Each extra, and the forest's arrays that it describes. A change to any of them makes it stale.
 DEPENDS_ON = {
     "float64_base": ("base",),
     "float64_leaf_values": ("leaf_values",),

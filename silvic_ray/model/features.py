@@ -32,7 +32,7 @@ class Feature:
     name: str
     categorical: bool = False
     levels: tuple[Level, ...] | None = None
-    """The categories. If given, splits see a value's position in this tuple, called its code."""
+    """The stored categories. If given, splits test a value's position here: its category code."""
     known_codes: tuple[int, ...] | None = None
     """The category codes seen in training, where the model records them."""
     trained_range: tuple[float, float] | None = None

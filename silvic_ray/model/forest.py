@@ -236,7 +236,7 @@ class Forest:
         return replace(self, **dropped)
 
     def categories(self, index: int) -> NDArray[np.int64]:
-        """The codes in category set `index`, in ascending order."""
+        """The category codes in set `index`, in ascending order."""
         words = self.set_words[self.set_starts[index] : self.set_starts[index + 1]]
         return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
 

@@ -49,7 +49,7 @@ class Link:
 
     def __call__(self, raw: Any) -> Any:
         """Float64 predictions for raw scores of shape (rows, outputs). The caller rounds them."""
-        # In column order, a sum across outputs adds whole columns, which is faster than by row.
+        # Column-major order makes a sum across outputs faster, because it adds whole columns.
         z = cast(raw, np.float64, order="F")
         if self.divisor != 1:
             z /= self.divisor

@@ -76,7 +76,11 @@ def build_report(
 
 
 def wrong_rate_bound(share_sampled: float, rows: int) -> float | None:
-    """With this share drawn from each batch, `w` wrong rows escape with chance `(1 - share)**w`."""
+    """With 95% confidence, at most this share of the rows is wrong. None if none was sampled.
+
+    If a share `s` of each batch is checked, `w` wrong rows all go unnoticed with a chance of at
+    most `(1 - s)**w`. This finds the `w` that makes that chance 5%, and divides it by `rows`.
+    """
     if share_sampled in (0, 1):
         return 0.0 if share_sampled else None
     return min(math.log(0.05) / math.log1p(-share_sampled) / rows, 1.0)

@@ -20,11 +20,11 @@ _LONGEST_LABEL = 32
 
 @dataclass(frozen=True)
 class Histogram:
-    """SVG paths in a box 100 wide and 100 high, whose top is the share `top`."""
+    """SVG paths in a box 100 wide and 100 high. A column of full height means the share `top`."""
 
     columns: str
     outline: str | None
-    """The baseline's."""
+    """The baseline's histogram, if there is a baseline."""
     top: float
     ticks: list[tuple[float, str]]
 
@@ -69,7 +69,10 @@ def _round_step(span: float, most: int) -> float:
 
 
 def _cumulative(scores: Scores) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Scores in order and the share of rows below each, with rows spread evenly in their bins."""
+    """The ends of the bins in order, and the share of rows below each end.
+
+    Interpolating between these treats a bin's rows as spread evenly across it.
+    """
     bounds = score_bin_bounds(scores.bins)
     if scores.min is not None and scores.max is not None:
         bounds = bounds.clip(scores.min, scores.max)
@@ -88,7 +91,7 @@ def score_histogram(now: Scores, before: Scores | None, most_ticks: int) -> Hist
         low, high = low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2
     width = _round_step(high - low, _SCORE_COLUMNS)
     edges = np.arange(math.floor(low / width), math.ceil(high / width) + 1) * width
-    # Just under each edge, so that a score right on one counts in the column that it starts.
+    # Measure just below each edge, so that a score exactly on it counts in the column to its right.
     inner = edges[1:-1] - width * 1e-6
     shares = [np.diff([0, *np.interp(inner, at, below), below[-1]]) for at, below in curves]
 

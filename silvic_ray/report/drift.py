@@ -21,7 +21,10 @@ def stability_index(before: Shares, now: Shares) -> float:
 
 
 def _grouped(shares: Shares, rows: int) -> Shares:
-    """Join thin neighbouring bins of shape (2, bins), whose sampling noise would read as drift."""
+    """Join neighbouring bins that hold few rows, whose sampling noise would look like drift.
+
+    `shares` has one row for the baseline and one for this run.
+    """
     least = max(_LEAST_GROUP_SHARE, min(_LEAST_GROUP_ROWS / rows, 0.25))
     starts, joined = [0], 0.0
     for index, share in enumerate(shares.mean(axis=0).tolist()):

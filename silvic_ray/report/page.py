@@ -29,7 +29,7 @@ _STEPS = {
 
 @dataclass(frozen=True)
 class _Entry(Generic[T]):
-    """A distribution, with the baseline's and the stability index if there is a baseline."""
+    """A distribution in this run. With a baseline, also its earlier one and the stability index."""
 
     now: T
     before: T | None
@@ -53,7 +53,10 @@ def _features(report: Report, baseline: Report | None) -> list[_Entry[Feature]]:
 
 
 def _worth_charting(features: list[_Entry[Feature]]) -> list[_Entry[Feature]]:
-    """Emptied features all look alike and have warnings, so they must not crowd the others out."""
+    """The first features, with only a few of those that have no usable value.
+
+    Their charts all look alike and each has a warning, so they must not crowd the others out.
+    """
     empty = [entry.now.name for entry in features if entry.now.is_empty]
     surplus = set(empty[_MOST_EMPTY_CHARTS:])
     return [entry for entry in features if entry.now.name not in surplus][:_MOST_FEATURE_CHARTS]

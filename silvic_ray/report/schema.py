@@ -59,7 +59,10 @@ class Scores(Struct):
 
 
 class Feature(Struct):
-    """`shares[i]` is of the rows in `(edges[i - 1], edges[i]]`. The outer bins have no end."""
+    """One feature's distribution.
+
+    `shares[i]` is the share of rows in `(edges[i - 1], edges[i]]`. The outer bins are unbounded.
+    """
 
     name: str
     categorical: bool
@@ -102,7 +105,7 @@ class Report(Struct, kw_only=True):
     retries: int
     engine: str
     devices: dict[str, int]
-    """Rows scored on each."""
+    """The number of rows scored, by device."""
     model: Model
     transform: list[str]
     inputs: Inputs

@@ -2,7 +2,8 @@
 
 A write puts `_started_ID` in each folder that it touches, then files with `-tid-ID-` in their
 names, then `_committed_ID`, which lists the files that it added to and removed from that folder.
-Failed attempts and removed files stay until a vacuum, which in the end deletes the markers too.
+The files of failed writes, and removed files, stay until a vacuum deletes them. A vacuum
+eventually deletes the markers too.
 """
 
 import re
@@ -104,7 +105,8 @@ def _refuse_missing_files(
     place: Location, folder: _Folder, removed: set[str], is_wanted: Callable[[str], bool]
 ) -> None:
     for write, commit in folder.commits.items():
-        # A vacuum may already have deleted the later marker that removed this one's files.
+        # This marker is itself listed as removed, so its files may rightly be gone. A vacuum may
+        # already have deleted the later marker that listed them as removed.
         if f"_committed_{write}" in removed:
             continue
         for name in sorted(commit.added - removed - folder.names):

@@ -1,1 +1,1 @@
-"""What is right, worked out plainly: the reference, and what is compared with it."""
+"""The reference that every device must equal, and the tests and samples that compare them."""

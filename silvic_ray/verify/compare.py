@@ -1,4 +1,4 @@
-"""Find the first row in which what was computed or written is not what it should be."""
+"""Find the first row whose computed or written value differs from the expected one."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ def first_difference(
 def first_written_difference(
     column: pa.ChunkedArray, want: NDArray[np.float32], ulps: int = 0
 ) -> Difference | None:
-    """The same for a written column of numbers, or of lists of them."""
+    """As `first_difference`, for a written column of numbers or of lists of numbers."""
     width = want.shape[1]
     cells = column.to_pylist()
     rows = cells if width > 1 else [[cell] for cell in cells]
@@ -56,7 +56,7 @@ def first_changed_value(written: pa.ChunkedArray, read: pa.ChunkedArray) -> Diff
             return Difference(0, f"of type {got.type}, which cannot hold its {read.type} values")
     if got.equals(want):
         return None
-    # Arrow holds NaN unequal to itself, so look closer.
+    # Arrow says that NaN differs from NaN, so unequal cells are also compared as text.
     for row in range(len(got)):
         if not got[row].equals(want[row]) and spelled(got, row) != spelled(want, row):
             return Difference(row, f"{spelled(got, row)}, but should be {spelled(want, row)}")
@@ -64,7 +64,7 @@ def first_changed_value(written: pa.ChunkedArray, read: pa.ChunkedArray) -> Diff
 
 
 def spelled(column: pa.Array, row: int) -> str:
-    """Arrow's own spelling, because Python's types cannot hold every date and time."""
+    """One cell as text. Arrow formats it, as Python's types cannot hold every date and time."""
     text: str = column.slice(row, 1).to_string(
         window=1 << 30, container_window=1 << 30, skip_new_lines=True, element_size_limit=1 << 30
     )

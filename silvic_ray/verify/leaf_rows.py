@@ -14,10 +14,14 @@ from numpy.typing import NDArray
 
 from silvic_ray.model.forest import ZERO_BAND, Forest, starts_of
 
-# A feature's allowed values are these cells of a float64 array: a closed range for the numbers
-# outside the zero band, one for those inside it, and 1 if NaN is allowed. Then come 32-bit words
-# with a 1 for each category that is ruled out. Unless the first range is empty, its low end is
-# always an allowed value.
+# The zero band is the numbers within ZERO_BAND of zero, which some splits treat as missing.
+# A feature's allowed values are stored in consecutive cells of a float64 array:
+#
+# - _LOW and _HIGH: a closed range, for the numbers outside the zero band. Unless it is empty, _LOW
+#   is itself an allowed value.
+# - _ZERO_LOW and _ZERO_HIGH: a closed range, for the numbers inside the zero band.
+# - _NAN: 1 if NaN is allowed.
+# - From _FIRST_WORD on: 32-bit words, with a 1 for each category that is ruled out.
 _LOW, _HIGH, _ZERO_LOW, _ZERO_HIGH, _NAN, _FIRST_WORD = range(6)
 _EMPTY_RANGE = (np.inf, -np.inf)
 _COINS = 1 << 16  # How many random bits the searches share.
@@ -57,8 +61,8 @@ def leaf_rows(
 ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
     """Float32 rows, and float64 rows for the leaves that no float32 row can reach.
 
-    Each has shape (features, rows), and ends at `max_rows` rows or once it reaches `max_leaves`
-    leaves. The leaves reached are then a seeded sample.
+    Each array has shape (features, rows). It stops growing at `max_rows` rows, or once its rows
+    reach `max_leaves` leaves. The leaves reached are then a sample, chosen with a fixed seed.
     """
     unreached = np.ones(len(forest.leaf_values), np.bool_)
     singles = _rows_for(forest, unreached, max_rows, max_leaves, float32=True)
@@ -155,9 +159,10 @@ def _search_tree(
 ) -> bool:
     """Narrow the allowed values to reach one pending leaf, and say whether there was one.
 
-    At each split, a random bit from `coins` says which side to try first. A `survey` instead
-    visits every leaf and narrows nothing. Afterwards only the wanted leaves that can be reached
-    are pending, and `wanted` is cleared for those.
+    At each split, a random bit from `coins` says which side to try first.
+
+    With `survey`, it instead visits every leaf and narrows nothing. After a survey, a leaf is
+    pending only if it was wanted and some row can reach it. `wanted` is cleared for those leaves.
     """
     pending, path, root = search.pending, search.path, search.split_starts[tree]
     split, depth, logged = root, 0, 0
@@ -209,7 +214,7 @@ def _take_turn(search: _Search, split: int, side: int, logged: int) -> tuple[boo
     category_set = search.category_set[split]
 
     if category_set < 0 and not search.zero_is_missing[split]:
-        # Most turns keep all of the allowed values or none, which takes few branches to see.
+        # A shortcut: at most splits, all the allowed values go the same way, so nothing changes.
         threshold, has_nan = search.threshold[split], allowed[at + _NAN] > 0
         any_left = (min(low, zeros[0]) <= threshold) | (has_nan & search.missing_left[split])
         any_right = (max(high, zeros[1]) > threshold) | (has_nan & ~search.missing_left[split])

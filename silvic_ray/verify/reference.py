@@ -1,4 +1,4 @@
-"""The plainest walk of a `Forest` over feature values: what every device must equal, bit for bit.
+"""The reference: a plain walk of a `Forest`. Every device must give its scores, bit for bit.
 
 It shares neither the encoder nor any kernel, so that it cannot share their faults.
 """
@@ -59,7 +59,7 @@ def walk(
 def _walk(
     trees: _Trees, zero_band: float, lowest_category: float, columns: Any, scores: Any, leaves: Any
 ) -> None:
-    """Take all rows down each tree together, a level at a time.
+    """Take all rows down each tree together, one split at a time.
 
     One row's steps must wait for each other, but the processor overlaps those of different rows.
     Indexes are unsigned, which spares Numba's test for negative ones.

@@ -16,23 +16,23 @@ from silvic_ray.columns.decoding import take_rows
 from silvic_ray.sources.base import Batch
 
 LEAST_ROWS_A_JOB = 3000
-"""So many random rows bound the share of wrong ones at 0.1%."""
+"""If this many random rows are all right, then with 95% confidence at most 0.1% are wrong."""
 LEAST_ROWS_A_SHARD = 32
 
 
 class Sample(msgspec.Struct, frozen=True):
-    """Each list has an item, and each table and array a row, for every sampled row."""
+    """Sampled rows. Item `i` of each list, table and array here belongs to the same row."""
 
     columns: pa.Table
     untyped: frozenset[str]
-    """The columns that are text with no type."""
+    """The columns that came from CSV cells or folder names, and so have no type of their own."""
     files: list[str]
     rows: list[int]
     """Each row's number in its file."""
     positions: list[int]
     """Where each row should be in the table that was written."""
     quantities: dict[str, np.ndarray]
-    """What the device gave, by name. Empty if the rows were not scored again."""
+    """What the device computed, by name. Empty in a recheck, which uses no device."""
 
 
 def generator(*key: object) -> np.random.Generator:
@@ -48,7 +48,7 @@ def draw_rows(rng: np.random.Generator, rows: int, count: int) -> NDArray[np.int
 def rows_to_verify(
     rng: np.random.Generator, rows: int, share: float, at_least: int = 0
 ) -> tuple[NDArray[np.int64], float]:
-    """Rows of one batch, with its first and last, and the share of it that was drawn at random."""
+    """Draw rows of a batch at random, and add its first and last. Also gives the share drawn."""
     count = min(rows, max(math.ceil(share * rows), at_least))
     return np.union1d(draw_rows(rng, rows, count), [0, rows - 1]), count / rows
 
@@ -59,7 +59,7 @@ def take_sample(
     positions: NDArray[np.int64],
     quantities: dict[str, Any] | None = None,
 ) -> Sample:
-    """`quantities` are those of the whole batch."""
+    """Copy `rows` out of the batch, and out of `quantities`, which cover the whole batch."""
     spans, numbers = batch.origins(rows)
     return Sample(
         take_rows(batch.columns, rows) if batch.columns.num_columns else batch.columns,
@@ -72,7 +72,10 @@ def take_sample(
 
 
 def join_alike(samples: Sequence[Sample]) -> list[Sample]:
-    """Fewer and larger samples, as most of the verifier's cost is by the column."""
+    """Join consecutive samples that have the same column types.
+
+    Most of the verifier's cost is for each column of each sample, however few rows it has.
+    """
     joined = []
     for _, group in groupby(samples, lambda sample: (sample.columns.schema, sample.untyped)):
         first, *_ = alike = list(group)

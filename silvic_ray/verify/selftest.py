@@ -16,7 +16,7 @@ from silvic_ray.verify.leaf_rows import leaf_rows
 _PROBE_ROWS = 97
 # Test rows are repeated to fill a tile of 1,024 rows and start another.
 _LEAST_BATCH_ROWS = 1101
-# Given so few rows, the walk kernel takes many trees at once.
+# On a batch this short, the walk kernel takes many trees at once, which needs its own test.
 _SHORT_BATCH_ROWS = 7
 
 # These bound the time and memory that the rows for leaves take.
@@ -25,14 +25,17 @@ _MAX_STEPS = 1 << 26  # Rows x trees x (mean depth + leaf width).
 _MAX_CELLS = 1 << 23  # Rows x (features + outputs).
 _LEAST_ROW_LIMIT = 64
 
-_MAX_SPLITS = 50_000  # Thresholds are drawn from at most so many splits.
+_MAX_SPLITS = 50_000  # Thresholds are drawn from at most this many splits.
 _SPECIAL = [np.nan, np.nan, 0.0, -0.0, np.inf, -np.inf, ZERO_BAND, -ZERO_BAND, -0.5, -1.0, 2.0**31]
 
 
 def probe_values(
     forest: Forest, rows: int, dtype: type = np.float64, seed: int = 0, special: float = 0.1
 ) -> NDArray[Any]:
-    """Shape (features, rows): values on and beside thresholds, and a share of special ones."""
+    """Random values on and beside the forest's thresholds, in shape (features, rows).
+
+    `special` is the share of them to replace with edge cases, such as NaN, zeros and infinities.
+    """
     rng = np.random.default_rng(seed)
     values = np.zeros((len(forest.features), rows))
     splits = np.arange(len(forest.feature))

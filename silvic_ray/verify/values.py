@@ -1,7 +1,7 @@
 """Turn sampled cells into feature values one Python value at a time.
 
-It shares no code with `columns`, so that it cannot share a fault. It need not find bad cells,
-because only rows that were scored are sampled.
+This module imports nothing from `silvic_ray.columns`, so that the two cannot share a bug. It need
+not find bad cells, because only rows that were scored are sampled.
 """
 
 import math
@@ -24,7 +24,7 @@ def feature_values(
     untyped: Collection[str],
     rows: int,
 ) -> NDArray[np.float64]:
-    """Shape (features, rows). `features` have their columns' names, and their levels."""
+    """Shape (features, rows). `features` come from the binding, with column names and levels."""
     values = np.full((len(features), rows), np.nan)
     by_name = dict(zip(columns.column_names, columns.columns))
     with np.errstate(over="ignore"):
@@ -43,7 +43,7 @@ def feature_values(
 
 def _numbers(cells: list[Any], data_type: pa.DataType, rules: InputRules) -> NDArray[Any]:
     if pa.types.is_integer(data_type):
-        # By way of float64, a large integer would be rounded twice.
+        # Cast straight to the precision: going through float64 would round a large integer twice.
         whole = np.uint64 if pa.types.is_unsigned_integer(data_type) else np.int64
         numbers = np.array([cell or 0 for cell in cells], whole).astype(rules.precision)
         numbers[[cell is None for cell in cells]] = np.nan
@@ -56,7 +56,7 @@ def _numbers(cells: list[Any], data_type: pa.DataType, rules: InputRules) -> NDA
 
 def _positions(cells: list[Any], feature: Feature) -> list[float]:
     known = {level: position for position, level in enumerate(feature.levels or ())}
-    # A float cannot tell huge integers apart, and stands for the least that rounds to it.
+    # Several huge integer levels may round to the same float. A float cell matches the smallest.
     numbers = sorted((v for v in known if not isinstance(v, str) and v == v), reverse=True)
     rounded = {float(number): known[number] for number in numbers}
 
@@ -71,7 +71,7 @@ def _positions(cells: list[Any], feature: Feature) -> list[float]:
 
 
 def _parsed(cells: list[str | None], feature: Feature) -> list[Any]:
-    """Text with no type, as one of the feature's categories or as a number. None if neither."""
+    """Parse each cell as one of the feature's levels or as a number. None if it is neither."""
     levels = feature.levels or ()
     if texts := {level for level in levels if isinstance(level, str)}:
         by_unpadded = {_unpadded(text): text for text in texts}

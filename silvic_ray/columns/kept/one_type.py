@@ -38,7 +38,10 @@ class KeptTypes:
 
 
 def common_schema(types: Mapping[KeptTypes, str]) -> pa.Schema:
-    """The narrowest types that hold all of `types`, which maps each to a file to name in errors."""
+    """For each kept column, the narrowest type that holds its types in all files.
+
+    `types` maps each distinct set of types to one file that has it, which errors can name.
+    """
     fields = []
     for index, name in enumerate(next(iter(types)).schema.names):
         found = [(kept.schema.field(index), file, kept) for kept, file in types.items()]
@@ -99,7 +102,7 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray
         with_extension_tag(pa.field("", t)).remove_metadata() for t in (column.type, field.type)
     )
     try:
-        # Arrow's cast would round decimals and floats, and take a time with no zone for UTC.
+        # Arrow's cast would round decimals and floats, and read a time with no zone as UTC.
         widens = widest_field([new, old]).type == new.type
         cast = column.cast(field.type)
         if widens or cast.cast(column.type).equals(column):

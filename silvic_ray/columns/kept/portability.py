@@ -30,13 +30,17 @@ _types = pa.types
 
 
 def portable(table: pa.Table) -> pa.Table:
-    """Whole kept columns, in the most widely read types that hold their values exactly."""
+    """Cast kept columns to the types that most readers support, without changing any value.
+
+    A column's new type can depend on its values, and is chosen for the column as a whole.
+    """
     fields, columns = [], []
     for field, column in zip(table.schema, table.columns):
         _refuse_unwritable(field)
         if field.type.id not in _UNCHANGED:
             if _types.is_dictionary(field.type):
-                field = field.remove_metadata()  # An extension type named here is the values'.
+                # An extension type in this metadata describes the dictionary's values.
+                field = field.remove_metadata()
             if field.type.num_fields or is_encoded(field.type):
                 column = decoded_column(column)
         fields.append(_portable_field(field.with_type(column.type), column.chunks))
@@ -47,7 +51,8 @@ def portable(table: pa.Table) -> pa.Table:
 def with_extension_tag(field: pa.Field) -> pa.Field:
     """The field made nullable, with an extension type replaced by its storage type and a tag.
 
-    pyarrow gives either form for one file, by whether pandas has registered its types.
+    The tag is field metadata with the extension's name and parameters. For the same file, pyarrow
+    gives an extension type if pandas has registered that type, and a tag if not.
     """
     data_type, metadata = field.type, field.metadata or {}
     if isinstance(data_type, pa.BaseExtensionType) and not isinstance(data_type, pa.UuidType):
@@ -101,7 +106,7 @@ def _portable_field(field: pa.Field, chunks: Sequence[pa.Array]) -> pa.Field:
     name = getattr(field.type, "extension_name", None)
     if name in _INSTEAD_OF_EXTENSION:
         return pa.field(field.name, _INSTEAD_OF_EXTENSION[name])
-    # An extension type is defined on its own storage type only.
+    # An extension type is valid only with its own storage type, so that type is not changed.
     if name or EXTENSION_NAME in (field.metadata or {}):
         return with_extension_tag(field)
     return pa.field(field.name, _portable_type(field.type, chunks))
@@ -183,7 +188,7 @@ _WARNINGS: dict[str, Callable[[pa.DataType], bool]] = {
 
 
 def unportable(schema: pa.Schema) -> list[str]:
-    """A sentence for each column that Spark, DuckDB or pandas cannot read as it is meant."""
+    """A sentence for each column that Spark, DuckDB or pandas cannot read, or would misread."""
     sentences = []
     for field in map(with_extension_tag, schema):
         faults = [words for words, test in _WARNINGS.items() if any_type(field.type, test)]

@@ -18,9 +18,10 @@ class ClashError(Exception):
 
 
 def widest_field(fields: Sequence[pa.Field]) -> pa.Field:
-    """`fields` are as `with_extension_tag` gives them. Raises ClashError.
+    """A field that holds the values of all `fields`. Raises ClashError if there is none.
 
-    The values still need checking where int64 meets floats, or a time meets a finer unit.
+    `fields` must have been through `with_extension_tag`. The result may still not hold every value
+    if it turns int64 into a float, or gives a time a finer unit, so the caller must check the cast.
     """
     typed = [field for field in fields if not _types.is_null(field.type)] or fields
     first = typed[0]
@@ -103,7 +104,7 @@ def _widest_timestamp(types: Sequence[pa.DataType]) -> pa.DataType:
 
 
 def _widest_struct(types: Sequence[pa.DataType]) -> pa.DataType:
-    """A field that some files lack is null there."""
+    """A struct with the fields of all `types`. In a file that lacks a field, it will be null."""
     by_name: dict[str, list[pa.Field]] = {}
     for fields in map(child_fields, types):
         if len({field.name for field in fields}) < len(fields):

@@ -50,7 +50,7 @@ def read(data: bytes) -> Forest:
     if not end:
         raise ModelError("the file is truncated ('end of trees' is missing); copy or save it again")
     header, *trees = (_block(text) for text in body.split("\nTree="))
-    # A colour code beside an optional key, such as `objective`, would make the key look absent.
+    # A terminal escape beside an optional key, such as `objective`, would make the key look absent.
     if "\x1b" in body and body.count("\x1b") > header.get("feature_names", "").count("\x1b"):
         raise ModelError("it has terminal escape codes; use the file that LightGBM saved")
     if header["version"] not in ("v2", "v3", "v4"):

@@ -1,4 +1,4 @@
-"""Separate a library's list of nodes into splits and leaves, which a `Forest` numbers apart."""
+"""Separate a library's list of nodes into splits and leaves, as a `Forest` stores them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +49,7 @@ class NodeMap:
         return sums[:split_count].copy()
 
     def forest_arguments(self, **given: Any) -> dict[str, Any]:
-        """`Forest` arguments for the trees' shape, and `given`. Splits default to numeric."""
+        """`Forest` arguments: the trees' shape, plus `given`. Splits are numeric by default."""
         return {
             "split_starts": self.split_starts,
             "left": self.left,

@@ -1,7 +1,9 @@
 """Edit a serialized Arrow schema that pyarrow rejects, so that its other columns can be read.
 
-pyarrow parses a schema whole or not at all. Each edit keeps the length, and so every offset.
-The slot numbers are those of Arrow's Schema.fbs, Message.fbs and File.fbs.
+pyarrow parses a schema whole or not at all. No edit changes the length, so all offsets stay valid.
+
+The schema is a FlatBuffer, whose tables have numbered *members*. The numbers below come from
+Arrow's Schema.fbs, Message.fbs and File.fbs.
 """
 
 import struct
@@ -18,7 +20,7 @@ _EXTENSION_KEY, _IGNORED_KEY = b"ARROW:extension:name", b"ARROW:extension:none"
 class EditedSchema(NamedTuple):
     data: bytes
     unreadable: dict[str, str]
-    """What each column holds, of those whose type was replaced."""
+    """For each column whose type was replaced, a description of what it holds."""
 
 
 class _Table(NamedTuple):
@@ -31,7 +33,7 @@ class _Table(NamedTuple):
         return int(struct.unpack_from(form, self.data, at)[0])
 
     def position(self, member: int) -> int:
-        """Where the slot's value is, or 0 if it has none."""
+        """Where the member's value is, or 0 if the table has no value for it."""
         vtable, entry = self.start - self.number(self.start), 4 + 2 * member
         offset = self.number(vtable + entry, "<H") if entry < self.number(vtable, "<H") else 0
         return self.start + offset if offset else 0
@@ -76,14 +78,20 @@ def _with_descendants(field: _Table) -> Iterator[_Table]:
 
 
 def _hide_dictionary_extension(field: _Table, edited: bytearray) -> None:
-    """pandas writes a `pd.cut` column with an extension type that its own code then fails on."""
+    """Rename the metadata key of a dictionary's extension type, so that pyarrow ignores it.
+
+    pandas writes such a type for a `pd.cut` column, and then fails on it when reading.
+    """
     for pair in field.tables(_METADATA) if field.position(_DICTIONARY) else ():
         if field.data[pair.span(0)] == _EXTENSION_KEY:
             edited[pair.span(0)] = _IGNORED_KEY
 
 
 def _retype_wide_integer(field: _Table, edited: bytearray) -> int:
-    """Turn Polars' Int128 into bytes of that width, which have the same buffers. Gives the bits."""
+    """Retype an integer of 128 or 256 bits, such as Polars' Int128, as fixed-size binary.
+
+    The two types have the same buffers. Returns the number of bits, or 0 for any other field.
+    """
     if field.data[field.position(_TYPE_ID)] != _INTEGER:
         return 0
     width_at = field.table(_TYPE).position(0)

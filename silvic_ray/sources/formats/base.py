@@ -11,7 +11,7 @@ _REQUEST_BYTES = 8 << 20
 
 
 class FileReader(Protocol):
-    """A file's pieces must hold each row once. A reader may give them all to piece 0."""
+    """Reads one file. Each row must be in exactly one piece, and all may be in piece 0."""
 
     schema: pa.Schema
     rows: int | None
@@ -23,12 +23,15 @@ class FileReader(Protocol):
     def tables(
         self, names: Sequence[str], piece: Piece, rows: int
     ) -> Iterator[tuple[int, pa.Table]]:
-        """The piece's columns `names`, about `rows` at a time, each with its first row's number."""
+        """Yield the piece as (number of the first row, table of the columns `names`).
+
+        Each table has about `rows` rows.
+        """
 
     def extent(self, piece: Piece) -> Extent:
-        """What the file's metadata says of the piece. Called once `tables` has given it all.
+        """What the file's metadata says of the piece. It is called after `tables` has finished.
 
-        The verifier compares this with the rows that arrived, so it must not be counted from them.
+        The verifier compares this with the rows that `tables` gave, so do not count those rows.
         """
 
 

@@ -30,7 +30,8 @@ def is_named_csv(uri: str) -> bool:
 def can_split(uri: str) -> bool:
     """Whether several workers may each read some of this file.
 
-    A name can mislead, so a reader that cannot split gives all its rows to the first piece.
+    This goes by the name alone, which may be wrong. If the file's reader turns out to be unable to
+    split it, that reader gives all the rows to the first piece.
     """
     if _ARROW.search(uri):
         return "://" not in uri and not uri.lower().endswith("s")
@@ -43,7 +44,7 @@ def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileRe
     file = pa.PythonFile(opened, "r") if remote else opened
     magic, named_csv = file.read_at(min(10, file.size()), 0), _CSV.search(uri)
     if not named_csv:
-        # Files and streams go by the same extensions.
+        # Arrow's file and stream formats share their extensions, so the first bytes decide.
         if magic.startswith(b"\xff\xff\xff\xff"):
             return IpcStreamReader(file, remote)
         if magic.startswith(b"ARROW1\0") or _ARROW.search(uri):
@@ -52,7 +53,8 @@ def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileRe
             return ParquetReader(opened, remote)
     elif named_csv[1] and not magic:
         raise pa.ArrowInvalid("it has no bytes, which no compressor writes")
-    # Not by name: a download often unpacks a file and leaves its name as it was.
+    # The first bytes give the compression, because a download often unpacks a file but keeps its
+    # name.
     codec = next((name for name, mark in _COMPRESSIONS.items() if re.match(mark, magic)), None)
 
     def stream() -> pa.NativeFile:

@@ -29,7 +29,7 @@ def child_fields(data_type: pa.DataType) -> list[pa.Field]:
 
 
 def with_child_fields(data_type: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType:
-    """The same kind of type around other children. A list view becomes a large list."""
+    """The same struct, map or list type, with other children. A list view becomes a large list."""
     if pa.types.is_struct(data_type):
         return pa.struct(fields)
     if pa.types.is_map(data_type):

@@ -1,4 +1,7 @@
-"""Check the metadata that pandas stores, and give back the index that only it holds."""
+"""Check the metadata that pandas stores in a file, and restore a named RangeIndex as a column.
+
+pandas writes no column for a RangeIndex. It records only its start, stop and step in the metadata.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -40,7 +43,7 @@ def with_range_index(
         index = _range_index(_decode(metadata[b"pandas"]).index_columns)
     except (ValueError, RecursionError, msgspec.MsgspecError):
         return schema.with_metadata({k: v for k, v in metadata.items() if k != b"pandas"}), None
-    # A tool that filters rows copies the metadata as it was.
+    # A tool that filters rows leaves the metadata unchanged, so the range may not fit the rows.
     if index is None or index.name in schema.names or len(index.values) != count_rows():
         return schema, None
     return schema.append(pa.field(index.name, pa.int64())), index

@@ -38,7 +38,7 @@ def unsupported(subject: str, error: Exception) -> InputError:
 def classifying_errors(
     refusal: Callable[[Exception], InputError] = lambda error: unsupported("the file", error),
 ) -> Iterator[None]:
-    """Raise ArrowInvalid for damage, and the refusal for what pyarrow does not support."""
+    """Raise ArrowInvalid for a damaged file, and `refusal(error)` for an unsupported one."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -48,7 +48,7 @@ def classifying_errors(
 
 
 def with_unkeepable(schema: pa.Schema, contents: Mapping[str, str]) -> pa.Schema:
-    """`contents` says what each such column holds."""
+    """Mark the columns that `--keep` must refuse. `contents` maps each to what it holds."""
     for index, name in enumerate(schema.names if contents else ()):
         if name in contents:
             field = schema.field(index).with_metadata({UNKEEPABLE: contents[name]})

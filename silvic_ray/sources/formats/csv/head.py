@@ -60,7 +60,7 @@ def read_head(stream: pa.NativeFile, wanted_names: Iterable[str]) -> CsvHead:
     first_rows = islice(rows, max(_CELLS_READ // (len(header) + 1), 10))
     is_table = found > 0 or not text.strip()
     return CsvHead(
-        # Arrow skips this mark itself, and would hand any other encoding to Python.
+        # Arrow skips a UTF-8 byte-order mark itself. Told "utf-8-sig", it would decode in Python.
         encoding=encoding.removesuffix("-sig"),
         delimiter=delimiter,
         padded=padded,
@@ -78,7 +78,10 @@ def read_head(stream: pa.NativeFile, wanted_names: Iterable[str]) -> CsvHead:
 
 
 def _dialect(line: str) -> tuple[str, bool]:
-    """From the header alone, because decimal commas in the rows would mislead the sniffer."""
+    """The delimiter, and whether a space follows it.
+
+    Only the header is examined, because decimal commas in the rows would mislead the sniffer.
+    """
     sniffer = csv.Sniffer()
     sniffer.preferred = sorted(_DELIMITERS, key=line.count, reverse=True)
     try:
@@ -89,9 +92,9 @@ def _dialect(line: str) -> tuple[str, bool]:
 
 
 def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row, after the number of lines read so far."""
+    """Yield (the number of lines read so far, the row's cells) for each row."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    # A very long cell stops this reader. Arrow's decides whether it is a fault.
+    # A very long cell stops this reader. Arrow's reader decides later whether that is an error.
     with suppress(csv.Error):
         for row in reader:
             yield reader.line_num, row
@@ -110,7 +113,10 @@ def _find_header(lines: list[str], wanted: set[str]) -> tuple[int, int]:
 
 
 def _refuse_rows_above(lines: list[str], delimiter: str, width: int) -> None:
-    """Sorting a file, or joining its parts, can leave data where a title would be."""
+    """Refuse data above the header, which would otherwise be skipped as if it were a title.
+
+    Sorting a file, or joining its parts, can leave rows there.
+    """
     for line, cells in _rows(lines, delimiter):
         filled = sum(bool(cell.strip()) for cell in cells)
         if len(cells) == width and 2 * filled > width and any(map(is_number, cells)):

@@ -34,14 +34,14 @@ class _Tally:
 def refuse_totals(
     last: pa.Table, inputs: Mapping[str, bool], read_again: Callable[[], Iterable[pa.Table]]
 ) -> None:
-    """Raise if the last row has a label such as `Total`, and values that bear the label out.
+    """Raise if the last row has a label such as `Total`, and values that look like totals.
 
     `last` holds the file's last rows. `inputs` says of each input column whether it is a number.
     """
     row = {name: last[name][-1].as_py() for name in last.column_names}
     for name, cell in row.items():
         label = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
-        # Where a number is needed, the word makes a bad row anyway.
+        # A label in a numeric input column needs no check here, because it makes a bad row.
         if not _LABEL.fullmatch(label) or inputs.get(name):
             continue
         others = {other: is_numeric for other, is_numeric in inputs.items() if other != name}
@@ -71,7 +71,8 @@ def _looks_summed(
                 previous[name] = _number(cell)
     if any(tallies[name].sums_to(value) for name, value in numbers.items()):
         return True
-    # The totals may be those of a larger or an older table.
+    # The totals may have come from a larger or an older table, and so match no sum. The row still
+    # counts if at least half of its numbers are over twice the largest value above them.
     outsized = sum(0 < 2 * tallies[name].largest < abs(value) for name, value in numbers.items())
     return 2 * outsized >= len(numbers)
 

@@ -1,7 +1,7 @@
 """Stream the record batches of an Arrow IPC file (Feather) or stream.
 
-Only each batch's own header says how many rows it has. Those counts are noted as the batches are
-read, before any is cut into tables.
+The file states no total of rows. Each record batch has its own count in its header. Those counts
+are noted as the batches are read, before they are sliced into tables.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +22,8 @@ from silvic_ray.sources.pieces import Extent, Piece
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _SAMPLE_BYTES = 1 << 20
-# A piece that was given no batches. Finding its place would mean reading the whole file.
+# The extent of a piece that has no batches. Its first row is given as 0, because finding the true
+# one would mean reading the whole file.
 _NO_ROWS = Extent(0, 0, False)
 
 
@@ -44,7 +45,7 @@ class IpcFileReader:
     def estimate_rows(self) -> float:
         if not self._count:
             return 0
-        # Writers cut batches of one size, but for the last.
+        # Writers give every batch the same size, except the last.
         last = self._count - 1
         return self._rows_in([last // 2]) * last + self._rows_in([last])
 
@@ -66,7 +67,8 @@ class IpcFileReader:
             yield from _slices(self._batches(names, numbers), names, self._index, first_row, rows)
 
     def _numbers(self, piece: Piece) -> range:
-        # Counting the earlier rows would cost an object store a request a batch, for each piece.
+        # A remote file is not split. Each piece would have to count the rows before it, and that
+        # takes one request for each earlier batch.
         pieces = 1 if self._remote else piece.count
         start, stop = (
             min(i * self._count // pieces, self._count) for i in (piece.index, piece.index + 1)
@@ -75,8 +77,8 @@ class IpcFileReader:
 
     def _batches(self, names: Sequence[str], numbers: range) -> Iterator[pa.RecordBatch]:
         wanted = set(names)
-        # No list means every column, which an object store sends in one request.
         fields = [i for i, name in enumerate(self._stored.names) if name in wanted]
+        # An empty list reads every column. From an object store, that takes only one request.
         reader = self._open([] if self._remote else fields)
         for number in numbers:
             batch = reader.get_batch(number)

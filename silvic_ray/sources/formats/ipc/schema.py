@@ -27,7 +27,7 @@ class Opened(NamedTuple):
 
 
 class _EditedFile(io.RawIOBase):
-    """A file that shows other bytes in one place."""
+    """A read-only view of a file, in which `edited` overlays the bytes at `start`."""
 
     def __init__(self, file: pa.NativeFile, start: int, edited: bytes) -> None:
         self._file, self._start, self._edited, self._position = file, start, edited, 0
@@ -61,7 +61,7 @@ def open_ipc(file: pa.NativeFile, is_stream: bool) -> Opened:
 
     try:
         return Opened(file, reader(file), {})
-    except Exception as error:  # An extension type's own code may raise anything.
+    except Exception as error:  # An extension type's deserializer may raise anything.
         if not is_about_content(error):
             raise
         cause = error

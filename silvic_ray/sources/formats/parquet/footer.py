@@ -1,7 +1,8 @@
 """Open a Parquet footer, even one with a column that pyarrow rejects.
 
-pyarrow converts every column's type on opening, wanted or not. So it is given a copy of the footer
-without the annotations that it rejects. The pages are read from the file as they are.
+pyarrow converts every column's type when it opens a file, even for columns that we do not want. So
+we give it a copy of the footer without the annotations that it rejects. The data pages are still
+read from the file itself.
 """
 
 import base64
@@ -20,14 +21,14 @@ from silvic_ray.sources.formats.refusals import is_about_content, unsupported
 STORED_SCHEMA, _IGNORED_KEY = b"ARROW:schema", b"ARROW:unused"
 _VARINT = rb"[\x80-\xff]*[\x00-\x7f]"
 _TWO_NUMBERS = rb"\x15%b\x15%b" % (_VARINT, _VARINT)
-# What follows a group's name in Thrift: its count of children, then perhaps each of a converted
-# type (MAP, MAP_KEY_VALUE or LIST), a field id and a logical type (MAP or LIST), then the end.
+# The Thrift bytes after a group's name: the number of children, an optional converted type (MAP,
+# MAP_KEY_VALUE or LIST), an optional field id, an optional logical type (MAP or LIST), and the end.
 _AFTER_GROUP_NAME = (
     rb"\x15%b((?:\x15[\x02\x04\x06])?(?:[\x35\x45]%b)?(?:[\x1c\x4c\x5c][\x2c\x3c]\0\0)?)\0"
     % (_VARINT, _VARINT)
 )
-# What follows a decimal's name: its converted type, scale and precision, then perhaps each of a
-# field id and a logical type, then the end.
+# The Thrift bytes after a decimal's name: the converted type, the scale, the precision, an optional
+# field id, an optional logical type, and the end.
 _AFTER_DECIMAL_NAME = rb"(\x25\x0a%b(?:\x15%b)?(?:[\x1c\x2c]\x5c%b\0\0)?)\0" % (
     _TWO_NUMBERS,
     _VARINT,
@@ -39,13 +40,13 @@ _MOST_DIGITS = 76
 class Footer(NamedTuple):
     reader: pq.ParquetReader
     unreadable: dict[str, str]
-    """What each column holds, of those whose type was changed to open the file."""
+    """For each column whose type was changed to open the file, a description of what it holds."""
     is_copy: bool = True
     """Whether `reader` has only a copy of the footer, and so cannot read rows."""
 
 
 def open_parquet(file: Any, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
-    """Use the low-level reader, because `ParquetFile` takes a dot in a name for a nested field."""
+    """Open pyarrow's basic reader. `ParquetFile` would read the name `a.b` as a nested field."""
     reader = pq.ParquetReader()
     reader.open(
         file,
@@ -60,7 +61,7 @@ def open_parquet(file: Any, int96_unit: str = "us", **options: Any) -> pq.Parque
 def open_footer(file: Any, pre_buffer: bool) -> Footer:
     try:
         return Footer(open_parquet(file, pre_buffer=pre_buffer), {}, is_copy=False)
-    except Exception as error:  # An extension type's own code may raise anything.
+    except Exception as error:  # An extension type's deserializer may raise anything.
         if not is_about_content(error):
             raise
         cause = error
@@ -88,7 +89,7 @@ def open_footer(file: Any, pre_buffer: bool) -> Footer:
 
 
 def column_descriptions(reader: pq.ParquetReader) -> dict[str, str]:
-    """Each column as pyarrow prints it, which alone shows the annotations of groups."""
+    """Each column's schema as pyarrow prints it. Only that text shows a group's annotations."""
     names = dict.fromkeys(path[0] for path in reader.column_paths)
     _, *texts = re.split(r"\n  (?=required |optional |repeated )", repr(reader.metadata.schema))
     if len(texts) == len(names):
@@ -136,7 +137,11 @@ def _edited_stored_schemas(stored: bytes) -> Iterator[tuple[bytes, dict[str, str
 
 
 def _without_rejected_annotations(footer: bytes, rejected: pq.ParquetReader) -> bytes:
-    """Maps and lists then open as structs, and decimals as bytes. Sound ones stay as they are."""
+    """The footer without those annotations of maps, lists and decimals that pyarrow rejects.
+
+    Such a map or list then opens as a struct, and such a decimal as bytes. All the suspects are
+    removed first, and each is put back if the footer still opens with it.
+    """
     groups = {name for path in rejected.column_paths for name in path[:-1]}
     decimals = {c.name for c in rejected.metadata.schema if c.precision > _MOST_DIGITS}
     removed = sorted(

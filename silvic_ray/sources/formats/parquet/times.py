@@ -48,10 +48,10 @@ class SparkMarks(NamedTuple):
 
 
 def exact_int96(micros: pa.Array, nanos: pa.Array, origin: Int96Origin, column: str) -> pa.Array:
-    """One INT96 column, read in both units, in the unit that holds it.
+    """Combine two readings of an INT96 column into one exact array of microseconds or nanoseconds.
 
-    The first reading has lost the last three digits. The second has wrapped around 2**64 for
-    times outside 1677 to 2262.
+    Neither reading is always right. `micros` has lost the last three digits, and `nanos` has
+    wrapped around 2**64 for times outside the years 1677 to 2262.
     """
     whole, wrapped = as_integers(micros), as_integers(nanos)
     has_finer_digits, fits = wrapped != whole * 1000, wrapped // 1000 == whole
@@ -60,8 +60,8 @@ def exact_int96(micros: pa.Array, nanos: pa.Array, origin: Int96Origin, column: 
     if not has_finer_digits.any():
         return micros
     if origin.by_arrow:
-        # Older Arrow stores a negative time of day before 1970. The first reading takes that as
-        # unsigned, so it is 2**64 nanoseconds late.
+        # For a time before 1970, older Arrow stores a negative time of day. `micros` was read as if
+        # that were unsigned, so it is 2**64 nanoseconds late.
         is_late = has_finer_digits if origin.unit else has_finer_digits & ~fits
         finer_digits = wrapped - whole * 1000 - is_late * (2**64 % 1000)
         whole = whole - is_late * (2**64 // 1000) + finer_digits // 1000

@@ -1,4 +1,4 @@
-"""The Parquet columns that pyarrow reads as something other than what their writer meant."""
+"""Correct or mark the Parquet columns that pyarrow does not read as their writer meant them."""
 
 import base64
 import json
@@ -34,7 +34,7 @@ _READ_AS_BARE_BYTES = {
 
 
 class ColumnTypes:
-    """The file's schema as it is meant, and the corrections that make its values so."""
+    """The schema that the file's writer meant, and the corrections that make its values fit it."""
 
     def __init__(self, footer: Footer) -> None:
         self._reader = reader = footer.reader
@@ -67,7 +67,8 @@ class ColumnTypes:
             self._corrected.add(name)
         if _INT96 in description:
             self._int96.add(name)
-        # Only DuckDB means TIMETZ by this flag. Other writers set it on every time of day.
+        # Only DuckDB uses this flag to mean a time with a zone (TIMETZ). Other writers set it on
+        # every time of day.
         if " (Time(isAdjustedToUTC=true" in description and self._is_by("DuckDB"):
             self._unkeepable[name] = "times of day with a time zone"
 
@@ -86,8 +87,9 @@ class ColumnTypes:
         return {}
 
     def may_hold_nanoseconds(self, names: Sequence[str]) -> list[str]:
-        """The columns that `correct` also needs in nanoseconds. Spark writes none."""
-        # Arrow copies Spark's marks into the files that it rewrites.
+        """The INT96 columns that must be read a second time, in nanoseconds, for `correct`."""
+        # Spark writes no nanoseconds. But Arrow keeps Spark's metadata when it rewrites a file, so
+        # that metadata does not prove that Spark wrote this one.
         if not self._int96 or (self._spark is not None and not self._is_by("parquet-cpp")):
             return []
         return [name for name in names if name in self._int96]
@@ -120,7 +122,7 @@ class ColumnTypes:
                 if finer is not None:
                     origin = Int96Origin(self._is_by("parquet-cpp"), self._stored_units.get(number))
                     leaf = exact_int96(leaf, finer, origin, name)
-                # Spark stores instants. Hive and Impala may store the time on the wall.
+                # Spark stores instants. Hive and Impala may store local wall-clock time.
                 if spark is not None:
                     leaf = leaf.cast(pa.timestamp(leaf.type.unit, "UTC"))
                     if spark.julian_int96:
