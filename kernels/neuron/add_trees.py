@@ -1,23 +1,29 @@
 """Add trees to a tile's totals with exact matrix products, on one NeuronCore-v2 or later.
 
-A *term* is one byte of a row's code, or 1 where a code has a given value and 0 elsewhere. Every
-split is a threshold on a weighted sum of terms. A *group* is up to 128 leaves with the up to 128
-splits above them, and has a *slot* for each tree that it holds, whole or not. The outputs
-that are added up at once are *lanes*. A leaf's value in each lane is the sum of three bfloat16
-*limbs*. For each group:
+Words used here and in `silvic_ray/devices/neuron`:
+
+- A *term* is a number made from a row's code: one of its bytes, or a flag that is 1 if the code
+  has a given value and 0 if not. Every split is a threshold on a weighted sum of terms.
+- A *group* is up to 128 leaves, and the up to 128 splits above them.
+- A *seat* is a tree's place in a group. The group may hold the whole tree or a part of it.
+- A *lane* is one of the outputs that are added up at once.
+- A *limb* is one of three bfloat16 numbers whose sum is a leaf's value in one lane.
+- A *panel* is 128 planes, terms or rows, one for each of the core's partitions.
+- A *pass* is 512 rows, and a *chunk* is the groups that are loaded together.
+
+For each group:
 
     goes_right = select.T @ terms > threshold         (splits, rows)
     reached    = paths.T @ goes_right == right_turns  (leaves, rows)
-    values     = reached.T @ limbs                    (rows, slots x lanes x 3)
+    values     = reached.T @ limbs                    (rows, seats x lanes x 3)
 
 The first two products add small integers. The third has at most one non-zero product in each sum,
-and a leaf's three bfloat16 limbs add up exactly in any order. So nothing rounds until the slots
-are added to the totals, one float32 addition each, in order. A slot whose leaves a row does not
-reach adds zero.
+and a leaf's three bfloat16 limbs add up exactly in any order. So nothing rounds until the seats'
+values are added to the totals, in order, with one float32 addition each. If a row reaches none of
+a seat's leaves, that seat adds zero.
 
-A *panel* is 128 planes, terms or rows, one for each partition. A *pass* is 512 rows, and a *chunk*
-is the groups that are loaded together. The compiled kernel depends only on the tensors' shapes.
-uint16 tensors hold the bits of bfloat16 numbers.
+The compiled kernel depends only on the shapes of these tensors. A uint16 tensor holds the bits of
+bfloat16 numbers.
 
     planes      uint8    (plane panels, planes <= 128, rows); rows is a multiple of 512
     spread      uint16   (term panels, planes, plane panels, 128)
@@ -25,7 +31,7 @@ uint16 tensors hold the bits of bfloat16 numbers.
     select      uint16   (chunks, 128, groups, term panels x 128)
     paths       uint16   (chunks, 128, groups, 128)
     limits      float32  (chunks, 128, groups, 2): threshold, and right turns
-    limbs       uint16   (chunks, 128, groups, slots x lanes x 3); at most 128 columns a chunk
+    limbs       uint16   (chunks, 128, groups, seats x lanes x 3); at most 128 columns a chunk
     totals      float32  (128, rows / 128, lanes); element [p, b] is row 128 b + p
 """
 
@@ -52,7 +58,10 @@ def _compare(sums: nl.NkiTensor, op: object, limit: nl.NkiTensor) -> nl.NkiTenso
 
 
 def _product(weights: nl.NkiTensor, inputs: nl.NkiTensor, start: int) -> nl.NkiTensor:
-    """Weights (n, panels, 128) times one pass of inputs (n, panels, rows), over n and panels."""
+    """Multiply weights (n, panels, 128) by one pass of inputs (n, panels, rows).
+
+    The products are summed over n and over the panels.
+    """
     sums = nl.ndarray((PARTITIONS, PASS_ROWS), dtype=nl.float32, buffer=nl.psum)
     for panel in range(weights.shape[1]):
         nisa.nc_matmul(
@@ -100,14 +109,14 @@ def _reached(
     return _compare(turns, nl.equal, limits[:, 1:2])
 
 
-def _slot_values(
+def _seat_values(
     terms: nl.NkiTensor,
     select: nl.NkiTensor,
     paths: nl.NkiTensor,
     limits: nl.NkiTensor,
     limbs: nl.NkiTensor,
 ) -> nl.NkiTensor:
-    """One chunk's leaf values, of shape (128, rows / 128, groups x slots x lanes)."""
+    """One chunk's leaf values, of shape (128, rows / 128, groups x seats x lanes)."""
     term_panels, rows = terms.shape[1], terms.shape[2]
     groups, width = limbs.shape[1], limbs.shape[2]
     count = groups * width // LIMBS
@@ -156,18 +165,18 @@ def add_trees(
     sums = _load(totals)
     lanes = totals.shape[2]
     for chunk in range(select.shape[0]):
-        values = _slot_values(
+        values = _seat_values(
             terms,
             _load(select[chunk]).view(nl.bfloat16),
             _load(paths[chunk]).view(nl.bfloat16),
             _load(limits[chunk]),
             _load(limbs[chunk]).view(nl.bfloat16),
         )
-        # Add one slot at a time: float32 addition is not associative, and AWS does not document
+        # Add one seat at a time: float32 addition is not associative, and AWS does not document
         # the order of addition inside a reduction.
         for first in range(0, values.shape[2], lanes):
-            slot = values[:, :, first : first + lanes]
-            nisa.tensor_tensor(dst=sums, data1=sums, data2=slot, op=nl.add)
+            seat = values[:, :, first : first + lanes]
+            nisa.tensor_tensor(dst=sums, data1=sums, data2=seat, op=nl.add)
     result = nl.ndarray(totals.shape, dtype=nl.float32, buffer=nl.shared_hbm)
     nisa.dma_copy(dst=result, src=sums)
     return result

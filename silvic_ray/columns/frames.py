@@ -1,7 +1,7 @@
-"""Take rows that are in memory as an Arrow table or a NumPy matrix.
+"""Convert rows that are in memory to an Arrow table or a NumPy matrix.
 
-Of a pandas or Polars frame only the wanted columns are converted,
-because the others may hold what Arrow cannot.
+Only the wanted columns of a pandas or Polars frame are converted, because the others may have
+values that Arrow cannot hold.
 """
 
 import sys
@@ -21,11 +21,11 @@ Finder = Callable[[Sequence[str]], Iterable[int]]
 class Frame(NamedTuple):
     table: pa.Table
     declared: frozenset[str] | None = None
-    """The columns of pandas' category type. None leaves that to the table's own metadata."""
+    """The columns of pandas' category type. If None, the table's metadata says which they are."""
 
 
 def is_a(value: Any, package: str, name: str) -> bool:
-    """`isinstance` without importing a package that the caller has not."""
+    """Whether `value` is a `package.name`. False if the package has not been imported yet."""
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
@@ -58,10 +58,10 @@ def as_matrix(rows: Any) -> NDArray[Any]:
 def _from_pandas(frame: Any, find: Finder) -> Frame:
     names = [str(name) for name in frame.columns.tolist()]
     series = [column for _, column in frame.items()]
-    for level, name in enumerate(frame.index.names):
+    for position, name in enumerate(frame.index.names):
         if name is not None and str(name) not in names:
             names.append(str(name))
-            series.append(frame.index.get_level_values(level).to_series())
+            series.append(frame.index.get_level_values(position).to_series())
     positions = sorted(set(find(names)))
     arrays = [_array(names[position], series[position]) for position in positions]
     names = [names[position] for position in positions]

@@ -1,8 +1,9 @@
 """Find the features that LightGBM's unnamed `pandas_categorical` level lists belong to.
 
-The lists are in column order, but a categorical feature may have none and a numeric one (an
-ordered category) may have one. Column types and the training ranges rule pairings out, and
-unless exactly one is left we refuse.
+The lists are in column order, but counting the categorical features is not enough to pair them.
+A categorical feature may have no list, and a numeric feature may have one if it was an ordered
+category. So we rule pairings out by the columns' types and by the ranges of values in training.
+The job is refused unless exactly one pairing is left.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,10 @@ def _could_index(feature: Feature, count: int) -> bool:
 
 
 def _reachable(fits: NDArray[np.bool_], optional: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """`[i, j]`: whether the first `i` features can take exactly the first `j` lists."""
+    """Item `[i, j]` says whether the first `i` features can take exactly the first `j` lists.
+
+    `fits[i, j]` says that feature `i` can take list `j`, and `optional[i]` that it may take none.
+    """
     reach = np.zeros(np.add(fits.shape, 1), np.bool_)
     reach[0, 0] = True
     for i in range(len(fits)):
@@ -36,7 +40,7 @@ def _reachable(fits: NDArray[np.bool_], optional: NDArray[np.bool_]) -> NDArray[
 
 
 def pair_levels(
-    forest: Forest, kinds: Sequence[ValueKind], declared: Sequence[int]
+    forest: Forest, value_kinds: Sequence[ValueKind], declared: Sequence[int]
 ) -> dict[int, tuple[Level, ...]]:
     """The level list of each used feature that has one.
 
@@ -48,23 +52,25 @@ def pair_levels(
     fits = np.array(
         [
             [
-                kind in ok and _could_index(feature, len(levels))
+                value_kind in ok and _could_index(feature, len(levels))
                 for levels, ok in zip(lists, accepted)
             ]
-            for feature, kind in zip(forest.features, kinds)
+            for feature, value_kind in zip(forest.features, value_kinds)
         ]
     )
     if len(declared) == len(lists) and fits[declared, range(len(lists))].all():
         return dict(zip(declared, lists))
 
-    optional = np.array([kind != "text" for kind in kinds])
+    optional = np.array([value_kind != "text" for value_kind in value_kinds])
     before = _reachable(fits, optional)
     after = _reachable(fits[::-1, ::-1], optional[::-1])[::-1, ::-1]
     stored = "; ".join(", ".join(map(repr, levels[:3])) + ", ..." for levels in lists[:5])
     problem = f"the model stores {len(lists)} category lists without column names ({stored}), and"
     remedy = "name the columns that were pandas categories in training with --categories"
     if not before[-1, -1]:
-        texts = [f.name for f, kind in zip(forest.features, kinds) if kind == "text"]
+        texts = [
+            f.name for f, value_kind in zip(forest.features, value_kinds) if value_kind == "text"
+        ]
         raise InputError(
             f"{problem} they do not fit the input, whose text features are {texts}; "
             f"give each column the type that it had in training, or {remedy}"

@@ -29,7 +29,7 @@ _STEPS = {
 
 @dataclass(frozen=True)
 class _Entry(Generic[T]):
-    """A distribution, with the baseline's and the stability index if there is a baseline."""
+    """A distribution in this run. With a baseline, also its earlier one and the stability index."""
 
     now: T
     before: T | None
@@ -53,7 +53,10 @@ def _features(report: Report, baseline: Report | None) -> list[_Entry[Feature]]:
 
 
 def _worth_charting(features: list[_Entry[Feature]]) -> list[_Entry[Feature]]:
-    """Emptied features all look alike and have warnings, so they must not crowd the others out."""
+    """The first features, with only a few of those that have no usable value.
+
+    Their charts all look alike and each has a warning, so they must not crowd the others out.
+    """
     empty = [entry.now.name for entry in features if entry.now.is_empty]
     surplus = set(empty[_MOST_EMPTY_CHARTS:])
     return [entry for entry in features if entry.now.name not in surplus][:_MOST_FEATURE_CHARTS]
@@ -96,7 +99,7 @@ def render_page(report: Report, baseline: Report | None) -> str:
         charts=charts,
         report=report,
         held=report.status == "held",
-        level=shift_threshold(drift) if drift else None,
+        threshold=shift_threshold(drift) if drift else None,
         moved=shifted(drift) if drift else [],
         empty_count=sum(feature.is_empty for feature in report.features),
         scores=scores,

@@ -18,9 +18,10 @@ class ClashError(Exception):
 
 
 def widest_field(fields: Sequence[pa.Field]) -> pa.Field:
-    """`fields` are as `with_extension_tag` gives them. Raises ClashError.
+    """A field that holds the values of all `fields`. Raises ClashError if there is none.
 
-    The values still need checking where int64 meets floats, or a time meets a finer unit.
+    `fields` must have been through `with_extension_tag`. The result may still not hold every value
+    if it turns int64 into a float, or gives a time a finer unit, so the caller must check the cast.
     """
     typed = [field for field in fields if not _types.is_null(field.type)] or fields
     first = typed[0]
@@ -45,7 +46,7 @@ def _widest_type(types: Sequence[pa.DataType]) -> pa.DataType:
     if not first.num_fields and all(t == first for t in types):
         return first
     if all_are(_types.is_integer, _types.is_floating):
-        number = pa.from_numpy_dtype(np.result_type(*map(_numpy_code, types)))
+        number = pa.from_numpy_dtype(np.result_type(*map(_numpy_name, types)))
         # NumPy would put uint64 and a signed integer in a float.
         if _types.is_integer(number) or not all_are(_types.is_integer):
             return number
@@ -77,7 +78,7 @@ def _is_large_bytes(data_type: pa.DataType) -> bool:
     return bool(_types.is_large_string(data_type) or _types.is_large_binary(data_type))
 
 
-def _numpy_code(number: pa.DataType) -> str:
+def _numpy_name(number: pa.DataType) -> str:
     if _types.is_floating(number):
         return f"f{number.byte_width}"
     return f"i{number.byte_width}" if _types.is_signed_integer(number) else f"u{number.byte_width}"
@@ -86,7 +87,7 @@ def _numpy_code(number: pa.DataType) -> str:
 def _widest_decimal(types: Sequence[pa.DataType]) -> pa.DataType:
     scale = max(getattr(t, "scale", 0) for t in types)
     digits = scale + max(
-        t.precision - t.scale if _types.is_decimal(t) else len(str(np.iinfo(_numpy_code(t)).max))
+        t.precision - t.scale if _types.is_decimal(t) else len(str(np.iinfo(_numpy_name(t)).max))
         for t in types
     )
     if digits > _MOST_DIGITS:
@@ -103,7 +104,7 @@ def _widest_timestamp(types: Sequence[pa.DataType]) -> pa.DataType:
 
 
 def _widest_struct(types: Sequence[pa.DataType]) -> pa.DataType:
-    """A field that some files lack is null there."""
+    """A struct with the fields of all `types`. In a file that lacks a field, it will be null."""
     by_name: dict[str, list[pa.Field]] = {}
     for fields in map(child_fields, types):
         if len({field.name for field in fields}) < len(fields):

@@ -18,7 +18,7 @@ from silvic_ray.model.forest import Forest
 PARTITIONS = 128
 LIMBS = 3
 MAX_TERMS = 8192
-# Half a core's HBM. A forest within it has under 2**24 splits, so its codes are exact in float32.
+# Half a core's HBM. A forest that fits has under 2**24 splits, so its codes are exact in float32.
 MAX_FOREST_BYTES = 8 << 30
 # Loops are unrolled, and huge programs take hours to compile.
 MAX_INSTRUCTIONS = 20_000
@@ -29,7 +29,7 @@ _PASS_ROWS = 512
 _MAX_PASSES = 8
 _CHUNK_VALUES = PARTITIONS // LIMBS  # A chunk's limbs for one pass fill one PSUM bank.
 _MAX_LANES = _CHUNK_VALUES // 3
-_CHUNK_MATRICES = 128  # 32 KiB a partition, so that SBUF holds the next chunk too.
+_CHUNK_MATRICES = 128  # 32 KiB in each partition, so that SBUF can hold the next chunk too.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class KernelShape:
     term_panels: int
     chunks: int
     groups: int
-    slots: int
+    seats: int
     lanes: int
 
     @property
@@ -62,22 +62,26 @@ class KernelShape:
             "select": ((*grouped, self.term_panels * PARTITIONS), "uint16"),
             "paths": ((*grouped, PARTITIONS), "uint16"),
             "limits": ((*grouped, 2), "float32"),
-            "limbs": ((*grouped, self.slots * self.lanes * LIMBS), "uint16"),
+            "limbs": ((*grouped, self.seats * self.lanes * LIMBS), "uint16"),
             "totals": ((PARTITIONS, self.rows // PARTITIONS, self.lanes), "float32"),
         }
 
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """Consecutive outputs, one a lane, and the leaves of their trees in the order of addition."""
+    """Consecutive outputs that are added up at once, each in its own lane.
+
+    `leaf`, `group`, `seat` and `values` have an item for each leaf of the trees that add to these
+    outputs, in the order of addition.
+    """
 
     outputs: slice
     base: NDArray[np.float32]
     leaf: NDArray[np.int32]
     group: NDArray[np.int32]
-    slot: NDArray[np.int32]
+    seat: NDArray[np.int32]
     values: NDArray[np.float32]
-    """Shape (leaves, lanes). A lane that the tree leaves alone has -0.0, which changes no sum."""
+    """Shape (leaves, lanes). It is -0.0, which changes no sum, where a tree has no such output."""
     may_be_minus_zero: bool
 
     @property
@@ -91,7 +95,8 @@ class Grouping:
 
     codebook: Codebook
     term_codes: tuple[NDArray[np.intp], ...]
-    """For each channel, the code that each of its terms matches; `~b` stands for byte `b`."""
+    """For each channel, one number for each of its terms. A number `c >= 0` is the flag for
+    `code == c`, and a negative number `~b` is byte `b` of the code."""
     bands: tuple[Band, ...]
     shape: KernelShape
 
@@ -148,15 +153,16 @@ def _term_codes(channel: Channel, planes: int, sends_missing_right: np.bool_) ->
 
 
 def _even_share(total: int, most: int) -> int:
-    """The size of the fewest equal shares of at most `most` that cover `total`."""
+    """Divide `total` into as few equal shares of at most `most` as possible. Gives their size."""
     return math.ceil(total / math.ceil(total / most))
 
 
 def _bands(forest: Forest) -> tuple[Band, ...]:
     width, sizes = forest.leaf_width, np.diff(forest.leaf_starts)
     lanes = _even_share(width, _MAX_LANES)
-    # All groups get as many slots as the fullest one needs, so a run of tiny trees is limited.
-    max_slots = min(_CHUNK_VALUES // lanes, int(1.5 * PARTITIONS / sizes.mean()) + 2)
+    # Every group gets as many seats as the fullest group needs. This limit keeps a run of tiny
+    # trees in one group from raising that number for all.
+    max_seats = min(_CHUNK_VALUES // lanes, int(1.5 * PARTITIONS / sizes.mean()) + 2)
     bases = np.pad(forest.base, (0, lanes))
     bands = []
     for first in range(0, forest.output_count, lanes):
@@ -165,8 +171,8 @@ def _bands(forest: Forest) -> tuple[Band, ...]:
         if not len(trees):
             continue
         counts = sizes[trees]
-        leaf, group, slot = places = np.empty((3, counts.sum()), np.int32)
-        _group_leaves(trees, forest.split_starts, forest.left, forest.right, max_slots, places)
+        leaf, group, seat = places = np.empty((3, counts.sum()), np.int32)
+        _group_leaves(trees, forest.split_starts, forest.left, forest.right, max_seats, places)
         column = np.repeat(offsets[trees], counts)[:, None] + np.arange(lanes)
         values = forest.leaf_values[leaf[:, None], column % width]
         values[(column < 0) | (column >= width)] = -0.0
@@ -174,29 +180,29 @@ def _bands(forest: Forest) -> tuple[Band, ...]:
         can_keep = np.logical_or.reduceat(is_minus_zero(values), np.cumsum(counts) - counts)
         signed = bool((is_minus_zero(base) & can_keep.all(axis=0)).any())
         outputs = slice(first, min(first + lanes, forest.output_count))
-        bands.append(Band(outputs, base, leaf, group, slot, values, signed))
+        bands.append(Band(outputs, base, leaf, group, seat, values, signed))
     return tuple(bands)
 
 
 @njit(cache=True, nogil=True)
 def _group_leaves(
-    trees: Any, split_starts: Any, left: Any, right: Any, max_slots: int, places: Any
+    trees: Any, split_starts: Any, left: Any, right: Any, max_seats: int, places: Any
 ) -> None:
-    """Write each leaf, its group and its slot to `places`.
+    """Write each leaf, its group and its seat to `places`.
 
     Leaves are taken depth first, so that those of a group share most of their splits.
     """
     stack = np.empty((PARTITIONS + 1, 2), np.int64)
-    done, group, leaves, splits, slots = 0, 0, 0, 0, 0
+    done, group, leaves, splits, seats = 0, 0, 0, 0, 0
     for tree in trees:
         first = split_starts[tree]
         size = split_starts[tree + 1] - first + 1
-        # Dividing a tree between groups takes an extra slot and repeats its upper splits. If this
+        # Dividing a tree between groups takes an extra seat and repeats its upper splits. If this
         # group is nearly full and the tree would fit in a new one, start a new one.
         keep_whole = size <= PARTITIONS < leaves + size and 4 * leaves >= 3 * PARTITIONS
-        if slots == max_slots or keep_whole:
-            group, leaves, splits, slots = group + 1, 0, 0, 0
-        slots += 1
+        if seats == max_seats or keep_whole:
+            group, leaves, splits, seats = group + 1, 0, 0, 0
+        seats += 1
         stack[0, 0], stack[0, 1], height = (0 if size > 1 else ~0), 0, 1
         while height:
             height -= 1
@@ -207,11 +213,11 @@ def _group_leaves(
                 height, splits = height + 2, splits + 1
                 continue
             if leaves == PARTITIONS or splits > PARTITIONS:
-                group, leaves, splits, slots = group + 1, 0, depth, 1
+                group, leaves, splits, seats = group + 1, 0, depth, 1
             places[0, done], places[1, done], places[2, done] = (
                 first + tree + ~node,
                 group,
-                slots - 1,
+                seats - 1,
             )
             done, leaves = done + 1, leaves + 1
 
@@ -220,16 +226,16 @@ def _shape(plane_count: int, term_count: int, bands: tuple[Band, ...]) -> Kernel
     plane_panels = max(1, math.ceil(plane_count / PARTITIONS))
     planes = min(PARTITIONS, 32 * max(1, math.ceil(plane_count / 32)))
     term_panels = max(1, math.ceil(term_count / PARTITIONS))
-    # A tile's codes and its terms each stay within 64 KiB a partition.
+    # A tile's codes and its terms each take at most 64 KiB in each partition.
     passes = min(_MAX_PASSES, MAX_TERMS // PARTITIONS // max(plane_panels, term_panels))
     lanes = len(bands[0].base)
-    slots = 1 + max(int(band.slot.max()) for band in bands)
+    seats = 1 + max(int(band.seat.max()) for band in bands)
     needed = max(band.group_count for band in bands)
     groups = _even_share(
-        needed, min(_CHUNK_VALUES // (slots * lanes), _CHUNK_MATRICES // (term_panels + 1))
+        needed, min(_CHUNK_VALUES // (seats * lanes), _CHUNK_MATRICES // (term_panels + 1))
     )
     fixed = 3 + plane_panels + term_panels * (1 + passes * (plane_panels + 2))
-    per_chunk = 4 + passes * (groups * (term_panels + 7) + 1) + groups * slots
+    per_chunk = 4 + passes * (groups * (term_panels + 7) + 1) + groups * seats
     chunks = _even_share(math.ceil(needed / groups), (MAX_INSTRUCTIONS - fixed) // per_chunk)
     rows = passes * _PASS_ROWS
-    return KernelShape(rows, plane_panels, planes, term_panels, chunks, groups, slots, lanes)
+    return KernelShape(rows, plane_panels, planes, term_panels, chunks, groups, seats, lanes)
