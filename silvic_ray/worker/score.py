@@ -1,6 +1,7 @@
 """Score a shard: read it, score it, stage its parts, and sample its rows for the verifier."""
 
 import time
+from collections.abc import Callable
 
 import pyarrow as pa
 
@@ -36,13 +37,13 @@ class ShardScorer:
         self._request = instructions.request()
         self._bins = Bins.of(scorer.forest, instructions.binding)
 
-    def score(self, shard: Shard) -> Staged:
+    def score(self, shard: Shard, on_batch: Callable[[], None] = lambda: None) -> Staged:
         with noting_retries() as retried:
-            staged = self._score(shard)
+            staged = self._score(shard, on_batch)
         staged.receipt.retries = len(retried)
         return staged
 
-    def _score(self, shard: Shard) -> Staged:
+    def _score(self, shard: Shard, on_batch: Callable[[], None]) -> Staged:
         instructions, first = self._instructions, shard.pieces[0]
         receipt = Receipt(
             shard, instructions.key, self._scorer.device, instructions.verify_rate, time.time()
@@ -67,6 +68,7 @@ class ShardScorer:
                     scores = instructions.score.compute(scored.quantities[instructions.score.needs])
                 profiler.add(scored.features.values, scored.features.columns, scores, scored.good)
             writer.add(scored)
+            on_batch()
 
 
 class _ShardWriter:

@@ -1,5 +1,7 @@
 """Verify a staged shard: its row counts, its parts as stored, and its sampled rows."""
 
+from collections.abc import Callable
+
 from silvic_ray.errors import CheckError
 from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sinks.staging import read_part, read_table
@@ -11,11 +13,13 @@ from silvic_ray.worker.results import Staged, Verified, timed
 NOTHING_PUBLISHED = "Nothing was published; run again on another device or machine, and report this"
 
 
-def verify_shard(verifier: Verifier, output: Location, staged: Staged) -> Verified:
+def verify_shard(
+    verifier: Verifier, output: Location, staged: Staged, on_part: Callable[[], None] = lambda: None
+) -> Verified:
     receipt = staged.receipt
     try:
         with timed(receipt, "verify"):
-            receipt.rows_verified = _check_samples(verifier, output, staged)
+            receipt.rows_verified = _check_samples(verifier, output, staged, on_part)
             check_row_counts(receipt)
         owed = max(
             min(receipt.rows, LEAST_ROWS_A_SHARD), receipt.least_share_sampled * receipt.rows
@@ -29,7 +33,9 @@ def verify_shard(verifier: Verifier, output: Location, staged: Staged) -> Verifi
     return Verified(receipt)
 
 
-def _check_samples(verifier: Verifier, output: Location, staged: Staged) -> int:
+def _check_samples(
+    verifier: Verifier, output: Location, staged: Staged, on_part: Callable[[], None]
+) -> int:
     checked = 0
     for part, encoded in zip(staged.receipt.parts, staged.samples):
         written = read_table(output, part)
@@ -37,6 +43,7 @@ def _check_samples(verifier: Verifier, output: Location, staged: Staged) -> int:
         for sample in decode_samples(data):
             verifier.check(sample, written, staged.receipt.device)
             checked += len(sample.positions)
+        on_part()
     return checked
 
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
+import threading
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ import pytest
 from ray.cluster_utils import Cluster
 
 from silvic_ray import DeviceTimeoutError, InputError, RunError
-from silvic_ray.engines.ray import engine
+from silvic_ray.engines.ray import ledger, rounds
 from silvic_ray.state import lease
 from tests.nights import PATIENCE_S, ROOT, Night, wait_until
 from tests.rigs import cuda, neuron
@@ -97,9 +99,12 @@ def nodes(s3_server, tmp_path_factory):
     nodes.cluster.shutdown()
 
 
-@pytest.fixture(autouse=True)
-def a_block_for_each_shard(monkeypatch, ray_warnings):
-    monkeypatch.setattr(engine, "_MOST_SHARDS_A_BLOCK", 1)
+pytestmark = pytest.mark.usefixtures("ray_warnings")
+
+
+@pytest.fixture
+def impatient_driver(monkeypatch):
+    monkeypatch.setattr(rounds, "PATIENCE", ledger.Patience(silent_s=6, slow_s=3))
 
 
 def write_job_file(path, night):
@@ -164,6 +169,61 @@ def test_a_node_that_joins_in_mid_job_takes_work(nodes, s3):
             gate.open()
             job.result()
     night.assert_exact()
+
+
+@pytest.mark.parametrize("fault", ["frozen", "slow"])
+def test_a_late_worker_is_named_and_its_shards_go_to_another(
+    nodes, s3, caplog, impatient_driver, fault
+):
+    night, late, readers = Night(s3.bucket(), files=8), [], set()
+    over, lock = threading.Event(), threading.Lock()
+
+    def hook(request):
+        if not request.path.endswith(".parquet") or not (actor := scorer_behind(request)):
+            return
+        with lock:
+            readers.add(actor)
+            if not late:
+                late.extend([actor, request.path])
+                if fault == "frozen":
+                    actor.suspend()
+        if [actor, request.path] == late:
+            over.wait(PATIENCE_S)
+
+    with nodes.extra(num_cpus=1):
+        s3.hook = hook
+        try:
+            report = night.run(**nodes.options)
+        finally:
+            over.set()
+    night.assert_exact()
+    assert report["retries"] >= 1
+    reason = "has given no sign of life" if fault == "frozen" else "is over 4 times as slow"
+    on_node = r"its worker on node 127\.0\.0\.1 \(\w{8}\)"
+    assert re.search(rf"\d\.parquet: {on_node} (is over|{reason})", caplog.text)
+    assert "Starting new workers for s3://" in caplog.text
+    assert len(readers) >= 3
+
+
+def test_a_fast_kind_of_device_takes_what_a_slow_one_leaves(nodes, s3):
+    night, by_gpu = Night(s3.bucket(), files=12), set()
+
+    def hook(request):
+        if request.path.endswith(".parquet") and (actor := scorer_behind(request)):
+            if actor.environ().get("SLOW"):
+                by_gpu.add(request.path)
+                wait_until(lambda: len(staged) >= 10)
+        elif "/part-" in request.path and request.method == "PUT":
+            staged.add(request.path)
+
+    staged, s3.hook = set(), hook
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLOW", "1")
+        with nodes.extra(num_cpus=0, num_gpus=1):
+            report = night.run(**nodes.options, device="cuda,cpu")
+    night.assert_exact()
+    assert len(by_gpu) <= 2
+    assert report["retries"] == 0
 
 
 def test_a_killed_driver(nodes, s3, s3_night, monkeypatch):

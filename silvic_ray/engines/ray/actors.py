@@ -1,9 +1,9 @@
 """The two actors. One holds the forest on a device, and the other a copy for the reference."""
 
 import pickle
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -11,9 +11,10 @@ import ray
 
 from silvic_ray.arrays import as_blob
 from silvic_ray.devices import Kind
-from silvic_ray.errors import SilvicError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.scorer import Scorer
+
+T = TypeVar("T")
 
 Step = Callable[[Any], pa.Table]
 """What an actor does with each block that it is given."""
@@ -43,24 +44,10 @@ class Work(Protocol):
 
 class ScorerActor:
     def __init__(self, forest: ShippedForest, work: Work, kind: Kind) -> None:
-        self._forest, self._kind, self._loading = forest, kind, threading.Lock()
-        self._scorer: Scorer | SilvicError | None = None
-        self._step = work.scoring(kind, self._load)
+        self._step = work.scoring(kind, lambda: Scorer(forest.fetch(), kind.name))
 
     def __call__(self, block: Any) -> pa.Table:
         return self._step(block)
-
-    def _load(self) -> Scorer:
-        """Loads once. A failure is kept, because Ray reports one in a constructor as a crash."""
-        with self._loading:
-            if self._scorer is None:
-                try:
-                    self._scorer = Scorer(self._forest.fetch(), self._kind.name)
-                except SilvicError as error:
-                    self._scorer = error
-        if isinstance(self._scorer, SilvicError):
-            raise self._scorer
-        return self._scorer
 
 
 class VerifierActor:
@@ -69,6 +56,16 @@ class VerifierActor:
 
     def __call__(self, block: pa.Table) -> pa.Table:
         return self._step(block)
+
+
+def loaded(load: Callable[[], T]) -> Callable[[], T]:
+    """Load now, but raise a failure at each use. Ray takes one in a constructor for a crash."""
+    outcome: Future[T] = Future()
+    try:
+        outcome.set_result(load())
+    except Exception as error:
+        outcome.set_exception(error)
+    return outcome.result
 
 
 def pack(items: Sequence[object]) -> pa.Table:

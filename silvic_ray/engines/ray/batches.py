@@ -1,7 +1,6 @@
 """The actors' work in `score_dataset`. A block holds a batch's output, and its sampled rows."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +12,8 @@ from silvic_ray.columns.batches import find_wanted, request_for
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.frames import as_frame
 from silvic_ray.devices import Kind
-from silvic_ray.engines.ray.actors import Step
-from silvic_ray.errors import CheckError, InputError, SilvicError
+from silvic_ray.engines.ray.actors import Step, loaded
+from silvic_ray.errors import CheckError, InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
 from silvic_ray.scoring.outputs import Output
@@ -44,13 +43,11 @@ class BatchWork:
     def scoring(self, kind: Kind, load: Callable[[], Scorer]) -> Step:
         find = partial(find_wanted, self.binding, self.keep)
         request, rows_seen = request_for(self.binding, self.keep), 0
-        # Load while Ray reads the first blocks. `load` raises a failure again for the first batch.
-        with suppress(SilvicError):
-            load()
+        loaded_scorer = loaded(load)
 
         def score(block: Any) -> pa.Table:
             nonlocal rows_seen
-            scorer, table = load(), as_frame(block, find).table
+            scorer, table = loaded_scorer(), as_frame(block, find).table
             rows = len(table)
             batch = Batch(select_as(table, request.locate(table.schema)), [Span(_PLACE, 0, rows)])
             scored = scorer.score(batch, self.binding, self.outputs)

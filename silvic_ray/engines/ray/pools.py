@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,7 @@ class Pool:
 
     @property
     def weight(self) -> float:
-        """About how many cores' scoring the pool does."""
+        """About how many cores' scoring the pool does, which decides how many verifiers start."""
         return self.size * min(self.kind.worth_in_cores, _CORES_FED_BY_ONE_DECODER * self.cores)
 
     @property
@@ -116,5 +116,16 @@ def _arrives(kind: Kind, deadline: float) -> bool:
     return is_in_cluster(kind)
 
 
-def on_node(node: dict[str, Any]) -> dict[str, Any]:
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)}
+def nodes_to_avoid(late: Collection[str], pools: Sequence[Pool]) -> set[str]:
+    """No node is avoided if most were late, because the cause then lies elsewhere."""
+    hosts = {
+        node["NodeID"]
+        for node in live_nodes()
+        if any(device_count(pool.kind, node["Resources"]) for pool in pools)
+    }
+    avoided = hosts.intersection(late)
+    return avoided if 2 * len(avoided) <= len(hosts) else set()
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}

@@ -34,7 +34,7 @@ def probe_nodes(probe: Callable[[str], T]) -> list[Answer[T]]:
     # A worker is not used twice, because a runtime keeps the device that it first saw.
     remote: Any = ray.remote(max_calls=1, max_retries=0)(lambda device: probe(device))
     pending = [
-        remote.options(**request_without_cpu(kind), **on_node(node)).remote(kind.name)
+        remote.options(**request_without_cpu(kind), **on_node(node["NodeID"])).remote(kind.name)
         for node, kind, _ in found
     ]
     ready, _ = ray.wait(pending, num_returns=len(pending), timeout=_PATIENCE_S)

@@ -5,15 +5,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import ray
 
 from silvic_ray.devices import Kind
-from silvic_ray.engines.ray.actors import Step, pack, unpack
+from silvic_ray.engines.ray.actors import Step, loaded, pack, unpack
+from silvic_ray.engines.ray.ledger import VERIFIER
 from silvic_ray.engines.ray.pools import own_cores
+from silvic_ray.engines.ray.reporting import Reporter
 from silvic_ray.errors import InputError, RunError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.scorer import Scorer
@@ -37,66 +40,80 @@ def unseen_path(path: str, node: str) -> InputError:
 @dataclass(frozen=True)
 class ShardWork:
     instructions: Instructions
+    ledger: Any
+    pulse_s: float
 
     def scoring(self, kind: Kind, load: Callable[[], Scorer]) -> Step:
-        return _ScoringStep(self.instructions, own_cores(kind), load)
+        reporter = Reporter(self.ledger, kind.name, self.pulse_s)
+        step = _ScoringStep(self.instructions, own_cores(kind), load, reporter)
+        reporter.is_loading = False
+        return step
 
     def verifying(self, forest: Forest) -> Step:
         verifier, output = self.instructions.verifier(forest), self.instructions.staging.output
         verifier.warm_up()
+        reporter = Reporter(self.ledger, VERIFIER, self.pulse_s)
+        reporter.is_loading = False
         # The threads wait for an object store in parallel.
         threads = ThreadPoolExecutor(1 if output.is_local else _PARTS_READ_AT_ONCE)
 
-        def verify(item: Staged | Failure) -> Verified | Failure:
-            if isinstance(item, Failure):
-                return item
-            return outcome_of(partial(verify_shard, verifier, output, item))
+        def verify(staged: Staged) -> Verified:
+            with reporter.claimed(staged.receipt.shard) as crashes:
+                _refuse_crasher(staged.receipt.shard, crashes or 0)
+                return verify_shard(verifier, output, staged, reporter.count_batch)
 
-        return lambda block: pack(list(threads.map(verify, unpack(block, Staged | Failure))))
+        def outcome(item: Staged | Failure) -> Verified | Failure:
+            return item if isinstance(item, Failure) else outcome_of(partial(verify, item))
+
+        return lambda block: pack(list(threads.map(outcome, unpack(block, Staged | Failure))))
 
 
 class _ScoringStep:
     """Feeds one device from many threads."""
 
-    def __init__(self, instructions: Instructions, cores: int, load: Callable[[], Scorer]) -> None:
-        self._instructions, self._load = instructions, load
+    def __init__(
+        self, instructions: Instructions, cores: int, load: Callable[[], Scorer], reporter: Reporter
+    ) -> None:
+        self._reporter = reporter
         self._threads = ThreadPoolExecutor(instructions.threads_for(cores))
         self._was_restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._one_suspect_at_a_time = threading.Lock()
-        self._shard_scorer = cache(self._make_shard_scorer)
+        self._shard_scorer = loaded(lambda: _shard_scorer(instructions, load))
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        score = self._score_counting_crashes if self._was_restarted else self._score
         shards = unpack(block, Shard)
-        return pack(list(self._threads.map(lambda s: outcome_of(partial(score, s)), shards)))
+        outcomes = self._threads.map(lambda s: outcome_of(partial(self._score, s)), shards)
+        return pack([outcome for outcome in outcomes if outcome is not None])
 
-    def _score(self, shard: Shard) -> Staged:
-        return self._shard_scorer().score(shard)
-
-    def _make_shard_scorer(self) -> ShardScorer:
-        marker = self._instructions.staging.scratch.marker
-        if marker.is_local and not Path(marker.path).exists():
-            raise unseen_path(
-                str(self._instructions.staging.output), ray.util.get_node_ip_address()
-            )
-        return ShardScorer(self._load(), self._instructions)
-
-    def _score_counting_crashes(self, shard: Shard) -> Staged:
-        """Ray retries a crashed call without end, so we count the tries in a file.
-
-        The count is raised before each try and removed after it. A crash leaves it behind.
-        """
-        count = self._instructions.staging.scratch.file(f"try-{shard.number}")
-        crashes = int(count.read()) if count.info() else 0
-        if crashes >= MOST_CRASHES:
-            raise RunError(
-                f"{shard} crashed its worker {crashes} times; check the file, the worker's memory "
-                "and Ray's logs, then run the same command again"
-            )
-        # Otherwise one shard could be blamed for another's crash.
-        with self._one_suspect_at_a_time if crashes else nullcontext():
-            count.write(b"%d" % (crashes + 1))
-            staged = self._score(shard)
-            count.remove()
+    def _score(self, shard: Shard) -> Staged | None:
+        """None if another kind of device has the shard."""
+        # After a crash, shards run alone. Otherwise one could be blamed for another's crash.
+        with (
+            self._one_suspect_at_a_time if self._is_suspect(shard) else nullcontext(),
+            self._reporter.claimed(shard) as crashes,
+        ):
+            if crashes is None:
+                return None
+            _refuse_crasher(shard, crashes)
+            staged = self._shard_scorer().score(shard, self._reporter.count_batch)
         staged.receipt.retries += crashes
         return staged
+
+    def _is_suspect(self, shard: Shard) -> bool:
+        return self._was_restarted and self._reporter.was_left_open(shard)
+
+
+def _shard_scorer(instructions: Instructions, load: Callable[[], Scorer]) -> ShardScorer:
+    marker = instructions.staging.scratch.marker
+    if marker.is_local and not Path(marker.path).exists():
+        raise unseen_path(str(instructions.staging.output), ray.util.get_node_ip_address())
+    return ShardScorer(load(), instructions)
+
+
+def _refuse_crasher(shard: Shard, crashes: int) -> None:
+    """Ray would retry a crashed call without end."""
+    if crashes >= MOST_CRASHES:
+        raise RunError(
+            f"{shard} crashed its worker {crashes} times; check the file, the worker's memory "
+            "and Ray's logs, then run the same command again"
+        )

@@ -1,0 +1,30 @@
+"""Group a job's shards into the blocks that Ray Data hands to actors."""
+
+from collections.abc import Sequence
+
+from silvic_ray.sources.cutting import bundle
+from silvic_ray.state.records import Shard
+
+# A block costs Ray Data tens of milliseconds, and is also what a lost worker has to redo.
+_LEAST_BYTES_A_THREAD = 64 << 20
+_MOST_BYTES_A_THREAD = 4 << 30
+_MOST_SHARDS = 256
+_BLOCKS_A_WORKER = 12
+# A cluster that can grow is taken to reach between so many threads, by the size of the job.
+_FEWEST_THREADS_TO_COME = 128
+_MOST_THREADS_TO_COME = 512
+
+
+def blocks_of(
+    shards: Sequence[Shard], workers: int, threads: int, most_workers: int | None
+) -> list[list[Shard]]:
+    """`workers` are there now, with `threads` each. None for `most_workers` means no limit."""
+
+    def workers_for(threads_in_all: int) -> int:
+        to_come = threads_in_all // threads
+        return max(workers, min(to_come, most_workers or to_come))
+
+    total = sum(shard.size for shard in shards)
+    balanced = total // (workers_for(_MOST_THREADS_TO_COME) * _BLOCKS_A_WORKER)
+    wanted = min(max(balanced, _LEAST_BYTES_A_THREAD * threads), _MOST_BYTES_A_THREAD * threads)
+    return bundle(shards, min(wanted, total // workers_for(_FEWEST_THREADS_TO_COME)), _MOST_SHARDS)

@@ -1,0 +1,95 @@
+"""Build a round's Ray Dataset: blocks of shards go to the scorers, and on to the verifiers."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray.data
+
+from silvic_ray.engines.ray.actors import ScorerActor, ShippedForest, VerifierActor, pack
+from silvic_ray.engines.ray.blocks import blocks_of
+from silvic_ray.engines.ray.pools import Pool, verifier_count
+from silvic_ray.engines.ray.shards import ShardWork
+from silvic_ray.state.records import Shard
+
+_VERIFIER_CALLS = 4
+_MOST_VERIFIERS_TO_COME = 64
+_MOST_FAILED_STARTS = 8
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    forest: ShippedForest
+    work: ShardWork
+    pools: Sequence[Pool]
+    can_grow: bool
+    max_workers: int | None
+    avoided_nodes: Collection[str]
+
+    def dataset(self, shards: Sequence[Shard]) -> Any:
+        """Each kind of device is offered every shard. The first to claim one scores it."""
+        # Kinds start at different places, so that they seldom meet.
+        starts = [n * len(shards) // len(self.pools) for n in range(len(self.pools))]
+        first, *others = [
+            self._scored([*shards[start:], *shards[:start]], pool)
+            for start, pool in zip(starts, self.pools)
+        ]
+        scored = first.union(*others) if others else first
+        # With a CPU of its own, the verifier could wait for ever behind the scorers.
+        return self._map(scored, VerifierActor, (), self._verifiers(len(shards)), {"num_cpus": 0})
+
+    def _scored(self, shards: Sequence[Shard], pool: Pool) -> Any:
+        threads = self.work.instructions.threads_for(pool.cores)
+        most = self.max_workers if self.can_grow else pool.size
+        blocks = blocks_of(shards, pool.size, threads, most)
+        source = ray.data.from_blocks([pack(block) for block in blocks])
+        _configure(source.context)
+        size = min(pool.size, len(blocks))
+        has_queue = len(blocks) > size
+        # With several threads, a second call keeps them busy while the first one ends.
+        calls = 2 if has_queue and threads > 1 else 1
+        actors = ray.data.ActorPoolStrategy(
+            min_size=1,
+            initial_size=size,
+            max_size=min(len(blocks), most or len(blocks)),
+            max_tasks_in_flight_per_actor=2 if has_queue else 1,
+            max_concurrent_calls_per_actor=calls,
+            enable_true_multi_threading=calls > 1,
+        )
+        return self._map(source, ScorerActor, (pool.kind,), actors, pool.request)
+
+    def _verifiers(self, shards: int) -> Any:
+        size = min(verifier_count(self.pools, self.work.instructions.verify_rate), shards)
+        return ray.data.ActorPoolStrategy(
+            min_size=size,
+            max_size=max(4 * size, _MOST_VERIFIERS_TO_COME) if self.can_grow else size,
+            max_tasks_in_flight_per_actor=_VERIFIER_CALLS,
+            # So that the pool counts as busy, and grows, only once that many calls are waiting.
+            max_concurrent_calls_per_actor=_VERIFIER_CALLS,
+        )
+
+    def _map(
+        self, dataset: Any, actor: type, extra: tuple[Any, ...], pool: Any, request: dict[str, Any]
+    ) -> Any:
+        avoided = ",".join(sorted(self.avoided_nodes))
+        return dataset.map_batches(
+            actor,
+            batch_size=1,
+            batch_format="pyarrow",
+            fn_constructor_args=(self.forest, self.work, *extra),
+            compute=pool,
+            label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
+            **request,
+        )
+
+
+def _configure(context: Any) -> None:
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_options.preserve_order = False
+    context.max_errored_blocks = 0
+    # By default, a node that is lost while its actor starts fails the whole dataset.
+    context.max_consecutive_actor_init_deaths = _MOST_FAILED_STARTS
+    context.execution_no_progress_timeout_s = -1  # The ledger judges that.
+    # Ray grows a pool when calls in flight / concurrent calls reaches this.
+    # With two concurrent calls that ratio is at most 1, so the default of 1.75 is never met.
+    context.autoscaling_config.actor_pool_util_upscaling_threshold = 1.0

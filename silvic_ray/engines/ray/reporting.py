@@ -1,0 +1,44 @@
+"""A worker's side of the ledger."""
+
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+
+from silvic_ray.engines.ray.ledger import WorkerId
+from silvic_ray.state.records import Shard
+
+
+class Reporter:
+    """Sends a pulse for as long as its process runs. `ledger` is the handle of the actor."""
+
+    def __init__(self, ledger: Any, role: str, pulse_s: float) -> None:
+        self._ledger, self._pulse_s, self._batches = ledger, pulse_s, 0
+        self._id = WorkerId(ray.get_runtime_context().get_node_id(), uuid.uuid4().hex, role)
+        self.is_loading = True
+        threading.Thread(target=self._send_pulses, daemon=True).start()
+
+    def _send_pulses(self) -> None:
+        while True:
+            self._ledger.pulse.remote(self._id, self._batches, self.is_loading)
+            time.sleep(self._pulse_s)
+
+    def count_batch(self) -> None:
+        self._batches += 1
+
+    def was_left_open(self, shard: Shard) -> bool:
+        return bool(ray.get(self._ledger.is_open.remote(self._id, shard.number)))
+
+    @contextmanager
+    def claimed(self, shard: Shard) -> Iterator[int | None]:
+        """Gives the answer of `Ledger.claim`."""
+        crashes: int | None = ray.get(self._ledger.claim.remote(self._id, shard.number, shard.size))
+        try:
+            yield crashes
+        finally:
+            if crashes is not None:
+                self._ledger.release.remote(self._id, shard.number)
