@@ -3,17 +3,18 @@
 import gc
 import io
 import logging
+import os
 import secrets
 import signal
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from silvic_ray.devices import KINDS
-from silvic_ray.errors import InputError, SilvicError, unexpected
+from silvic_ray.errors import InputError, RunError, SilvicError, unexpected
 from silvic_ray.redaction import redact, remember
 
 
@@ -90,6 +91,7 @@ def commands() -> None:
 )
 @click.option("--overwrite/--no-overwrite", default=None, help="Replace an earlier result.")
 @click.option("--wait-for-devices", type=float, metavar="SECONDS", help="Time for an autoscaler.")
+@click.option("--wait-for-input", type=float, metavar="SECONDS", help="Time for a late input.")
 @click.option("--max-workers", type=int, help="The most actors of each kind, or inline threads.")
 @click.option("--shard-mb", type=float, help="Input per shard (default 8 to 256, by its size).")
 @click.option("--dry-run", is_flag=True, default=None, help="Check everything and print the plan.")
@@ -164,11 +166,6 @@ def _storage(job_file: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return Scoring.parse({"model": "", "storage": job_file.get("storage")}).storage
 
 
-def _fail(message: str, exit_code: int) -> NoReturn:
-    click.echo(f"Error: {message}", err=True)
-    sys.exit(exit_code)
-
-
 class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))
@@ -187,9 +184,8 @@ def _log_to_console() -> None:
     sys.unraisablehook = lambda fault: logger.error("A clean-up failed", exc_info=fault.exc_value)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    # Collect garbage less often: at the default threshold, importing Numba takes longer.
-    gc.set_threshold(100_000)
+def run(arguments: Sequence[str] | None) -> int:
+    """Gives the exit code."""
     _log_to_console()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -198,12 +194,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
         message = io.StringIO()
         error.show(message)
         click.echo(redact(message.getvalue()), err=True, nl=False)
-        sys.exit(error.exit_code)
+        return error.exit_code
     except SilvicError as error:
-        _fail(str(error), error.exit_code)
-    except (click.Abort, SystemExit) as error:
+        return _report(error)
+    except (click.Abort, SystemExit, KeyboardInterrupt) as error:
         if isinstance(error.__context__, BrokenPipeError):
-            raise  # A reader such as `head` has seen enough.
-        _fail("the run was stopped; run the same command again to resume", 1)
+            return 1  # A reader such as `head` has seen enough.
+        return _report(RunError("the run was stopped; run the same command again to resume"))
     except Exception as error:
-        _fail(str(unexpected(error)), 1)
+        return _report(unexpected(error))
+    return 0
+
+
+def _report(error: SilvicError) -> int:
+    # `ray job submit` passes on only the exit code and the log, and code 2 is seldom retryable.
+    if error.retryable and error.exit_code == 2:
+        click.echo(f"Retryable: {error.kind}", err=True)
+    click.echo(f"Error: {error}", err=True)
+    return error.exit_code
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # Collect garbage less often: at the default threshold, importing Numba takes longer.
+    gc.set_threshold(100_000)
+    if exit_code := run(arguments):
+        # A normal exit would wait for threads that were left behind in a kernel or a hung read.
+        os._exit(exit_code)

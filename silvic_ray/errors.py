@@ -21,7 +21,8 @@ class SilvicError(Exception):
     """Whether the same command may succeed later, with nothing repaired."""
 
     def __init__(self, message: str, **facts: Any) -> None:
-        super().__init__(redact(message))
+        # A name that is not UTF-8 could be neither printed nor stored.
+        super().__init__(redact(message).encode(errors="backslashreplace").decode())
         vars(self).update(facts)
 
     @property
@@ -112,9 +113,19 @@ class LeaseLostError(RunError):
 
 
 def unexpected(error: BaseException) -> SilvicError:
-    """A fault of ours, with its traceback as text, so that secrets can be blanked in it."""
+    """A lack of memory, or else a fault of ours, with its traceback as text and secrets blanked."""
+    if _is_out_of_memory(error):
+        return RunError(
+            f"out of memory ({str(error) or type(error).__name__}); lower --max-workers or use a "
+            "machine with more memory, then run the same command again"
+        )
     trace = "".join(traceback.format_exception(error))
     return SilvicError(f"this is a fault in silvic-ray; please report it\n{trace}")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    # A new thread's stack is memory too.
+    return isinstance(error, MemoryError) or str(error) == "can't start new thread"
 
 
 @contextmanager

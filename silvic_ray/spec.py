@@ -107,6 +107,7 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
     overwrite: _Switch = False
     max_bad_rows: _Count = 0
     require_success: _Switch = False
+    wait_for_input: _Amount = 0
     date: Annotated[dt.date, Meta(description="a date of the form YYYY-MM-DD")] | None = None
     baseline: _Place | None = None
     max_drift: _Amount | None = None

@@ -20,10 +20,7 @@ def command(capsys, *arguments):
         patch.object(sys, "unraisablehook"),
     ):
         try:
-            cli.main(list(map(str, arguments)))
-            code = 0
-        except SystemExit as stop:
-            code = stop.code
+            code = cli.run(list(map(str, arguments)))
         finally:
             signal.signal(signal.SIGTERM, on_term)
             logging.captureWarnings(False)

@@ -19,6 +19,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from silvic_ray.jit import cached_njit
+
 from .permutes import PERMUTES, SEARCH_ROWS, search_doubles, search_singles
 from .vectors import SOURCE_DIGEST, count_four_below, float_bits, pointer
 
@@ -144,7 +146,7 @@ def _search_buckets(
 
 
 def _compile(digest: str) -> tuple[Any, Any]:
-    @njit(cache=True, nogil=True)
+    @cached_njit()
     def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
         """Choose for each channel the map that spreads its cuts best, and fill in its table."""
         _ = digest  # Makes the digest a part of the cache's key.
@@ -175,7 +177,7 @@ def _compile(digest: str) -> tuple[Any, Any]:
             for bucket in range(1, len(table)):
                 code, table[bucket] = code + table[bucket], code
 
-    @njit(cache=True, nogil=True)
+    @cached_njit()
     def encode(columns: Any, start: int, count: int, tables: SearchTables, planes: Any) -> None:
         """Write the codes of rows `start:start + count` to `planes[:, :count]`."""
         _ = digest  # Makes the digest a part of the cache's key.

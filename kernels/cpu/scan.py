@@ -34,6 +34,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from silvic_ray.jit import cached_njit
+
 from .permutes import PERMUTES, TABLE_SIZE, add_permuted, map_bytes
 from .vectors import (
     LINE_BYTES,
@@ -88,7 +90,7 @@ class ScanProgram(NamedTuple):
     """The bits of float32 values, in shape (leaf width, padded leaves)."""
 
 
-@njit(cache=True, nogil=True)
+@cached_njit()
 def order_trees(
     split_starts: Any, left: Any, right: Any, trees: Any, steps: Any, place: Any
 ) -> None:
@@ -282,7 +284,7 @@ def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
 
 
 def _compile(digest: str) -> Any:
-    @njit(cache=True, nogil=True)
+    @cached_njit()
     def scan(
         planes: Any, program: ScanProgram, base: Any, scratch: Any, sums: Any, scores: Any
     ) -> None:

@@ -18,6 +18,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from silvic_ray.jit import cached_njit
+
 from .vectors import LINE_BYTES, SOURCE_DIGEST, pointer, prefetch
 
 PAIRS_AT_ONCE = 256
@@ -65,7 +67,7 @@ def _drop_arrived(count: int, at: Any, row_start: Any, pair: Any, reached: Any) 
 
 
 def _compile(digest: str) -> Any:
-    @njit(cache=True, nogil=True)
+    @cached_njit()
     def walk(planes: Any, program: WalkProgram, base: Any, scratch: Any, scores: Any) -> None:
         """Score the first `len(scores)` rows of the encoder's byte planes.
 

@@ -25,10 +25,10 @@ class Features(NamedTuple):
     bad: list[BadCells]
 
 
-def request_for(binding: Binding, keep: tuple[str, ...]) -> Request:
+def request_for(binding: Binding, keep: tuple[str, ...], values_out: int = 1) -> Request:
     names = tuple(feature.name for feature in binding.features)
     numbers = frozenset(n for n, parser in zip(names, binding.cell_parsers) if parser.wants_floats)
-    return Request(names, numbers, keep, partial(_locate, binding, keep))
+    return Request(names, numbers, keep, partial(_locate, binding, keep), values_out)
 
 
 def _locate(binding: Binding, keep: tuple[str, ...], schema: pa.Schema) -> dict[str, str]:

@@ -63,7 +63,8 @@ def audit(
         binding = bind_to_files(forest, job, source, sorted(scored & present))
         identity = Identity(job.keep, manifest.options.get("in_path", {}))
         verifier = Verifier(forest, binding.features, identity, make_outputs(forest, job))
-        rechecker = Rechecker(verifier, source, request_for(binding, job.keep), place, seed)
+        request = request_for(binding, job.keep, forest.output_count)
+        rechecker = Rechecker(verifier, source, request, place, seed)
         chosen = [unchanged[i] for i in draw_rows(generator("audit", seed), len(unchanged), shards)]
         checked = _check_scores(rechecker, chosen, rows)
         yield (

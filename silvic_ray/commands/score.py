@@ -39,6 +39,7 @@ def score(
     baseline: Place | None = None,
     max_drift: float | None = None,
     require_success: bool | None = None,
+    wait_for_input: float | None = None,
     date: dt.date | str | None = None,
     overwrite: bool | None = None,
     dry_run: bool | None = None,

@@ -7,12 +7,14 @@ import datetime as dt
 
 import msgspec
 
-from silvic_ray.errors import RunError, SilvicError
+from silvic_ray.errors import RunError, SilvicError, unexpected
 
 
 def describe_failure(raised: BaseException) -> bytes:
     if isinstance(raised, SilvicError):
         error = raised
+    elif isinstance(raised, MemoryError):
+        error = unexpected(raised)
     elif isinstance(raised, Exception):
         error = SilvicError(str(raised))
     else:

@@ -17,7 +17,8 @@ from silvic_ray.scoring.outputs import column_names
 from silvic_ray.scoring.statistics import Profile
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.staging import faults_of, types_of
-from silvic_ray.sources.cutting import bundle, shard_bytes
+from silvic_ray.sources.bundling import bundle
+from silvic_ray.sources.cutting import shard_bytes
 from silvic_ray.sources.pieces import Piece
 from silvic_ray.state.records import Receipt, Shard
 from silvic_ray.worker.instructions import Instructions

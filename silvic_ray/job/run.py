@@ -23,6 +23,7 @@ from silvic_ray.job.finished import finished_report
 from silvic_ray.job.gate import reason_to_hold
 from silvic_ray.job.prepare import input_files, instructions_for, load_model, stored_options
 from silvic_ray.job.survey import no_rows
+from silvic_ray.job.waiting import when_ready
 from silvic_ray.report.build import build_report
 from silvic_ray.report.drift import compare
 from silvic_ray.report.page import render_page
@@ -122,7 +123,7 @@ def _score_and_commit(job: Job, sink: FolderSink, started: float) -> Report:
     note_first_try(job, contents)
     forest = load_model(job)
     baseline = find_baseline(job, forest.fingerprint)
-    files = input_files(job, output)
+    files = when_ready(lambda: input_files(job, output), job.wait_for_input, job.require_success)
     instructions = instructions_for(job, forest, files, sink.staging)
     if not job.overwrite:
         contents.refuse_other_job(instructions.key, files)

@@ -1,6 +1,6 @@
 """Score rows on a device: feature values in, and each output's values out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,9 @@ from silvic_ray.sources.base import Batch
 from silvic_ray.verify.compare import spelled
 from silvic_ray.verify.sample import Sample, take_sample
 from silvic_ray.verify.selftest import self_test
+
+# As Python objects, a rejected row takes a kilobyte.
+_REJECTIONS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,18 @@ class Scored:
         rows = self.good[positions]
         return take_sample(self.batch, rows, rows_before + positions, self.quantities)
 
-    def rejections(self, keep: Sequence[str], most: int) -> list[dict[str, Any]]:
-        """The first `most` bad rows, each with its place, first fault and kept columns."""
+    def rejections(self, keep: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The bad rows in order, each with its place, first fault and kept columns."""
         faults: dict[int, BadCells] = {}
         for cells in reversed(self.bad):
-            faults |= dict.fromkeys(cells.rows[:most].tolist(), cells)
-        rows = np.array(sorted(faults)[:most], np.int64)
+            faults |= dict.fromkeys(cells.rows.tolist(), cells)
+        rows = np.array(sorted(faults), np.int64)
+        for first in range(0, len(rows), _REJECTIONS_AT_ONCE):
+            yield from self._rejections(rows[first : first + _REJECTIONS_AT_ONCE], faults, keep)
+
+    def _rejections(
+        self, rows: NDArray[np.int64], faults: dict[int, BadCells], keep: Sequence[str]
+    ) -> list[dict[str, Any]]:
         spans, numbers = self.batch.origins(rows)
         kept = _as_python(take_rows(self.batch.columns.select(keep), rows)) if keep else []
         return [

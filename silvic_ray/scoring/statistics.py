@@ -137,7 +137,9 @@ class Profiler:
         self._bins, self._rate, self._rng = bins, rate, rng
         self._counts = np.zeros(bins.starts[-1])
         self._waiting: list[NDArray[Any]] = []
-        self._score_bins = [np.zeros(0, np.int64)]
+        self._waiting_bins: list[NDArray[np.int64]] = []
+        self._score_bins = np.zeros(0, np.int64)
+        self._score_counts: NDArray[Any] = np.zeros(0)
         self._summary = np.zeros((3, 0))
         self._rows = self._sampled = 0
 
@@ -175,7 +177,10 @@ class Profiler:
 
         scores = scores[:, :_MOST_OUTPUTS]
         offsets = np.arange(scores.shape[1]) * SCORE_BINS
-        self._score_bins.append(((scores[rows].view(np.uint32) >> SCORE_SHIFT) + offsets).ravel())
+        bins = (scores[rows].view(np.uint32) >> SCORE_SHIFT) + offsets
+        self._waiting_bins.append(bins.ravel())
+        if sum(map(len, self._waiting_bins)) > _MOST_WAITING_VALUES:
+            self._count_waiting_bins()
         by_output = np.ascontiguousarray((scores if len(good) == len(scores) else scores[good]).T)
         summary = np.array([by_output.min(1), by_output.max(1), by_output.sum(1, dtype=np.float64)])
         self._summary = _merge(self._summary, summary) if self._rows else summary
@@ -206,11 +211,18 @@ class Profiler:
         counts[bins.starts[:-1]] = below[bins.starts[:-1]]
         self._counts += counts
 
+    def _count_waiting_bins(self) -> None:
+        new, counts = np.unique(np.concatenate(self._waiting_bins), return_counts=True)
+        both = np.concatenate([self._score_bins, new])
+        self._score_bins, places = np.unique(both, return_inverse=True)
+        self._score_counts = np.bincount(places, np.concatenate([self._score_counts, counts]))
+        self._waiting_bins = []
+
     def finish(self) -> Profile:
         if self._waiting:
             self._bin_waiting()
+        if self._waiting_bins:
+            self._count_waiting_bins()
         weight = self._rows / max(self._sampled, 1)
-        score_bins, counts = np.unique(np.concatenate(self._score_bins), return_counts=True)
-        return Profile(
-            self._sampled, self._counts * weight, score_bins, counts * weight, self._summary
-        )
+        features, scores = self._counts * weight, self._score_counts * weight
+        return Profile(self._sampled, features, self._score_bins, scores, self._summary)

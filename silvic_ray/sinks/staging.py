@@ -49,6 +49,10 @@ def part_stem(shard_number: int, part_number: int) -> str:
     return f"part-{shard_number:06d}-{part_number:04d}"
 
 
+def rejections_stem(shard_number: int, file_number: int) -> str:
+    return f"rejected-{shard_number:06d}-{file_number:04d}"
+
+
 def types_of(part: Part) -> KeptTypes:
     return _types(part.schema, part.empty)
 

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from silvic_ray.errors import InputError, InputNotReadyError
 from silvic_ray.sources.cells import DecimalMark
 
+KEPT_BYTES_A_BATCH = 16 << 20
+
 
 class ColumnTypeError(InputError):
     """A column has a type that the job cannot use."""
@@ -35,6 +37,8 @@ class Request:
     kept: tuple[str, ...]
     locate: Callable[[pa.Schema], dict[str, str]]
     """For each column to read, its name in a file of this schema. Raises if the file is unfit."""
+    values_out: int = 1
+    """How many values are computed from each row. Batches have fewer rows if that is many."""
 
 
 class Span(NamedTuple):

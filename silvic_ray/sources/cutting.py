@@ -1,21 +1,12 @@
-"""Cut files into pieces, and bundle pieces, from sizes alone."""
+"""Cut files into pieces, from sizes alone."""
 
-from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
 
 from silvic_ray.sources.formats.detect import can_split
 from silvic_ray.sources.pieces import InputFile, Piece
 
 _LEAST_SHARD_BYTES = 8 << 20
 MOST_SHARD_BYTES = 256 << 20
-
-
-class _Sized(Protocol):
-    @property
-    def size(self) -> int: ...
-
-
-T = TypeVar("T", bound=_Sized)
 
 
 def shard_bytes(input_bytes: int, shard_mb: float | None) -> int:
@@ -33,16 +24,3 @@ def cut_files(files: Sequence[InputFile], shard_mb: float | None) -> list[Piece]
         count = count if count > 1 and can_split(file.uri) else 1
         pieces += [Piece(file, index, count) for index in range(count)]
     return pieces
-
-
-def bundle(items: Iterable[T], most_bytes: int, most_items: int) -> list[list[T]]:
-    """Runs of consecutive items. An item over `most_bytes` is a run of its own."""
-    bundles: list[list[T]] = []
-    size = 0
-    for item in items:
-        if not bundles or size + item.size > most_bytes or len(bundles[-1]) == most_items:
-            bundles.append([])
-            size = 0
-        bundles[-1].append(item)
-        size += item.size
-    return bundles

@@ -1,8 +1,11 @@
 """Read files, with the keys of their folders, as batches of the columns that a job asks for."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -14,13 +17,15 @@ from silvic_ray.sources.names import fold
 from silvic_ray.sources.open_file import OpenFile, with_null_types
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import Extent, InputFile, Piece
+from silvic_ray.sources.sizing import batch_rows, resized
 from silvic_ray.storage import Location
+from silvic_ray.storage.cutoff import Threads
+from silvic_ray.storage.location import WholeFile
 
 T = TypeVar("T")
 
-_BATCH_VALUES = 1 << 24
-_BATCH_STEP_ROWS = 4096
-_MOST_JOINED_BYTES = 32 << 20
+_SMALL_FILE_BYTES = 2 << 20
+_FILES_FETCHED_AHEAD = 16
 
 
 class FileSummary(NamedTuple):
@@ -70,53 +75,63 @@ class FileSource:
     def _look_into(
         self, file: InputFile, request: Request, look: Callable[[OpenFile], T]
     ) -> T | None:
-        with self._open(file, request) as opened:
-            return None if opened.reader.rows == 0 else look(opened)
+        def look_into(file: InputFile) -> T | None:
+            with self._open(file, request) as opened:
+                return None if opened.reader.rows == 0 else look(opened)
+
+        # On a thread of its own, as a signal is not seen while Arrow waits for a store.
+        return self.location.map(look_into, [file])[0]
 
     def batches(
         self, pieces: Iterable[Piece], request: Request, note_extent: Callable[[Extent], None]
     ) -> Iterator[Batch]:
-        """The pieces' rows in order. Small files are joined, so that tiles are full."""
-        waiting: list[Batch] = []
-        waiting_rows = waiting_bytes = 0
-        for batch in self._read(pieces, request, note_extent):
-            if waiting and not _alike(waiting[0], batch):
-                yield _join(waiting)
-                waiting, waiting_rows, waiting_bytes = [], 0, 0
-            waiting.append(batch)
-            waiting_rows += batch.rows
-            waiting_bytes += batch.columns.get_total_buffer_size()
-            enough_rows = _batch_rows(batch.columns.num_columns) // 2
-            if waiting_rows >= enough_rows or waiting_bytes >= _MOST_JOINED_BYTES:
-                yield _join(waiting)
-                waiting, waiting_rows, waiting_bytes = [], 0, 0
-        if waiting:
-            yield _join(waiting)
+        """The pieces' rows in order."""
+        return resized(self._read(list(pieces), request, note_extent), request)
 
     def _read(
         self,
-        pieces: Iterable[Piece],
+        pieces: Sequence[Piece],
         request: Request,
         note_extent: Callable[[Extent], None],
     ) -> Iterator[Batch]:
         located: dict[str, str] = {}
         empty: set[str] = set()
         known = None
-        for piece in pieces:
-            with self._open(piece.file, request) as opened:
+        for piece, fetching in self._fetching_ahead(pieces):
+            with self._open(piece.file, request, fetching) as opened:
                 if opened.reader.rows != 0:
                     # Most files are like the one before, and matching names is slow.
                     if empty or not (known and opened.schema.equals(known, check_metadata=True)):
                         (located, empty), known = opened.locate(request), opened.schema
-                    yield from opened.batches(piece, located, empty, _batch_rows(len(located)))
+                    rows = batch_rows(len(located), request.values_out)
+                    yield from opened.batches(piece, located, empty, rows)
                 note_extent(opened.reader.extent(piece))
 
+    def _fetching_ahead(
+        self, pieces: Sequence[Piece]
+    ) -> Iterator[tuple[Piece, Future[WholeFile] | None]]:
+        """A small remote file costs mostly waiting, so several are fetched at once."""
+        with Threads(_FILES_FETCHED_AHEAD) as threads:
+
+            def start(piece: Piece) -> Future[WholeFile] | None:
+                if self.location.is_local or piece.file.size > _SMALL_FILE_BYTES:
+                    return None
+                return threads.submit(self.location.of_uri(piece.file.uri).fetch)
+
+            upcoming = map(start, pieces)
+            started = deque(islice(upcoming, _FILES_FETCHED_AHEAD - 1))
+            for piece in pieces:
+                started.extend(islice(upcoming, 1))
+                yield piece, started.popleft()
+
     @contextmanager
-    def _open(self, file: InputFile, request: Request) -> Iterator[OpenFile]:
+    def _open(
+        self, file: InputFile, request: Request, fetching: Future[WholeFile] | None = None
+    ) -> Iterator[OpenFile]:
         """Open a file, checking that it is unchanged since it was listed. Errors get its URI."""
         place = self.location.of_uri(file.uri)
         try:
-            with place.open() as (data, version):
+            with place.open(fetching.result() if fetching else None) as (data, version):
                 # A local file's times may differ between nodes; the driver checks those.
                 if not (data.size() == file.size if version is None else version == file.version):
                     raise FileNotFoundError
@@ -131,19 +146,3 @@ class FileSource:
                 f"{file.uri}: the file is corrupt or not a table ({str(error).strip()}); "
                 "repair or remove it, then run the same command again"
             ) from None
-
-
-def _batch_rows(columns: int) -> int:
-    steps = _BATCH_VALUES // max(columns, 1) // _BATCH_STEP_ROWS
-    return min(max(steps, 2), 64) * _BATCH_STEP_ROWS
-
-
-def _alike(first: Batch, second: Batch) -> bool:
-    return bool(first.columns.schema == second.columns.schema and first.untyped == second.untyped)
-
-
-def _join(batches: list[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-    columns = pa.concat_tables([batch.columns for batch in batches])
-    return Batch(columns, [span for batch in batches for span in batch.spans], batches[0].untyped)

@@ -12,6 +12,7 @@ from silvic_ray.sources.databricks import is_commit_marker, paths_to_skip
 from silvic_ray.sources.pieces import InputFile
 from silvic_ray.storage import Listing, Location, version_of
 from silvic_ray.storage.faults import DeniedError
+from silvic_ray.storage.location import refuse_unless_utf8
 from silvic_ray.storage.stores.base import WILDCARD, Info
 
 _TABLE_REMEDY = "whose files include superseded rows; read it with Ray Data and use score_dataset"
@@ -48,6 +49,8 @@ def list_inputs(source: Location, require_success: bool = False) -> list[InputFi
             root,
             "_SUCCESS is missing, so the input may be half written; run again once it is there",
         )
+    for path in found:
+        refuse_unless_utf8(path)
     return sorted(InputFile(source.uri_of(p), i["size"], version_of(i)) for p, i in found.items())
 
 

@@ -59,6 +59,8 @@ class Receipt(Struct):
     """One for each piece. Release 0.1.0 stored none."""
     parts: list[Part] = []
     rejected: Part | None = None
+    """The first file of rejected rows. `rejections` gives them all."""
+    more_rejected: list[Part] = []
     rows_verified: int = 0
     least_share_sampled: float = 1.0
     retries: int = 0
@@ -71,17 +73,30 @@ class Receipt(Struct):
 
     @property
     def rows_rejected(self) -> int:
-        return self.rejected.rows if self.rejected else 0
+        return sum(part.rows for part in self.rejections)
+
+    @property
+    def rejections(self) -> list[Part]:
+        return [self.rejected, *self.more_rejected] if self.rejected else []
 
     @property
     def files(self) -> list[Part]:
-        return [*self.parts, self.rejected] if self.rejected else self.parts
+        return [*self.parts, *self.rejections]
+
+    def add_rejections(self, part: Part) -> None:
+        if self.rejected:
+            self.more_rejected.append(part)
+        else:
+            self.rejected = part
 
     def renamed(self, names: list[str]) -> "Receipt":
         """This receipt with a new name for each of its `files`."""
         files = [msgspec.structs.replace(p, name=name) for p, name in zip(self.files, names)]
-        rejected = files.pop() if self.rejected else None
-        return msgspec.structs.replace(self, parts=files, rejected=rejected)
+        parts, rejections = files[: len(self.parts)], files[len(self.parts) :]
+        rejected = rejections.pop(0) if rejections else None
+        return msgspec.structs.replace(
+            self, parts=parts, rejected=rejected, more_rejected=rejections
+        )
 
 
 class Manifest(Struct, kw_only=True):

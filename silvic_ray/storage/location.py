@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -21,6 +21,11 @@ from silvic_ray.storage.stores.disk import Disk, disk_faults
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class WholeFile(NamedTuple):
+    info: Info
+    stored: bytes
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Location:
         redaction.remember(uri, options)
         store, path = open_store(uri, options)
         path = path.rstrip("/") or "/"
+        refuse_unless_utf8(path)
         return cls(store, path, uri, options, *_root(store.fs, uri, path))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,8 +126,14 @@ class Location:
         with self.named_in_errors():
             return self.store.glob(self.path)
 
+    def fetch(self) -> WholeFile:
+        """A remote file in one request, for `open`."""
+        with self.named_in_errors():
+            info = self._file_info()
+            return WholeFile(info, RemoteFile(self.store, self.path, info).read())
+
     @contextmanager
-    def open(self) -> Iterator[tuple[Any, str | None]]:
+    def open(self, fetched: WholeFile | None = None) -> Iterator[tuple[Any, str | None]]:
         """The file, for reads at any offset, and its `version_of` unless it is local.
 
         This place is added to the message of any error that is raised within.
@@ -131,19 +143,19 @@ class Location:
                 with pa.OSFile(self.path) as file:
                     yield file, None
             else:
-                info = self._file_info()
-                with self._open_remote(info) as file:
+                info, stored = fetched or (self._file_info(), None)
+                with self._open_remote(info, stored) as file:
                     yield file, version_of(info)
 
     @contextmanager
-    def _open_remote(self, info: Info) -> Iterator[Any]:
-        if not info.get("has_ranges", True):
+    def _open_remote(self, info: Info, stored: bytes | None) -> Iterator[Any]:
+        if stored is None and not info.get("has_ranges", True):
             with tempfile.TemporaryFile() as copy:
                 self.store.download(self.path, info, copy)
                 copy.seek(0)
                 yield copy
             return
-        with RemoteFile(self.store, self.path, info) as file:
+        with RemoteFile(self.store, self.path, info, stored) as file:
             try:
                 if encoding := info.get("encoding"):
                     with encoded.readable(file, encoding) as readable:
@@ -154,7 +166,7 @@ class Location:
                 if file.failure:
                     raise file.failure from None
                 if "encoding" not in info:
-                    encoded.refuse_if_packed(RemoteFile(self.store, self.path, info))
+                    encoded.refuse_if_packed(RemoteFile(self.store, self.path, info, stored))
                 raise
 
     def read(self, start: int = 0, end: int | None = None) -> bytes:
@@ -204,6 +216,15 @@ class Location:
             is_done = self.store.remove_many([place.path for place in places])
         if not is_done:
             self.map(Location.remove, places)
+
+
+def refuse_unless_utf8(path: str) -> None:
+    """Paths go into manifests and output columns, which hold only UTF-8."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise InputError(f"{shown}: this name is not UTF-8; rename it") from None
 
 
 def _root(fs: Any, uri: str, path: str) -> tuple[str, str]:

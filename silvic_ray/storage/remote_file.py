@@ -12,8 +12,9 @@ from silvic_ray.storage.stores.base import Info, Store
 class RemoteFile(io.RawIOBase):
     """Each read is one request. Arrow may read from threads of its own, even after a failure."""
 
-    def __init__(self, store: Store, path: str, info: Info) -> None:
-        self._store, self._path, self._info = store, path, info
+    def __init__(self, store: Store, path: str, info: Info, stored: bytes | None = None) -> None:
+        """`stored` is the whole file, if it has been fetched already."""
+        self._store, self._path, self._info, self._stored = store, path, info, stored
         self._position, self._cutoff, self._reading = 0, Cutoff(), threading.Lock()
         with self._cutoff.applied():
             # Arrow's threads have no context, so they borrow the opener's cutoffs.
@@ -36,16 +37,19 @@ class RemoteFile(io.RawIOBase):
         end = end if size < 0 else min(start + size, end)
         if start >= end:
             return b""
+        data = self._fetch(start, end) if self._stored is None else self._stored[start:end]
+        self._position += len(data)
+        return data
+
+    def _fetch(self, start: int, end: int) -> bytes:
         with self._reading:
             if self.failure:
                 raise self.failure
             try:
-                data = self._context.run(self._store.read_range, self._path, self._info, start, end)
+                return self._context.run(self._store.read_range, self._path, self._info, start, end)
             except Exception as error:
                 self.failure = error
                 raise
-        self._position += len(data)
-        return data
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))

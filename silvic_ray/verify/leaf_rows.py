@@ -12,6 +12,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from silvic_ray.jit import cached_njit
 from silvic_ray.model.forest import ZERO_BAND, Forest, starts_of
 
 # The zero band is the numbers within ZERO_BAND of zero, which some splits treat as missing.
@@ -123,7 +124,7 @@ def _new_search(forest: Forest, float32: bool) -> _Search:
 _inlined = njit(_nrt=False, forceinline=True)
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@cached_njit(_nrt=False)
 def _fill_rows(
     search: _Search, trees: Any, wanted: Any, leaves_left: int, coins: Any, draws: Any, rows: Any
 ) -> int:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, uint64
+from numba import uint64
 from numpy.typing import NDArray
 
+from silvic_ray.jit import cached_njit
 from silvic_ray.model.forest import ZERO_BAND, Forest
 
 # Every tree reads these rows again, so they should stay in the processor's cache.
@@ -55,7 +56,7 @@ def walk(
     return scores, leaves
 
 
-@njit(cache=True, nogil=True)
+@cached_njit()
 def _walk(
     trees: _Trees, zero_band: float, lowest_category: float, columns: Any, scores: Any, leaves: Any
 ) -> None:

@@ -32,8 +32,8 @@ class Instructions:
     """The share to draw. In a small job it is above the rate, to reach enough rows."""
     profile_share: float
 
-    def request(self) -> Request:
-        return request_for(self.binding, self.identity.keep)
+    def request(self, forest: Forest) -> Request:
+        return request_for(self.binding, self.identity.keep, forest.output_count)
 
     def verifier(self, forest: Forest) -> Verifier:
         return Verifier(forest, self.binding.features, self.identity, self.outputs)

@@ -3,7 +3,7 @@
 It needs no device.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from silvic_ray.errors import CheckError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.verifier import Verifier
-from silvic_ray.sinks.staging import read_part, read_table
-from silvic_ray.sources.base import Batch, Request
+from silvic_ray.sinks.staging import read_table
+from silvic_ray.sources.base import Request
 from silvic_ray.sources.files import FileSource
 from silvic_ray.sources.pieces import Extent
 from silvic_ray.state.records import Receipt
 from silvic_ray.storage import Location
 from silvic_ray.verify.sample import LEAST_ROWS_A_SHARD, draw_rows, generator, take_sample
 from silvic_ray.worker.instructions import Instructions
-from silvic_ray.worker.rejections import rejected_rows
+from silvic_ray.worker.rejections import RejectedRows
 from silvic_ray.worker.verify import check_row_counts
 
 # The reference holds its rows as a float64 matrix.
@@ -41,12 +41,11 @@ class Rechecker:
         """Check so many random rows, or all there are. Gives the receipt of this check."""
         rng = generator("recheck", self.seed, receipt.shard.pieces[0])
         drawn = draw_rows(rng, receipt.rows, rows)
-        lines = read_part(self.output, receipt.rejected) if receipt.rejected else b""
-        rejected, parts = rejected_rows(lines), _StoredParts(self.output, receipt)
+        rejected, parts = RejectedRows(self.output, receipt), _StoredParts(self.output, receipt)
         extents: list[Extent] = []
         step, start = max(_VALUES_AT_ONCE // len(self.verifier.features), 1), 0
         for batch in self.source.batches(receipt.shard.pieces, self.request, extents.append):
-            good = _good_rows(batch, rejected)
+            good = rejected.good_rows(batch)
             here = drawn[slice(*np.searchsorted(drawn, [start, start + len(good)]))]
             for first in range(0, len(here), step):
                 for name, table, first_row, mine in parts.holding(here[first : first + step]):
@@ -72,7 +71,7 @@ class Rechecker:
 
 def rechecked(receipt: Receipt, rows: int, forest: Forest, instructions: Instructions) -> Receipt:
     """`Rechecker.recheck` with a job's settings, on at least `LEAST_ROWS_A_SHARD` rows."""
-    verifier, request = instructions.verifier(forest), instructions.request()
+    verifier, request = instructions.verifier(forest), instructions.request(forest)
     output = instructions.staging.output
     rechecker = Rechecker(verifier, instructions.source, request, output, instructions.seed)
     return rechecker.recheck(receipt, max(rows, LEAST_ROWS_A_SHARD))
@@ -96,11 +95,3 @@ class _StoredParts:
             if self._loaded is None or self._loaded[0] != owner:
                 self._loaded = owner, read_table(self._output, part)
             yield part.name, self._loaded[1], self._starts[owner], positions[owners == owner]
-
-
-def _good_rows(batch: Batch, rejected: Mapping[str, list[int]]) -> NDArray[np.int64]:
-    bad = [
-        np.isin(np.arange(span.rows) + span.first_row, rejected.get(span.uri, []))
-        for span in batch.spans
-    ]
-    return np.flatnonzero(~np.concatenate(bad))

@@ -1,18 +1,55 @@
 """Bad rows: their file in the output, and the messages about them."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from silvic_ray.errors import InputError
+from silvic_ray.sinks.staging import Staging, read_part, rejections_stem
+from silvic_ray.sources.base import Batch
+from silvic_ray.state.records import Receipt
+from silvic_ray.storage import Location
 
 Rejection = dict[str, Any]
 
+FILE_BYTES = 16 << 20
 
-def encode_rejections(rejections: Sequence[Rejection]) -> bytes:
-    return msgspec.json.Encoder(enc_hook=str).encode_lines(rejections)
+
+class _Origin(msgspec.Struct, gc=False):
+    source_file: str
+    source_row: int
+
+
+class RejectionWriter:
+    """Collects one shard's bad rows, and stages them file by file."""
+
+    def __init__(self, staging: Staging, receipt: Receipt, limit: int) -> None:
+        self._staging, self._receipt, self._limit = staging, receipt, limit
+        self._encoder = msgspec.json.Encoder(enc_hook=str)
+        self._lines, self._waiting, self._count = bytearray(), 0, 0
+        self._first: Rejection | None = None
+
+    def add(self, rejections: Iterable[Rejection]) -> None:
+        for rejection in rejections:
+            self._first, self._count = self._first or rejection, self._count + 1
+            if self._count > self._limit:
+                raise too_many_bad_rows(self._limit, self._first)
+            self._encoder.encode_into(rejection, self._lines, -1)
+            self._lines += b"\n"
+            self._waiting += 1
+            if len(self._lines) >= FILE_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            receipt = self._receipt
+            stem = rejections_stem(receipt.shard.number, len(receipt.rejections))
+            receipt.add_rejections(self._staging.stage(stem, bytes(self._lines), self._waiting))
+            self._lines, self._waiting = bytearray(), 0
 
 
 def first_rejection(lines: bytes) -> Rejection:
@@ -20,12 +57,26 @@ def first_rejection(lines: bytes) -> Rejection:
     return rejection
 
 
-def rejected_rows(lines: bytes) -> dict[str, list[int]]:
-    """The numbers of the rejected rows, by input file."""
-    rows = defaultdict(list)
-    for rejection in msgspec.json.Decoder().decode_lines(lines):
-        rows[rejection["source_file"]].append(rejection["source_row"])
-    return rows
+class RejectedRows:
+    """Tells which rows of a shard's batches were rejected, with one file in memory at a time."""
+
+    def __init__(self, output: Location, receipt: Receipt) -> None:
+        decoder = msgspec.json.Decoder(_Origin)
+        files = (decoder.decode_lines(read_part(output, part)) for part in receipt.rejections)
+        self._origins = chain.from_iterable(files)
+        self._next = next(self._origins, None)
+
+    def good_rows(self, batch: Batch) -> NDArray[np.int64]:
+        """The batches must come in the order in which they were scored."""
+        is_good, start = np.ones(batch.rows, np.bool_), 0
+        for uri, first_row, rows in batch.spans:
+            while (bad := self._next) and bad.source_file == uri:
+                if not 0 <= bad.source_row - first_row < rows:
+                    break
+                is_good[start + bad.source_row - first_row] = False
+                self._next = next(self._origins, None)
+            start += rows
+        return np.flatnonzero(is_good)
 
 
 def describe(rejection: Rejection) -> str:

@@ -21,7 +21,7 @@ from silvic_ray.verify.sample import (
     rows_to_verify,
 )
 from silvic_ray.worker.instructions import Instructions
-from silvic_ray.worker.rejections import Rejection, encode_rejections, too_many_bad_rows
+from silvic_ray.worker.rejections import RejectionWriter
 from silvic_ray.worker.results import Staged, timed
 
 # A part is held in memory until it is staged, so this bounds a thread's memory.
@@ -34,7 +34,7 @@ class ShardScorer:
 
     def __init__(self, scorer: Scorer, instructions: Instructions) -> None:
         self._scorer, self._instructions = scorer, instructions
-        self._request = instructions.request()
+        self._request = instructions.request(scorer.forest)
         self._bins = Bins.of(scorer.forest, instructions.binding)
 
     def score(self, shard: Shard, on_batch: Callable[[], None] = lambda: None) -> Staged:
@@ -78,7 +78,7 @@ class _ShardWriter:
         self._instructions, self._receipt = instructions, receipt
         first = receipt.shard.pieces[0]
         self._rng = generator(instructions.seed, first.file.uri, first.index)
-        self._rejections: list[Rejection] = []
+        self._rejections = RejectionWriter(instructions.staging, receipt, instructions.max_bad_rows)
         self._encoded_samples: list[bytes | Part] = []
         self._rows_sampled = 0
         self._start_part()
@@ -93,11 +93,7 @@ class _ShardWriter:
         instructions, receipt = self._instructions, self._receipt
         receipt.rows_read += scored.batch.rows
         if scored.bad:
-            self._rejections += scored.rejections(
-                instructions.identity.keep, instructions.max_bad_rows + 1
-            )
-            if len(self._rejections) > instructions.max_bad_rows:
-                raise too_many_bad_rows(instructions.max_bad_rows, self._rejections[0])
+            self._rejections.add(scored.rejections(instructions.identity.keep))
         if not len(scored.good):
             return
         with timed(receipt, "write"):
@@ -116,16 +112,14 @@ class _ShardWriter:
         self._rows_sampled += len(drawn)
         self._rows += len(scored.good)
         self._bytes += table.nbytes + sample.columns.get_total_buffer_size()
+        self._bytes += sum(quantity.nbytes for quantity in sample.quantities.values())
         if self._bytes >= PART_BYTES:
             self._stage_part()
 
     def finish(self) -> Staged:
         if self._tables:
             self._stage_part()
-        if self._rejections:
-            stem = f"rejected-{self._receipt.shard.number:06d}"
-            lines, count = encode_rejections(self._rejections), len(self._rejections)
-            self._receipt.rejected = self._instructions.staging.stage(stem, lines, count)
+        self._rejections.flush()
         return Staged(self._receipt, self._encoded_samples)
 
     def _stage_part(self) -> None:

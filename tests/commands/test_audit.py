@@ -14,7 +14,7 @@ import pytest
 import silvic_ray
 from silvic_ray.arrays import as_column
 from silvic_ray.sinks import staging
-from silvic_ray.sources import files
+from silvic_ray.sources import files, sizing
 from silvic_ray.worker import score as scoring
 from tests.commandline import command
 from tests.customers import booster, night, run, saved_model, write_input
@@ -189,7 +189,7 @@ def test_each_audit_reads_a_fresh_sample_of_the_shards(published, capsys, monkey
 @pytest.mark.parametrize("keep", ["", "id"])
 def test_rejected_rows_and_many_parts_keep_their_places(tmp_path, capsys, monkeypatch, keep):
     monkeypatch.setattr(scoring, "PART_BYTES", 1)
-    monkeypatch.setattr(files, "_BATCH_VALUES", 1)
+    monkeypatch.setattr(sizing, "_MOST_ROWS", 8192)
     # The logarithm of a score that rounds to 0 is not finite.
     options = {"transform": "round,log", "max_bad_rows": 10**6, "outputs": "score,raw_score"}
     options |= {"model": saved_model(tmp_path), "keep": keep, "shard_mb": 8}

@@ -5,8 +5,8 @@ import re
 from silvic_ray.kernels import DIRECTORY
 
 
-def test_kernels_import_nothing_else_of_ours():
+def test_kernels_import_nothing_of_ours_but_the_compiler():
     sources = list(DIRECTORY.rglob("*.py"))
-    upward = r"^\s*(from|import) (silvic_ray|\.\.\.)"
+    upward = r"^\s*(from|import) (silvic_ray(?!\.jit )|\.\.\.)"
     assert len(sources) > 5
     assert [path for path in sources if re.search(upward, path.read_text(), re.M)] == []

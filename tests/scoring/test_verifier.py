@@ -55,7 +55,8 @@ def test_one_wrong_bit_names_file_row_device_and_both_values(night, device, monk
 
 def test_rate_one_finds_any_row(tmp_path, monkeypatch):
     plant_in_device(monkeypatch, "cpu", 13_579, batch_rows=30_000)
-    night = Night(tmp_path, files=1, rows=30_000)
+    # The sample depends on the file's URI, which must therefore be the same in every run.
+    night = Night("memory://rate-one", files=1, rows=30_000)
     night.run(shard_mb=100, output=f"{tmp_path}/missed")
     with pytest.raises(WrongScoreError, match="row 13579,"):
         night.run(shard_mb=100, verify_rate=1)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from silvic_ray.devices.codebook import Channel, Codebook, build_codebook
 from silvic_ray.errors import ModelError
+from silvic_ray.jit import cached_njit
 from silvic_ray.model.forest import Forest
 
 PARTITIONS = 128
@@ -184,7 +184,7 @@ def _bands(forest: Forest) -> tuple[Band, ...]:
     return tuple(bands)
 
 
-@njit(cache=True, nogil=True)
+@cached_njit()
 def _group_leaves(
     trees: Any, split_starts: Any, left: Any, right: Any, max_seats: int, places: Any
 ) -> None:

@@ -52,7 +52,7 @@ class BatchWork:
             batch = Batch(select_as(table, request.locate(table.schema)), [Span(_PLACE, 0, rows)])
             scored = scorer.score(batch, self.binding, self.outputs)
             if scored.bad:
-                fault = scored.rejections(self.keep[:3], 1)[0]
+                fault = next(scored.rejections(self.keep[:3]))
                 raise InputError(
                     f"the dataset's row with {fault['kept']}: column {fault['column']!r} "
                     f"{fault['reason']}; repair it, or filter it out first"

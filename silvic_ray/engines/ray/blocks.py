@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from silvic_ray.sources.cutting import bundle
+from silvic_ray.sources.bundling import bundle
 from silvic_ray.state.records import Shard
 
 # A block costs Ray Data tens of milliseconds, and is also what a lost worker has to redo.

@@ -29,7 +29,7 @@ from silvic_ray.sinks.folder.names import (
     SUCCESS,
     with_published_names,
 )
-from silvic_ray.sinks.staging import Staging, part_stem
+from silvic_ray.sinks.staging import Staging, part_stem, rejections_stem
 from silvic_ray.state import documents
 from silvic_ray.state.journal import Journal
 from silvic_ray.state.lease import CheckLease, leased
@@ -149,7 +149,7 @@ class FolderSink:
     def _staged_names(self, receipt: Receipt) -> list[str]:
         number = receipt.shard.number
         stems = [part_stem(number, index) for index in range(len(receipt.parts))]
-        stems.append(f"rejected-{number:06d}")
+        stems += [rejections_stem(number, index) for index in range(len(receipt.rejections))]
         return [self.staging.name_for(stem, p.sha256) for stem, p in zip(stems, receipt.files)]
 
     def _stage_as(self, target: str, data: bytes) -> Copy:

@@ -36,7 +36,7 @@ def with_published_names(receipts: Sequence[Receipt], run_id: str) -> list[Recei
     renamed = []
     for receipt in receipts:
         names = [f"part-{stem(next(part_numbers))}.parquet" for _ in receipt.parts]
-        if receipt.rejected:
+        for _ in receipt.rejections:
             names.append(f"{REJECTED}/rejected-{stem(next(rejected_numbers))}.jsonl")
         renamed.append(receipt.renamed(names))
     return renamed

@@ -35,12 +35,13 @@ def can_split(uri: str) -> bool:
     """
     if _ARROW.search(uri):
         return "://" not in uri and not uri.lower().endswith("s")
-    return not is_named_csv(uri)
+    # A web server may send only whole files.
+    return not is_named_csv(uri) and not uri.startswith(("http://", "https://"))
 
 
 def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileReader:
     if _PARQUET.search(uri):
-        return ParquetReader(opened, remote)
+        return ParquetReader(opened, remote, request.kept)
     file = pa.PythonFile(opened, "r") if remote else opened
     magic, named_csv = file.read_at(min(10, file.size()), 0), _CSV.search(uri)
     if not named_csv:
@@ -50,7 +51,7 @@ def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileRe
         if magic.startswith(b"ARROW1\0") or _ARROW.search(uri):
             return IpcFileReader(file, remote)
         if magic.startswith(b"PAR1"):
-            return ParquetReader(opened, remote)
+            return ParquetReader(opened, remote, request.kept)
     elif named_csv[1] and not magic:
         raise pa.ArrowInvalid("it has no bytes, which no compressor writes")
     # The first bytes give the compression, because a download often unpacks a file but keeps its

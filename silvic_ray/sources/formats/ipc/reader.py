@@ -4,6 +4,7 @@ The file states no total of rows. Each record batch has its own count in its hea
 are noted as the batches are read, before they are sliced into tables.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,8 @@ from silvic_ray.sources.pieces import Extent, Piece
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _SAMPLE_BYTES = 1 << 20
+_LARGE_BATCH_BYTES = 128 << 20
+_COPY_BYTES = 32 << 20
 # The extent of a piece that has no batches. Its first row is given as 0, because finding the true
 # one would mean reading the whole file.
 _NO_ROWS = Extent(0, 0, False)
@@ -84,16 +87,18 @@ class IpcFileReader:
             batch = reader.get_batch(number)
             self._batch_rows[number] = batch.num_rows
             yield batch
+            del batch  # See `_slices`.
 
     def _rows_in(self, numbers: Sequence[int]) -> int:
         for number in numbers:
             if number not in self._batch_rows:
-                self._batch_rows[number] = self._first_column.get_batch(number).num_rows
+                self._batch_rows[number] = self._narrowest_column.get_batch(number).num_rows
         return sum(self._batch_rows[number] for number in numbers)
 
     @cached_property
-    def _first_column(self) -> Any:
-        return self._open([0] if self._stored else [])
+    def _narrowest_column(self) -> Any:
+        widths = list(map(_cell_bits, self._stored.types))
+        return self._open([widths.index(min(widths))] if widths else [])
 
     def _open(self, fields: list[int]) -> Any:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
@@ -141,12 +146,20 @@ class IpcStreamReader:
         for batch in _open_stream(stream):
             rows += batch.num_rows
             yield batch
+            del batch  # See `_slices`.
         # Arrow silently ignores data after the end mark, and a missing end mark. Both lose rows.
         if stream.read(1):
             raise pa.ArrowInvalid("more follows the end of its Arrow stream")
         if self._file.read_at(size, self._file.size() - size) != _END_OF_STREAM:
             raise pa.ArrowInvalid("its Arrow stream has no end mark, so it was cut off")
         self._stated_rows = rows
+
+
+def _cell_bits(data_type: pa.DataType) -> float:
+    try:
+        return int(data_type.bit_width)
+    except ValueError:  # Its cells have no fixed width.
+        return math.inf
 
 
 def _open_stream(stream: pa.NativeFile) -> Any:
@@ -160,11 +173,21 @@ def _slices(
     first_row: int,
     rows: int,
 ) -> Iterator[tuple[int, pa.Table]]:
+    """A large record batch is handed on in copies, so that it is freed before the next is read."""
     with classifying_errors():
         for batch in batches:
             table = named_columns(batch, names, index, first_row)
             # Arrow takes offsets and dictionary indices on trust, and a damaged one could crash it.
             table.validate(full=True)
-            for start in range(0, len(table), rows):
-                yield first_row + start, table.slice(start, rows)
+            size = batch.get_total_buffer_size()
+            is_large = size > _LARGE_BATCH_BYTES
+            step = min(rows, len(table) * _COPY_BYTES // size + 1) if is_large else rows
+            for start in range(0, len(table), step):
+                some = table.slice(start, step)
+                yield first_row + start, _copied(some) if is_large else some
             first_row += len(table)
+            batch = table = some = None
+
+
+def _copied(table: pa.Table) -> pa.Table:
+    return pa.Table.from_batches([pa.concat_batches(table.to_batches())])

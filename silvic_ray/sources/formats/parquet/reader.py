@@ -1,14 +1,22 @@
 """Stream the row groups of a Parquet file."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from silvic_ray.errors import InputError
+from silvic_ray.sources.bundling import bundle
 from silvic_ray.sources.formats.pandas_metadata import named_columns, with_range_index
+from silvic_ray.sources.formats.parquet.batching import (
+    MOST_ROWS_A_STEP,
+    Columns,
+    aligned,
+    bounded_batches,
+    may_be_large,
+)
 from silvic_ray.sources.formats.parquet.footer import open_footer, open_parquet
 from silvic_ray.sources.formats.parquet.types import ColumnTypes, leaf_numbers
 from silvic_ray.sources.formats.refusals import (
@@ -17,18 +25,27 @@ from silvic_ray.sources.formats.refusals import (
     refuse_unreadable,
     unsupported,
 )
+from silvic_ray.sources.names import fold
 from silvic_ray.sources.pieces import Extent, Piece
 
 _BUFFER_BYTES = 64 << 20
-_MOST_FETCHED_BYTES = 512 << 20
+# Arrow holds all that it has fetched ahead until it is given other row groups.
+_FETCHED_BYTES = 64 << 20
+_MOST_FETCHED_BYTES = 256 << 20
 _SMALL_BYTES = 1 << 20
+
+
+class _RowGroup(NamedTuple):
+    number: int
+    size: int
+    """Its share of the file's bytes, judged by its rows."""
 
 
 class ParquetReader:
     """INT96 timestamps are microseconds, except in a table where they have finer digits."""
 
-    def __init__(self, file: Any, remote: bool) -> None:
-        self._file, self._remote = file, remote
+    def __init__(self, file: Any, remote: bool, kept: Collection[str] = ()) -> None:
+        self._file, self._remote, self._kept = file, remote, set(map(fold, kept))
         self._footer = footer = open_footer(file, pre_buffer=remote)
         metadata = footer.reader.metadata
         counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
@@ -86,30 +103,45 @@ class ParquetReader:
             for batch in batches:
                 yield self._types.correct(batch, None)
             return
-        # Arrow may end the batches of the two readings at different rows.
-        in_nanos = self._batches(int96, piece, rows, int96_unit="ns")
-        waiting: list[pa.RecordBatch] = []
-        for batch in batches:
-            while sum(map(len, waiting)) < len(batch):
-                waiting.append(next(in_nanos))
-            nanos = pa.Table.from_batches(waiting)
-            yield self._types.correct(batch, nanos.slice(0, len(batch)))
-            waiting = nanos.slice(len(batch)).to_batches()
+        for batch, in_nanos in aligned(batches, self._batches(int96, piece, rows, "ns")):
+            yield self._types.correct(batch, in_nanos)
 
     def _batches(
         self, names: Sequence[str], piece: Piece, rows: int, int96_unit: str = "us"
     ) -> Iterator[pa.RecordBatch]:
-        starts, groups, reader = self._starts, self._groups(piece), self._footer.reader
-        size = piece.file.size * (starts[groups.stop] - starts[groups.start]) // starts[-1]
-        # A few large requests suit an object store. Otherwise buffers bound the memory.
-        fetch = self._remote and size <= _MOST_FETCHED_BYTES
-        buffer_size = 0 if fetch else min(max(_BUFFER_BYTES // len(names), 1 << 16), 4 << 20)
-        # A small file needs no buffers, so the reader that opened it will do.
-        if size > _SMALL_BYTES or self._footer.is_copy or int96_unit != "us":
-            options = {"metadata": reader.metadata, "pre_buffer": fetch, "buffer_size": buffer_size}
-            reader = open_parquet(self._file, int96_unit, **options)
-        filled = [group for group in groups if starts[group] < starts[group + 1]]
-        yield from reader.iter_batches(rows, filled, leaf_numbers(reader, names), use_threads=False)
+        starts, stored = self._starts, self._footer.reader
+
+        def columns(names: Sequence[str], fetch_ahead: bool) -> Columns:
+            # A few large requests suit an object store. Otherwise buffers bound the memory.
+            buffer = min(max(_BUFFER_BYTES // max(len(names), 1), 1 << 16), 4 << 20)
+            options = {"pre_buffer": fetch_ahead, "buffer_size": 0 if fetch_ahead else buffer}
+            reader = open_parquet(self._file, int96_unit, metadata=stored.metadata, **options)
+            return Columns(reader, leaf_numbers(reader, names))
+
+        for run in self._runs(piece):
+            groups, size = [group.number for group in run], sum(group.size for group in run)
+            fetch_ahead = self._remote and size <= _MOST_FETCHED_BYTES
+            is_long = starts[groups[-1] + 1] - starts[groups[0]] > MOST_ROWS_A_STEP
+            if (is_long or size > _SMALL_BYTES) and (large := self._large_columns(names)):
+                others = columns([name for name in names if name not in large], fetch_ahead)
+                yield from bounded_batches(columns(large, False), others, groups, rows)
+            elif size > _SMALL_BYTES or self._footer.is_copy or int96_unit != "us":
+                yield from columns(names, fetch_ahead).batches(groups, rows)
+            else:  # A small file needs no buffers, so the reader that opened it will do.
+                yield from Columns(stored, leaf_numbers(stored, names)).batches(groups, rows)
+
+    def _runs(self, piece: Piece) -> list[list[_RowGroup]]:
+        """The piece's row groups that have rows, in the runs that are opened together."""
+        starts, groups = self._starts, []
+        for number in self._groups(piece):
+            if rows := starts[number + 1] - starts[number]:
+                groups.append(_RowGroup(number, piece.file.size * rows // starts[-1]))
+        return bundle(groups, _FETCHED_BYTES, len(groups)) if self._remote else [groups]
+
+    def _large_columns(self, names: Sequence[str]) -> list[str]:
+        schema = self._types.schema
+        kept = [name for name in names if fold(name) in self._kept and name in schema.names]
+        return [name for name in kept if may_be_large(schema.field(name).type)]
 
     def _name_unsupported(self, names: Sequence[str], piece: Piece, error: Exception) -> InputError:
         """pyarrow's error does not say which column it met, so each is tried alone."""

@@ -94,14 +94,14 @@ class ColumnTypes:
             return []
         return [name for name in names if name in self._int96]
 
-    def correct(self, batch: pa.RecordBatch, nanos: pa.Table | None) -> pa.RecordBatch:
+    def correct(self, batch: pa.RecordBatch, nanos: pa.RecordBatch | None) -> pa.RecordBatch:
         if not self._corrected and not self._unkeepable:
             return batch
         for index, name in enumerate(batch.schema.names):
             if name in self._corrected:
                 in_nanos = None
                 if nanos is not None and name in self._int96:
-                    in_nanos = nanos[name].combine_chunks()
+                    in_nanos = nanos[name]
                 array = self._correct(name, batch.column(index), in_nanos)
                 batch = batch.set_column(index, batch.field(index).with_type(array.type), array)
         schema = with_unkeepable(batch.schema, self._unkeepable)

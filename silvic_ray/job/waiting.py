@@ -1,0 +1,44 @@
+"""Wait for an input that is late."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from silvic_ray.errors import InputNotReadyError
+from silvic_ray.sources.base import input_changed
+from silvic_ray.sources.pieces import InputFile
+
+POLL_S = 15.0
+_LINE_INTERVAL_S = 300
+
+log = logging.getLogger(__name__)
+
+
+def when_ready(
+    list_files: Callable[[], list[InputFile]], wait_s: float, is_marked: bool
+) -> list[InputFile]:
+    """`is_marked` says whether `list_files` insists on the writer's own `_SUCCESS`.
+
+    If not, a late input must also stay unchanged for one poll, as its writer may still be at work.
+    """
+    deadline, next_line = time.monotonic() + wait_s, 0.0
+    was_late, earlier = False, None
+    while True:
+        left_s = deadline - time.monotonic()
+        try:
+            files = list_files()
+        except InputNotReadyError as error:
+            if left_s <= 0:
+                raise
+            if time.monotonic() >= next_line:
+                log.info("Waiting up to %.0f s for the input. %s", left_s, str(error).split(";")[0])
+                next_line = time.monotonic() + _LINE_INTERVAL_S
+            was_late, earlier = True, None
+            time.sleep(min(POLL_S, max(wait_s / 10, 0.1), left_s))
+            continue
+        if is_marked or not was_late or files == earlier:
+            return files
+        if earlier and left_s <= 0:
+            raise input_changed(min(set(files) ^ set(earlier)).uri)
+        earlier = files
+        time.sleep(min(POLL_S, wait_s))

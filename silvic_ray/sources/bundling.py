@@ -1,0 +1,25 @@
+"""Group things that have sizes into runs of about one size."""
+
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+
+class _Sized(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+T = TypeVar("T", bound=_Sized)
+
+
+def bundle(items: Iterable[T], most_bytes: int, most_items: int) -> list[list[T]]:
+    """Runs of consecutive items. An item over `most_bytes` is a run of its own."""
+    bundles: list[list[T]] = []
+    size = 0
+    for item in items:
+        if not bundles or size + item.size > most_bytes or len(bundles[-1]) == most_items:
+            bundles.append([])
+            size = 0
+        bundles[-1].append(item)
+        size += item.size
+    return bundles

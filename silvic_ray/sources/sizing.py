@@ -1,0 +1,93 @@
+"""Make batches large enough to fill the kernels' tiles, and small enough to bound memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from silvic_ray.sources.base import KEPT_BYTES_A_BATCH, Batch, Request, Span
+
+_VALUES_IN = 1 << 24
+# Each takes about 40 bytes on its way through a link.
+_VALUES_OUT = 1 << 21
+_STEP_ROWS = 4096
+_FEWEST_ROWS_IN = 1024
+_MOST_ROWS = 1 << 18
+_MOST_JOINED_BYTES = 32 << 20
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def batch_rows(columns: int, values_out: int) -> int:
+    """For rows of so many columns, from each of which so many values are computed."""
+    fitting_in = max(_VALUES_IN // max(columns, 1), _FEWEST_ROWS_IN)
+    rows = min(fitting_in, max(_VALUES_OUT // values_out, 1), _MOST_ROWS)
+    return rows if rows < _STEP_ROWS else rows - rows % _STEP_ROWS
+
+
+def resized(batches: Iterable[Batch], request: Request) -> Iterator[Batch]:
+    for batch in _joined(batches, request.values_out):
+        yield from _split(batch, request)
+
+
+def _joined(batches: Iterable[Batch], values_out: int) -> Iterator[Batch]:
+    waiting: list[Batch] = []
+    waiting_rows = waiting_bytes = 0
+    for batch in batches:
+        if waiting and not _alike(waiting[0], batch):
+            yield _join(waiting)
+            waiting, waiting_rows, waiting_bytes = [], 0, 0
+        waiting.append(batch)
+        waiting_rows += batch.rows
+        waiting_bytes += batch.columns.get_total_buffer_size()
+        enough_rows = batch_rows(batch.columns.num_columns, values_out) // 2
+        if waiting_rows >= enough_rows or waiting_bytes >= _MOST_JOINED_BYTES:
+            yield _join(waiting)
+            waiting, waiting_rows, waiting_bytes = [], 0, 0
+    if waiting:
+        yield _join(waiting)
+
+
+def _alike(first: Batch, second: Batch) -> bool:
+    return bool(first.columns.schema == second.columns.schema and first.untyped == second.untyped)
+
+
+def _join(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = pa.concat_tables([batch.columns for batch in batches])
+    return Batch(columns, [span for batch in batches for span in batch.spans], batches[0].untyped)
+
+
+def _split(batch: Batch, request: Request) -> Iterator[Batch]:
+    """Halve a batch for as long as it is over twice a limit, and halving helps."""
+    has_too_many_rows = batch.rows * request.values_out > 2 * _VALUES_OUT
+    size = _decoded_bytes(batch, request.kept)
+    if batch.rows > 1 and (has_too_many_rows or size > 2 * KEPT_BYTES_A_BATCH):
+        middle = batch.rows // 2
+        halves = _slice(batch, 0, middle), _slice(batch, middle, batch.rows)
+        # The halves of a column of views each count all of its bytes.
+        if has_too_many_rows or sum(_decoded_bytes(h, request.kept) for h in halves) < 1.5 * size:
+            for half in halves:
+                yield from _split(half, request)
+            return
+    yield batch
+
+
+def _decoded_bytes(batch: Batch, names: Sequence[str]) -> int:
+    size = 0
+    for chunk in (chunk for name in names for chunk in batch.columns[name].chunks):
+        if pa.types.is_dictionary(chunk.type) and chunk.type.value_type in _TEXT_TYPES:
+            size += pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
+        else:
+            size += chunk.nbytes
+    return size
+
+
+def _slice(batch: Batch, start: int, end: int) -> Batch:
+    spans, position = [], 0
+    for span in batch.spans:
+        first, last = max(start - position, 0), min(end - position, span.rows)
+        if first < last:
+            spans.append(Span(span.uri, span.first_row + first, last - first))
+        position += span.rows
+    return Batch(batch.columns.slice(start, end - start), spans, batch.untyped)
