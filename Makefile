@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench constraints
+.PHONY: azurite demo test lint bench constraints
 
 demo: .venv/core
 	$(BIN)/silvic-ray score --model examples/model.txt --input examples/shards \
@@ -10,6 +10,10 @@ demo: .venv/core
 
 test: .venv/dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# Microsoft's emulator of Azure Storage. The tests that need it are skipped without it.
+azurite: | $(BIN)/python
+	npm install --prefix .venv/azurite --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
 
 lint: .venv/dev
 	$(BIN)/ruff check .

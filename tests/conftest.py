@@ -1,7 +1,6 @@
-"""Fixtures for every device, and an environment that keeps all traffic on loopback."""
+"""Fixtures for every device, and for whole jobs."""
 
 import logging
-import os
 import re
 import shutil
 import tempfile
@@ -10,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+
+from tests.loopback import confine
 
 # Each name has a module `tests/rigs/NAME.py` whose `install(monkeypatch)` readies that device.
 DEVICES = sorted(path.stem for path in (Path(__file__).parent / "rigs").glob("[!_]*.py"))
@@ -22,23 +23,7 @@ _EXPECTED_OF_RAY = (
 def pytest_configure(config):
     home = Path(tempfile.mkdtemp(prefix="silvic-", dir="/tmp"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
-    # Ray's dashboard probes cloud metadata addresses unless this file exists.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    for name in ("RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN", "SILVIC_RAY_CONFIG"):
-        os.environ.pop(name, None)
-    os.environ.update(
-        HOME=str(home),
-        RAY_TMPDIR=str(home),
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="disabled",
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
-        AWS_EC2_METADATA_DISABLED="true",
-        AWS_ACCESS_KEY_ID="test-access-id",
-        AWS_SECRET_ACCESS_KEY="test-secret-value",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_ENDPOINT_URL="http://127.0.0.1:9",
-    )
+    confine(home)
 
 
 @pytest.fixture(params=DEVICES)

@@ -8,6 +8,8 @@ import io
 import logging
 import os
 import queue
+import socket
+import struct
 import threading
 import uuid
 from contextlib import contextmanager, suppress
@@ -32,6 +34,24 @@ UNDONE_DELETE = Response(
     mimetype="application/xml",
 )
 """How S3 answers a batch delete that failed for its keys: with 200."""
+
+
+def reset(request):
+    """Drop the connection without an answer."""
+    connection = request.environ["werkzeug.socket"]
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.shutdown(socket.SHUT_RDWR)
+    return Response()
+
+
+def trickle(over):
+    """An answer that sends a byte now and then, until the event is set."""
+
+    def drops():
+        while not over.wait(0.1):
+            yield b" "
+
+    return Response(drops(), headers={"Content-Length": "1000000"})
 
 
 def scorer_behind(request):

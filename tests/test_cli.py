@@ -1,6 +1,7 @@
 """The command line: exit codes, secrets, `inspect` and `devices`."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -189,3 +190,11 @@ def test_devices_lists_the_nodes_of_a_cluster(capsys, monkeypatch):
         ["-", "-", "neuron", "absent"],
     ]
     assert (code, error) == (2, "Error: node b: install its SDK\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names themselves")
+@pytest.mark.parametrize("place", ["in/{}.parquet", "in/{}/a.parquet", "out/{}.txt"])
+def test_a_name_that_is_not_utf8_is_named(night, capsys, place):
+    (night.root / place.format(os.fsdecode(b"caf\xe9"))).write(b"x")
+    code, _, said = command(capsys, "score", *night.flags())
+    assert (code, "caf\\" in said, "Traceback" in said) == (2, True, False)

@@ -1,4 +1,4 @@
-# CPU workers on spot instances, scaling from zero. Put in your account and region first.
+# CPU workers on spot instances, scaling from zero. Put in your account, region and group first.
 #   ray up -y cluster/aws/cpu.yaml
 #   ray dashboard cluster/aws/cpu.yaml &
 #   export RAY_API_SERVER_ADDRESS=http://127.0.0.1:8265
@@ -36,6 +36,8 @@ available_node_types:
       <<: &node
         # It comes with Docker, the AWS CLI and NVIDIA's driver.
         ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+        # Put in your own group. The one that Ray would make opens ssh to every address.
+        SecurityGroupIds: [sg-0123456789abcdef0]
         MetadataOptions: {HttpTokens: required}
         BlockDeviceMappings:
           - DeviceName: /dev/sda1

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run a copy of the suspended RayJob to its end. Arguments are more flags for jobs/score.py.
-# Exits with the job's own code, or with 4 if someone stopped or deleted the run.
+# Exits with the job's own code, except: 1 if the input or a device was late, so that the schedule
+# tries again, and 4 if someone stopped or deleted the run.
 set -euo pipefail
 
 # The name is the lock: Kubernetes allows one RayJob of each name.
@@ -47,6 +48,7 @@ case $state in
   "Complete STOPPED"*) exit 4 ;;
   ValidationFailed*) exit 2 ;;
 esac
+[[ $state == *$'\nRetryable: '* ]] && exit 1
 # Ray gives the job's exit code only as text, on the first line of its message.
 [[ ${state%%$'\n'*} =~ failed\ with\ exit\ code\ ([23])[,.] ]] && exit "${BASH_REMATCH[1]}"
 exit 1

@@ -1,8 +1,8 @@
 """Wait for an input that is late."""
 
 import logging
-import time
 from collections.abc import Callable
+from time import monotonic, sleep
 
 from silvic_ray.errors import InputNotReadyError
 from silvic_ray.sources.base import input_changed
@@ -21,24 +21,24 @@ def when_ready(
 
     If not, a late input must also stay unchanged for one poll, as its writer may still be at work.
     """
-    deadline, next_line = time.monotonic() + wait_s, 0.0
+    deadline, next_line = monotonic() + wait_s, 0.0
     was_late, earlier = False, None
     while True:
-        left_s = deadline - time.monotonic()
+        left_s = deadline - monotonic()
         try:
             files = list_files()
         except InputNotReadyError as error:
             if left_s <= 0:
                 raise
-            if time.monotonic() >= next_line:
+            if monotonic() >= next_line:
                 log.info("Waiting up to %.0f s for the input. %s", left_s, str(error).split(";")[0])
-                next_line = time.monotonic() + _LINE_INTERVAL_S
+                next_line = monotonic() + _LINE_INTERVAL_S
             was_late, earlier = True, None
-            time.sleep(min(POLL_S, max(wait_s / 10, 0.1), left_s))
+            sleep(min(POLL_S, max(wait_s / 10, 0.1), left_s))
             continue
         if is_marked or not was_late or files == earlier:
             return files
         if earlier and left_s <= 0:
             raise input_changed(min(set(files) ^ set(earlier)).uri)
         earlier = files
-        time.sleep(min(POLL_S, wait_s))
+        sleep(min(POLL_S, wait_s))

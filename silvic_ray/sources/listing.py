@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from pathlib import Path, PurePosixPath
 
 from fsspec.utils import glob_translate
@@ -160,22 +161,21 @@ def _matches_and_markers(pattern: Location, root: Location) -> Listing:
 def _refuse_tables_above(place: Location, folders: Iterable[str]) -> None:
     """Catch an input that is only part of a table, such as one partition."""
     probes = set()
-    for folder in map(PurePosixPath, folders):
-        while "=" in folder.name:
-            folder = folder.parent
-        probes |= {folder / marker for marker in _REFUSED if marker != "metadata"}
-        if folder.name == "data":
-            probes.add(folder.parent / "metadata")
+    for folder in folders:
+        while "=" in folder.rpartition("/")[2]:
+            folder = _parent(folder)
+        probes |= {(folder, marker) for marker in _REFUSED if marker != "metadata"}
+        if folder.endswith("/data"):
+            probes.add((_parent(folder), "metadata"))
 
-    def is_marker(path: PurePosixPath) -> bool:
+    def is_there(probe: tuple[str, str]) -> bool:
+        folder, marker = probe
         try:
-            if path.name == "metadata":
-                return bool(place.at(f"{path}/*.metadata.json*").glob())
-            return place.at(str(path)).info() is not None
+            if marker == "metadata":
+                return bool(place.at(f"{folder}/metadata/*.metadata.json*").glob())
+            return (place.at(folder) / marker).info() is not None
         except DeniedError:
             return False  # A job may be allowed to read its own prefix only.
 
-    answers = place.map(is_marker, probes)
-    for path, is_there in zip(probes, answers):
-        if is_there:
-            raise _refusal(place.at(str(path.parent)), path.name)
+    for folder, marker in compress(probes, place.map(is_there, probes)):
+        raise _refusal(place.at(folder), marker)

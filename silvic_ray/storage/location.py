@@ -81,7 +81,7 @@ class Location:
         own = str(self)
         if uri == own or uri.startswith(f"{own}/"):
             return self.at(self.path + uri.removeprefix(own))
-        return self.at(self.store.fs._strip_protocol(uri))
+        return self.at(self.store.path_of(uri))
 
     def at(self, path: str) -> "Location":
         return replace(self, path=path)

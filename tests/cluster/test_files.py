@@ -77,6 +77,7 @@ def test_the_nightly_job_has_a_folder_for_each_date_and_waits_for_its_input():
     assert first.output != second.output
     assert second.baselines(1) == [first.output]
     assert job.require_success
+    assert job.wait_for_input > 0
     assert not job.overwrite
 
 
@@ -98,6 +99,8 @@ def test_ray_and_ec2_accept_the_launcher_file(kind):
         validate_parameters(
             node["node_config"] | {"MinCount": 1, "MaxCount": 1}, request.input_shape
         )
+        # Ray adds a group that opens ssh to the world for any node that names none.
+        assert node["node_config"]["SecurityGroupIds"]
     assert "pip install" not in str(config)
     assert f"silvic-ray:{kind}-" in config["docker"]["image"]
 
@@ -154,7 +157,9 @@ def test_the_rayjob_has_a_token_and_only_the_operator_may_reach_it(kind):
     # A rule with no `from` admits everyone.
     neighbours, operator = (peer for rule in policy["ingress"] for peer in rule["from"] or [None])
     assert neighbours == {"podSelector": {}}
-    assert operator["podSelector"]["matchLabels"] == {"app.kubernetes.io/name": "kuberay-operator"}
+    assert operator["podSelector"]["matchLabels"] == {
+        "app.kubernetes.io/component": "kuberay-operator"
+    }
 
 
 @each_kind

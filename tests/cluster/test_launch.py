@@ -80,6 +80,7 @@ def test_a_live_run_is_followed_or_left_alone_but_never_doubled(launch):
     ("state", "code"),
     [
         (FAILED.format(2), 2),
+        (FAILED.format(2) + "Retryable: input_not_ready\nError: late", 1),
         (FAILED.format(3), 3),
         (FAILED.format(137) + "the log says: failed with exit code 3, and more", 1),
         ("Failed RUNNING The RayJob has passed the activeDeadlineSeconds.", 1),

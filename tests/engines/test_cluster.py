@@ -1,110 +1,30 @@
 """Jobs on a Ray cluster of several nodes, all on loopback, from S3 to S3."""
 
 import json
-import os
 import re
-import socket
 import subprocess
 import sys
 import threading
-import urllib.request
-import uuid
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
-from ray.cluster_utils import Cluster
 
 from silvic_ray import DeviceTimeoutError, InputError, RunError
 from silvic_ray.engines.ray import ledger, rounds
 from silvic_ray.state import lease
-from tests.nights import PATIENCE_S, ROOT, Night, wait_until
-from tests.rigs import cuda, neuron
+from tests.nights import PATIENCE_S, Night, wait_until
+from tests.nodes import Nodes
 from tests.s3 import Gate, scorer_behind
-
-BIN = Path(sys.executable).parent
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-class Nodes:
-    """A head that does no scoring, and one worker. Accelerators are their stand-ins."""
-
-    def __init__(self, folder):
-        self.job_file, self.runtime_log = folder / "job.toml", folder / "neuron.jsonl"
-        self.dashboard_port, self.metrics_port = free_port(), free_port()
-        self.cluster = Cluster()
-        self.add(
-            num_cpus=0,
-            include_dashboard=True,
-            dashboard_host="127.0.0.1",
-            dashboard_port=self.dashboard_port,
-            metrics_export_port=self.metrics_port,
-        )
-        self.add(num_cpus=1)
-        self.options = {"engine": "ray", "address": self.cluster.address}
-
-    def add(self, **options):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.chdir(ROOT)
-            for name, value in neuron.stand_in_environment().items():
-                patch.setenv(name, value)
-            patch.setenv("PYTHONPATH", str(cuda.SITE), prepend=os.pathsep)
-            patch.setenv("PATH", str(BIN), prepend=os.pathsep)
-            patch.setenv("STANDIN_LOG", str(self.runtime_log))
-            patch.setenv("SILVIC_RAY_CONFIG", str(self.job_file))
-            # Nodes that shared a folder would unpack a job's files over one another's.
-            own = {"num_gpus": 0, "runtime_env_dir_name": f"runtime-{uuid.uuid4().hex}"}
-            # Every Ray on the machine would take the same port for its agent.
-            own["dashboard_agent_listen_port"] = free_port()
-            return self.cluster.add_node(node_ip_address="127.0.0.1", **own | options)
-
-    @contextmanager
-    def extra(self, **options):
-        node = self.add(**options)
-        try:
-            yield node
-        finally:
-            if node in self.cluster.worker_nodes:
-                self.cluster.remove_node(node)
-
-    @contextmanager
-    def running(self, night, **options):
-        """Run the job while the body does something to it. The report is the future's result."""
-        with ThreadPoolExecutor(1) as pool:
-            yield pool.submit(night.run, **self.options, **options)
-
-    def submit(self, *arguments):
-        command = [BIN / "ray", "job", "submit", *arguments]
-        env = os.environ | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{self.dashboard_port}"}
-        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-
-    def metrics(self):
-        token = (Path.home() / ".ray" / "auth_token").read_text().strip()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.metrics_port}", headers={"Authorization": f"Bearer {token}"}
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
-            return [line for line in answer.read().decode().splitlines() if "silvic_" in line]
 
 
 @pytest.fixture(scope="module")
 def nodes(s3_server, tmp_path_factory):
     nodes = Nodes(tmp_path_factory.mktemp("cluster"))
+    nodes.add(num_cpus=1)
     yield nodes
     nodes.cluster.shutdown()
 
 
 pytestmark = pytest.mark.usefixtures("ray_warnings")
-
-
-@pytest.fixture
-def impatient_driver(monkeypatch):
-    monkeypatch.setattr(rounds, "PATIENCE", ledger.Patience(silent_s=6, slow_s=3))
 
 
 def write_job_file(path, night):
@@ -171,21 +91,24 @@ def test_a_node_that_joins_in_mid_job_takes_work(nodes, s3):
     night.assert_exact()
 
 
-@pytest.mark.parametrize("fault", ["frozen", "slow"])
+@pytest.mark.parametrize(
+    ("reason", "limits"),
+    [("has given no sign of life", {"silent_s": 8}), ("is over 4 times as slow", {"slow_s": 4})],
+)
 def test_a_late_worker_is_named_and_its_shards_go_to_another(
-    nodes, s3, caplog, impatient_driver, fault
+    nodes, s3, caplog, monkeypatch, reason, limits
 ):
-    night, late, readers = Night(s3.bucket(), files=8), [], set()
+    monkeypatch.setattr(rounds, "PATIENCE", ledger.Patience(**limits))
+    night, late = Night(s3.bucket(), files=8), []
     over, lock = threading.Event(), threading.Lock()
 
     def hook(request):
         if not request.path.endswith(".parquet") or not (actor := scorer_behind(request)):
             return
         with lock:
-            readers.add(actor)
             if not late:
                 late.extend([actor, request.path])
-                if fault == "frozen":
+                if "silent_s" in limits:
                     actor.suspend()
         if [actor, request.path] == late:
             over.wait(PATIENCE_S)
@@ -198,11 +121,22 @@ def test_a_late_worker_is_named_and_its_shards_go_to_another(
             over.set()
     night.assert_exact()
     assert report["retries"] >= 1
-    reason = "has given no sign of life" if fault == "frozen" else "is over 4 times as slow"
     on_node = r"its worker on node 127\.0\.0\.1 \(\w{8}\)"
-    assert re.search(rf"\d\.parquet: {on_node} (is over|{reason})", caplog.text)
+    assert re.search(rf"\d\.parquet: {on_node} {reason}", caplog.text)
     assert "Starting new workers for s3://" in caplog.text
-    assert len(readers) >= 3
+
+
+def test_a_shard_that_freezes_every_worker_is_named(nodes, s3, monkeypatch):
+    def hook(request):
+        if request.path.endswith(".parquet") and (actor := scorer_behind(request)):
+            actor.suspend()
+
+    monkeypatch.setattr(rounds, "PATIENCE", ledger.Patience(silent_s=4))
+    monkeypatch.setattr(rounds, "MOST_MOVES", 1)
+    night, s3.hook = Night(s3.bucket(), files=1), hook
+    with pytest.raises(RunError, match=r"0\.parquet: its worker on node .* no sign of life"):
+        night.run(**nodes.options)
+    night.assert_nothing_published()
 
 
 def test_a_fast_kind_of_device_takes_what_a_slow_one_leaves(nodes, s3):

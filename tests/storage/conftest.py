@@ -1,19 +1,20 @@
 """A folder on each object store. Every client is pointed at loopback before it is made."""
 
 import os
+import socket
+import subprocess
 import uuid
 
 import fsspec
 import pytest
 
 from silvic_ray.storage import Location
+from tests.nights import ROOT, wait_until
+from tests.nodes import free_port
+from tests.s3 import refusal
 from tests.storage import servers
 
-# Otherwise gcsfs asks a gRPC service about each bucket, and may probe a metadata server.
-# It reads the first of these when it is imported.
-os.environ.update(
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", GCSFS_NO_TELEMETRY="true", NO_GCE_CHECK="true"
-)
+AZURITE = ROOT / ".venv/azurite/node_modules/.bin/azurite-blob"
 
 
 @pytest.fixture
@@ -34,13 +35,47 @@ def azure(monkeypatch, impatient):
         yield server
 
 
-@pytest.fixture(params=["gcs", "azure"])
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    """The connection string of Microsoft's emulator."""
+    if not AZURITE.exists():
+        pytest.skip("`make azurite` installs it")
+    port, key = free_port(), "a2V5a2V5"
+    flags = ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
+    with subprocess.Popen(
+        [AZURITE, "--blobHost", "127.0.0.1", "--blobPort", str(port), *flags],
+        env=os.environ | {"AZURITE_ACCOUNTS": f"account:{key}"},
+        cwd=tmp_path_factory.mktemp("azurite"),
+        stdout=subprocess.DEVNULL,
+    ) as server:
+        try:
+            wait_until(lambda: _is_listening(port))
+            endpoint = f"http://127.0.0.1:{port}/account"
+            yield f"BlobEndpoint={endpoint};AccountName=account;AccountKey={key}"
+        finally:
+            server.kill()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(params=["gcs", "azure", "azurite"])
 def folder(request, monkeypatch, impatient):
-    """SILVIC_TEST_AZURE may hold the connection string of an Azurite to use instead."""
-    if request.param == "azure" and (login := os.environ.get("SILVIC_TEST_AZURE")):
-        monkeypatch.setitem(fsspec.config.conf, "abfs", {"connection_string": login})
+    server = request.getfixturevalue(request.param)
+    if request.param == "azurite":
+        monkeypatch.setitem(fsspec.config.conf, "abfs", {"connection_string": server})
         container = Location.parse(f"abfss://{uuid.uuid4().hex}@account.dfs.core.windows.net")
         container.store.fs.mkdir(container.path)
         return container / "lake"
-    server = request.getfixturevalue(request.param)
     return Location.parse(server.bucket() if request.param == "s3" else server.root) / "lake"
+
+
+@pytest.fixture(params=["s3", "gcs", "azure"])
+def server(request, impatient):
+    """A store whose `hook` can fail a request with `refusal(status, code)`."""
+    server = request.getfixturevalue(request.param)
+    if request.param == "s3":
+        server.root, server.refusal = server.bucket(), refusal
+    return server

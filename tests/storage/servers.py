@@ -46,7 +46,7 @@ class _Server:
         return response(environ, start_response)
 
     def listed(self, bucket, request):
-        """The blobs with the request's prefix by key, and the folders that its delimiter makes."""
+        """One page: its blobs by key, the folders that a delimiter makes, and the next token."""
         prefix, blobs, folders = request.args.get("prefix", ""), {}, set()
         for path, blob in sorted(self.blobs.items()):
             if path.startswith(f"{bucket}/{prefix}"):
@@ -55,7 +55,11 @@ class _Server:
                     folders.add(f"{prefix}{name}/")
                 else:
                     blobs[path.removeprefix(f"{bucket}/")] = blob
-        return blobs, sorted(folders)
+        after = request.args.get("pageToken") or request.args.get("marker") or ""
+        most = int(request.args.get("maxResults") or request.args.get("maxresults") or 5000)
+        names = [name for name in sorted([*blobs, *folders]) if name > after]
+        page, token = names[:most], names[most - 1] if len(names) > most else ""
+        return {n: blobs[n] for n in page if n in blobs}, [n for n in page if n in folders], token
 
 
 def _stored_bytes(blob, wanted, headers):
@@ -85,9 +89,11 @@ class Gcs(_Server):
         if request.path.startswith("/upload/"):
             return self._upload(request, bucket)
         if not key:
-            blobs, folders = self.listed(bucket, request)
+            if bucket != "box":
+                return self.refusal(404, "The specified bucket does not exist")
+            blobs, folders, token = self.listed(bucket, request)
             items = [self._describe(*item) for item in blobs.items()]
-            return _json({"kind": "storage#objects", "items": items, "prefixes": folders})
+            return _json({"items": items, "prefixes": folders, "nextPageToken": token or None})
         key, _, target = key[1:].partition(f"/rewriteTo/b/{bucket}/o/")
         if not (blob := self.blobs.get(f"{bucket}/{key}")):
             return self.refusal(404, "No such object")
@@ -203,7 +209,9 @@ class Azure(_Server):
         return own | (copy if blob.copy_id else {})
 
     def _list(self, request, container):
-        blobs, folders = self.listed(container, request)
+        if container != "box":
+            return self.refusal(404, "ContainerNotFound")
+        blobs, folders, token = self.listed(container, request)
         # A listing's tags have no quotes, unlike a header's.
         entries = [
             f"<Blob><Name>{escape(key)}</Name><Properties><Last-Modified>{_DATE}</Last-Modified>"
@@ -213,7 +221,8 @@ class Azure(_Server):
         ] + [f"<BlobPrefix><Name>{escape(name)}</Name></BlobPrefix>" for name in folders]
         return Response(
             f'<EnumerationResults ServiceEndpoint="{self.url}" ContainerName="{container}">'
-            f"<Blobs>{''.join(entries)}</Blobs><NextMarker/></EnumerationResults>",
+            f"<Blobs>{''.join(entries)}</Blobs>"
+            f"<NextMarker>{escape(token)}</NextMarker></EnumerationResults>",
             mimetype="application/xml",
         )
 

@@ -47,8 +47,12 @@ spec:
     - from:
         - podSelector: {}
     - from:
+        # The operator has this label whether Helm or Kustomize installed it.
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: kuberay-system}
+            matchExpressions:
+              - key: kubernetes.io/metadata.name
+                operator: In
+                values: [kuberay-system, ray-system, default]
           podSelector:
-            matchLabels: {app.kubernetes.io/name: kuberay-operator}
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
       ports: [{port: 8265}]

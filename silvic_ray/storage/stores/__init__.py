@@ -13,10 +13,11 @@ from silvic_ray.errors import InputError
 from silvic_ray.storage.stores.base import Store
 from silvic_ray.storage.stores.disk import Disk
 
+_AZURE = ("abfs", "abfss", "az")
 _MODULES = {
     **dict.fromkeys(["s3", "s3a"], "s3"),
     **dict.fromkeys(["gs", "gcs"], "gcs"),
-    **dict.fromkeys(["abfs", "abfss", "az"], "azure"),
+    **dict.fromkeys(_AZURE, "azure"),
     **dict.fromkeys(["http", "https"], "http"),
 }
 """The module for each protocol. Its class and its extra have the same name."""
@@ -38,7 +39,8 @@ def open_store(uri: str, options: Mapping[str, Any]) -> tuple[Store, str]:
             _refuse_misspelt(fsspec.get_filesystem_class(_protocol_of(uri)), options)
         # Other processes write here too, so a remembered listing would mislead.
         fs, path = fsspec.url_to_fs(uri, **{"use_listings_cache": False, **options})
-        return _store_of(fs), path
+        store = _store_of(fs)
+        return store, store.path_of(uri) if _protocol_of(uri) in _AZURE else path
     except Exception as error:  # Each client raises its own, as for a key file that is not JSON.
         extra = _MODULES.get(_protocol_of(uri)) if isinstance(error, ImportError) else None
         remedy = f"install silvic-ray's `{extra}` extra" if extra else "check the URI and options"

@@ -14,13 +14,26 @@ from silvic_ray.storage.stores.base import COPY_BYTES, FOLDER, Info
 from silvic_ray.storage.stores.objects import ObjectStore, Page
 
 _ONE_TRY: dict[str, Any] = {"retry_total": 0, "read_timeout": DEADLINE_S}
+# adlfs marks its own files so, to tell an empty one from a folder.
+_UPLOAD: dict[str, Any] = {"retry_total": 0, "metadata": {"is_directory": "false"}}
+_FAULTS: dict[Any, Fault] = {
+    "AuthenticationFailed": Fault.NO_CREDENTIALS,
+    "BlobAlreadyExists": Fault.NAME_TAKEN,
+}
 _TIMEOUTS = (exceptions.ServiceRequestTimeoutError, exceptions.ServiceResponseTimeoutError)
 
 
 class Azure(ObjectStore):
+    def path_of(self, uri: str) -> str:
+        """adlfs would drop all that follows a `?` or a `#`, and so widen a glob to its folder."""
+        # No blob's name holds these two control characters.
+        hidden = uri.translate(str.maketrans("?#", "\1\2"))
+        return super().path_of(hidden).translate(str.maketrans("\1\2", "?#"))
+
     def _blob(self, path: str) -> Any:
-        container, name, version = self.fs.split_path(path)
-        return self.fs.service_client.get_blob_client(container, name, version_id=version)
+        container, _, name = path.partition("/")
+        name, _, version = name.partition("?versionid=")
+        return self.fs.service_client.get_blob_client(container, name, version_id=version or None)
 
     def _send(
         self, path: str, send: Callable[[Any], Coroutine[Any, Any, Any]], size: int = 0
@@ -59,10 +72,10 @@ class Azure(ObjectStore):
         return self._download(path, size, offset=start, length=size, **_if_match(info["etag"]))
 
     def write(self, path: str, data: bytes) -> None:
-        self._request(lambda: self.fs._pipe_file(path, data, retry_total=0), len(data))
+        self._send(path, lambda blob: blob.upload_blob(data, overwrite=True, **_UPLOAD), len(data))
 
     def create(self, path: str, data: bytes) -> None:
-        self._request(lambda: self.fs._pipe_file(path, data, mode="create", retry_total=0))
+        self._send(path, lambda blob: blob.upload_blob(data, overwrite=False, **_UPLOAD))
 
     def copy(self, source: str, target: str) -> None:
         """Wait for the copy to end. Until then, and if it fails, Azure shows an empty target."""
@@ -107,8 +120,7 @@ class Azure(ObjectStore):
     def _fault_of(self, error: BaseException) -> Fault:
         # Not by class: the client says "not found" of a source that it may not read, too.
         if status := getattr(error, "status_code", None):
-            is_unknown = getattr(error, "error_code", None) == "AuthenticationFailed"
-            return Fault.NO_CREDENTIALS if is_unknown else fault_of_status(status)
+            return _FAULTS.get(getattr(error, "error_code", None)) or fault_of_status(status)
         if isinstance(error, exceptions.ClientAuthenticationError):
             return Fault.NO_CREDENTIALS
         return Fault.TIMED_OUT if isinstance(error, _TIMEOUTS) else super()._fault_of(error)

@@ -45,6 +45,9 @@ class Store:
         # Subclasses adjust their client in `__init__`, and a pickled client forgets that.
         return type(self), (self.fs,)
 
+    def path_of(self, uri: str) -> str:
+        return str(self.fs._strip_protocol(uri))
+
     def info(self, path: str) -> Info:
         return dict(self._call(lambda: self.fs.info(path)))
 
