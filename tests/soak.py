@@ -141,6 +141,7 @@ def schedule(cluster, rng):
 def run(server, night, seed):
     """Gives the job's outcome, its seconds, and the proxy and cluster that it met."""
     nodes = Nodes(Path(tempfile.mkdtemp(dir=HOME)))
+    nodes.job_file.touch()
     cluster, rng = Cluster(nodes), None if seed is None else random.Random(seed)
     steps = schedule(cluster, rng)
     server.hook = proxy = Proxy(server, rng and random.Random(f"proxy {seed}"))
@@ -198,7 +199,7 @@ def main(first_seed=0, count=20):
             )
             if faults:
                 failures += 1
-                print(done.stdout[-4000:], done.stderr[-2000:], flush=True)
+                print(done.stdout[-2500:], done.stderr[-2000:], flush=True)
     shutil.rmtree(HOME, ignore_errors=True)
     return failures
 
