@@ -47,6 +47,9 @@ def confined() -> Iterator[dict[str, Any]]:
         replace(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         # The dashboard's process probes cloud metadata addresses even when the dashboard is off.
         replace(node.Node, "start_api_server", lambda *_, **__: None)
+        # One node needs no autoscaler, and no logs are forwarded. Each would slow the start.
+        replace(node.Node, "start_monitor", lambda *_, **__: None)
+        replace(node.Node, "start_log_monitor", lambda *_, **__: None)
         # Only the driver is quietened: the processes that Ray starts keep their logs.
         replace(worker, "connect", quiet_backend()(worker.connect))
         yield {

@@ -33,6 +33,7 @@ _BUFFER_BYTES = 64 << 20
 _FETCHED_BYTES = 64 << 20
 _MOST_FETCHED_BYTES = 256 << 20
 _SMALL_BYTES = 1 << 20
+_TEXT_TYPES = (pa.string(), pa.large_string())
 
 
 class _RowGroup(NamedTuple):
@@ -115,7 +116,13 @@ class ParquetReader:
             # A few large requests suit an object store. Otherwise buffers bound the memory.
             buffer = min(max(_BUFFER_BYTES // max(len(names), 1), 1 << 16), 4 << 20)
             options = {"pre_buffer": fetch_ahead, "buffer_size": 0 if fetch_ahead else buffer}
-            reader = open_parquet(self._file, int96_unit, metadata=stored.metadata, **options)
+            reader = open_parquet(
+                self._file,
+                int96_unit,
+                metadata=stored.metadata,
+                read_dictionary=leaf_numbers(stored, self._categories(names)),
+                **options,
+            )
             return Columns(reader, leaf_numbers(reader, names))
 
         for run in self._runs(piece):
@@ -137,6 +144,12 @@ class ParquetReader:
             if rows := starts[number + 1] - starts[number]:
                 groups.append(_RowGroup(number, piece.file.size * rows // starts[-1]))
         return bundle(groups, _FETCHED_BYTES, len(groups)) if self._remote else [groups]
+
+    def _categories(self, names: Sequence[str]) -> list[str]:
+        """Text that is not kept is read as a dictionary, which saves decoding and hashing it."""
+        wanted = set(names) - self._types.corrected
+        texts = [f.name for f in self._types.schema if f.type in _TEXT_TYPES and f.name in wanted]
+        return [name for name in texts if fold(name) not in self._kept]
 
     def _large_columns(self, names: Sequence[str]) -> list[str]:
         schema = self._types.schema

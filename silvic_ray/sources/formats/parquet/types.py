@@ -41,7 +41,7 @@ class ColumnTypes:
         metadata = reader.metadata.metadata or {}
         self._spark = SparkMarks.of(metadata)
         self._unkeepable = _spark_intervals(metadata)
-        self._corrected: set[str] = set()
+        self.corrected: set[str] = set()
         self._int96: set[str] = set()
         self.unreadable = dict(footer.unreadable)
         text = repr(reader.metadata.schema)
@@ -50,8 +50,8 @@ class ColumnTypes:
             for name, description in column_descriptions(reader).items():
                 self._classify(name, description, is_julian)
         schema = reader.schema_arrow
-        for index, name in enumerate(schema.names if self._corrected else ()):
-            if name in self._corrected and schema.names.count(name) == 1:
+        for index, name in enumerate(schema.names if self.corrected else ()):
+            if name in self.corrected and schema.names.count(name) == 1:
                 field = schema.field(index)
                 example = self._correct(name, pa.nulls(0, field.type), None)
                 schema = schema.set(index, field.with_type(example.type))
@@ -64,7 +64,7 @@ class ColumnTypes:
         if _CORRECTED.search(description) or (
             is_julian and _GREGORIAN_OR_JULIAN.search(description)
         ):
-            self._corrected.add(name)
+            self.corrected.add(name)
         if _INT96 in description:
             self._int96.add(name)
         # Only DuckDB uses this flag to mean a time with a zone (TIMETZ). Other writers set it on
@@ -95,10 +95,10 @@ class ColumnTypes:
         return [name for name in names if name in self._int96]
 
     def correct(self, batch: pa.RecordBatch, nanos: pa.RecordBatch | None) -> pa.RecordBatch:
-        if not self._corrected and not self._unkeepable:
+        if not self.corrected and not self._unkeepable:
             return batch
         for index, name in enumerate(batch.schema.names):
-            if name in self._corrected:
+            if name in self.corrected:
                 in_nanos = None
                 if nanos is not None and name in self._int96:
                     in_nanos = nanos[name]
