@@ -91,3 +91,19 @@ def test_a_live_run_is_followed_or_left_alone_but_never_doubled(launch):
 )
 def test_the_exit_code_is_the_jobs(launch, state, code):
     assert launch(["", state])[0] == code
+
+
+@pytest.mark.parametrize(
+    ("script", "tries", "code"),
+    [
+        ("exit 0", 1, 0),
+        ("echo 'Error: held'; exit 1", 1, 1),
+        ("echo 'Retryable: no_device' >&2; exit 1", 3, 1),
+        ("[[ -e once ]] && exit 0; touch once; echo 'Retryable: input_not_ready'; exit 1", 2, 0),
+    ],
+)
+def test_on_ec2_only_a_late_input_or_device_is_tried_again(tmp_path, script, tries, code):
+    command = ["bash", KUBERAY.parent / "aws/retry.sh", "bash", "-c", f"echo try; {script}"]
+    env = os.environ | {"PAUSE_S": "0"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.stdout.count("try\n"), done.returncode) == (tries, code)
