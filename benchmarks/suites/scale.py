@@ -14,7 +14,7 @@ from benchmarks.files import data_files, input_folder
 from benchmarks.jobs import time_job
 from benchmarks.measure import Figure, duration
 from benchmarks.workloads import WORKLOADS
-from silvic_ray.engines.ray import engine
+from silvic_ray.engines.ray import blocks
 from silvic_ray.engines.ray.session import ray_session
 from silvic_ray.sources.cutting import MOST_SHARD_BYTES
 
@@ -72,7 +72,7 @@ def _driver_cost(shards_a_block: int) -> str:
     source = input_folder(_MEDIUM, _SHARDS, 1000)
     shard_mb = data_files(source)[0].stat().st_size * 1.5 / 2**20
     began = time.process_time()
-    with patch.object(engine, "_MOST_SHARDS_A_BLOCK", shards_a_block):
+    with patch.object(blocks, "_MOST_SHARDS", shards_a_block):
         _, report = time_job(_MEDIUM.model_file, source, shard_mb=shard_mb)
     seconds = (time.process_time() - began) / report["inputs"]["shards"]
     row_bytes = data_files(input_folder(_MEDIUM, 10, _FILE_ROWS))[0].stat().st_size / _FILE_ROWS

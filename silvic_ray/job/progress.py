@@ -43,7 +43,7 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
-        self._ticker.join()
+        self._ticker.join(timeout=1)  # It may be asking a cluster that does not answer.
         if self._bar is not None:
             self._bar.close()
 

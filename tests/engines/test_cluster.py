@@ -126,6 +126,25 @@ def test_a_late_worker_is_named_and_its_shards_go_to_another(
     assert "Starting new workers for s3://" in caplog.text
 
 
+def test_a_stuck_worker_gives_up_the_only_device(nodes, s3, caplog, monkeypatch):
+    def hook(request):
+        if request.path.endswith(".parquet") and (actor := scorer_behind(request)):
+            actors.append(actor)
+            if actor == actors[0]:
+                over.wait(PATIENCE_S)
+
+    monkeypatch.setattr(rounds, "PATIENCE", ledger.Patience(silent_s=10, stuck_s=3))
+    night, actors, over = Night(s3.bucket(), files=1), [], threading.Event()
+    s3.hook = hook
+    try:
+        night.run(**nodes.options)
+    finally:
+        over.set()
+    night.assert_exact()
+    assert "has finished no batch" in caplog.text
+    assert actors.count(actors[0]) == 1
+
+
 def test_a_shard_that_freezes_every_worker_is_named(nodes, s3, monkeypatch):
     def hook(request):
         if request.path.endswith(".parquet") and (actor := scorer_behind(request)):

@@ -14,8 +14,16 @@ class Round:
     def __init__(self):
         self.now, self.batches = 0, 0
         self.ledger = Ledger(Patience(), lambda: self.now)
+        self.ledger.join(A, None)
+        self.ledger.join(B, None)
 
-    def run(self, seconds, *alive, working=True, loading=False):
+    def claim(self, worker, shard, size=100):
+        return self.ledger.claim(worker, self.batches, shard, size)
+
+    def release(self, worker, shard):
+        self.ledger.release(worker, self.batches, shard)
+
+    def run(self, seconds, *alive, working=False, loading=False):
         for _ in range(seconds):
             self.now, self.batches = self.now + 1, self.batches + working
             for worker in alive:
@@ -23,10 +31,10 @@ class Round:
             review = self.ledger.review()
         return [late.shard for late in review.overdue], review.is_stalled
 
-    def score(self, worker, shard, seconds, size=100):
-        self.ledger.claim(worker, shard, size)
-        verdict = self.run(seconds, A, B)
-        self.ledger.release(worker, shard)
+    def score(self, worker, shard, seconds, size=100, working=False):
+        self.claim(worker, shard, size)
+        verdict = self.run(seconds, A, B, working=working)
+        self.release(worker, shard)
         return verdict
 
 
@@ -36,24 +44,24 @@ def round_():
 
 
 def test_a_silent_worker_is_late_but_the_round_goes_on_while_another_works(round_):
-    round_.ledger.claim(A, 0, 100)
-    round_.ledger.claim(B, 1, 100)
+    round_.claim(A, 0, 100)
+    round_.claim(B, 1, 100)
     assert round_.run(30, B) == ([], False)
     assert round_.run(500, B) == ([0], False)
-    round_.ledger.release(B, 1)
+    round_.release(B, 1)
     assert round_.run(4, B) == ([0], True)
 
 
 def test_a_worker_that_wakes_up_is_no_longer_late(round_):
-    round_.ledger.claim(A, 0, 100)
+    round_.claim(A, 0, 100)
     assert round_.run(31) == ([0], False)
     assert round_.run(1, A) == ([], False)
 
 
 def test_one_long_shard_may_take_hours_but_not_stand_still(round_):
-    round_.ledger.claim(A, 0, 100)
-    assert round_.run(10_000, A) == ([], False)
-    assert round_.run(610, A, working=False) == ([0], True)
+    round_.claim(A, 0, 100)
+    assert round_.run(10_000, A, working=True) == ([], False)
+    assert round_.run(610, A) == ([0], True)
 
 
 def test_slowness_is_judged_against_peers_and_by_size(round_):
@@ -71,6 +79,40 @@ def test_a_worker_that_is_a_little_late_with_every_shard_is_late(round_):
     assert [round_.score(B, shard, 16)[0] for shard in (20, 21, 22)] == [[], [], [22]]
 
 
+def test_a_shard_that_unpacks_to_many_batches_is_not_slow(round_):
+    round_.score(A, 0, 1, working=True)
+    assert round_.score(B, 1, 500, working=True) == ([], False)
+
+
+def test_a_worker_is_not_judged_by_its_own_quick_shards(round_):
+    round_.score(A, 0, 1)
+    assert round_.score(A, 1, 500) == ([], False)
+
+
+def test_one_pause_of_many_threads_counts_once(round_):
+    round_.score(A, 99, 1)
+    for shard in range(60):
+        round_.claim(B, shard)
+    round_.run(6, A, B)
+    for shard in range(50):
+        round_.release(B, shard)
+    assert round_.run(1, A, B) == ([], False)
+
+
+def test_a_pause_of_the_ledger_is_blamed_on_nobody(round_):
+    round_.claim(A, 0)
+    round_.now += 1000
+    assert round_.run(1) == ([], False)
+
+
+def test_scored_shards_wait_for_a_verifier_that_is_loading(round_):
+    round_.score(A, 0, 1)
+    round_.ledger.join(verifier := WorkerId("a", "4", VERIFIER), None)
+    assert round_.run(300, verifier, loading=True) == ([], False)
+    assert round_.run(70, A) == ([], True)
+    assert round_.ledger.review().silent_nodes == ["a", "b"]
+
+
 def test_a_round_waits_for_a_model_to_load_but_not_for_nothing(round_):
     assert round_.run(3000, A, loading=True) == ([], False)
     assert round_.run(120) == ([], False)
@@ -84,10 +126,12 @@ def test_shards_that_nobody_takes_up_stall_the_round(round_):
 
 
 def test_a_shard_belongs_to_the_first_kind_and_its_crashes_are_counted(round_):
-    claim = round_.ledger.claim
-    assert [claim(A, 0, 1), claim(WorkerId("c", "3", "cuda"), 0, 1)] == [0, None]
-    assert [claim(B, 0, 1), claim(A, 0, 1), claim(WorkerId("a", "4", VERIFIER), 0, 1)] == [1, 2, 0]
-    round_.ledger.release(A, 0)
+    claim, gpu, verifier = round_.claim, WorkerId("c", "3", "cuda"), WorkerId("a", "4", VERIFIER)
+    round_.ledger.join(gpu, None)
+    round_.ledger.join(verifier, None)
+    assert [claim(A, 0, 1), claim(gpu, 0, 1)] == [0, None]
+    assert [claim(B, 0, 1), claim(A, 0, 1), claim(verifier, 0, 1)] == [1, 2, 0]
+    round_.release(A, 0)
     assert claim(B, 0, 1) == 0
 
 

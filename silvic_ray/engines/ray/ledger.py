@@ -6,29 +6,34 @@ as an actor on the driver's node. It imports little, so that it starts quickly.
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 VERIFIER = "verifier"
 _TIMES_SLOWER = 4
-_TIMINGS_KEPT = 64
+_TIMINGS_A_WORKER = 4
+_PEERS_COMPARED = 16
 
 
 class Patience(NamedTuple):
     """The limits, in seconds. docs/scaling.md explains them to users."""
 
     silent_s: float = 30
-    """For a process that sends no pulse, and for shards that no worker takes up."""
+    """For a process that sends no pulse."""
     slow_s: float = 30
     """For the time that a worker has spent beyond four times what its peers would need."""
     stuck_s: float = 600
     """For a process that is alive but finishes no batch."""
+    idle_s: float = 30
+    """For a round in which no worker has a shard."""
     start_s: float = 120
-    """For a round in which no worker has taken up a shard or is loading the model."""
+    """The same, before its first shard."""
     load_s: float = 3600
+    """For loading the model."""
 
     @property
     def pulse_s(self) -> float:
@@ -53,116 +58,158 @@ class Review(NamedTuple):
     overdue: list[Overdue]
     is_stalled: bool
     """Whether the round should end, as no sound worker has anything left to do."""
+    silent_nodes: list[str]
+    """Those with a worker that sends no pulse. It may have frozen, or Ray may have ended it."""
 
 
 class _Timing(NamedTuple):
     size: int
+    batches: int
     seconds: float
 
 
 class _Claim(NamedTuple):
     size: int
     time: float
+    batches_before: int
 
 
 @dataclass
 class _Worker:
+    handle: Any
+    joined: float
     last_pulse: float
     last_progress: float
     batches: int = 0
-    is_loading: bool = False
+    is_loading: bool = True
     lag_s: float = 0.0
     """What its finished shards took beyond their allowance. A quick shard pays some of it back."""
     claims: dict[int, _Claim] = field(default_factory=dict)
+    timings: deque[_Timing] = field(default_factory=lambda: deque(maxlen=_TIMINGS_A_WORKER))
 
 
 class Ledger:
+    """In every method, `batches` is how many the worker has finished so far."""
+
     def __init__(self, patience: Patience, clock: Callable[[], float] = time.monotonic) -> None:
-        self._patience, self._clock = patience, clock
-        self._began = self._last_activity = clock()
+        self._patience, self._clock, self._clock_read = patience, clock, clock()
+        self._now = self._last_activity = 0.0
         self._workers: dict[WorkerId, _Worker] = {}
         self._kinds: dict[int, str] = {}
         self._open_tries: dict[tuple[int, str], tuple[WorkerId, int]] = {}
-        self._timings: dict[str, deque[_Timing]] = defaultdict(lambda: deque(maxlen=_TIMINGS_KEPT))
+
+    def join(self, worker_id: WorkerId, handle: Any) -> None:
+        self._advance()
+        self._workers[worker_id] = _Worker(handle, self._now, self._now, self._now)
+
+    def handles(self) -> list[Any]:
+        return [worker.handle for worker in self._workers.values()]
 
     def pulse(self, worker_id: WorkerId, batches: int, is_loading: bool) -> None:
-        worker = self._heard_from(worker_id)
-        if batches != worker.batches:
-            worker.batches, worker.last_progress = batches, self._clock()
-        worker.is_loading = is_loading
+        self._heard_from(worker_id, batches).is_loading = is_loading
 
-    def claim(self, worker_id: WorkerId, shard: int, size: int) -> int | None:
+    def claim(self, worker_id: WorkerId, batches: int, shard: int, size: int) -> int | None:
         """How many tries in a row ended with their process. None if another kind has the shard."""
-        role, now = worker_id.role, self._clock()
+        worker, role = self._made_progress(worker_id, batches), worker_id.role
         if role != VERIFIER and self._kinds.setdefault(shard, role) != role:
-            self._last_activity = now
             return None
         crashes = 0
         if earlier := self._open_tries.get((shard, role)):
             self._workers[earlier[0]].claims.pop(shard, None)
             crashes = earlier[1] + 1
         self._open_tries[shard, role] = worker_id, crashes
-        self._made_progress(worker_id).claims[shard] = _Claim(size, now)
+        worker.claims[shard] = _Claim(size, self._now, batches)
         return crashes
 
     def is_open(self, worker_id: WorkerId, shard: int) -> bool:
         """Whether a worker of this role has claimed the shard, and not released it."""
         return (shard, worker_id.role) in self._open_tries
 
-    def release(self, worker_id: WorkerId, shard: int) -> None:
-        worker = self._made_progress(worker_id)
-        if claim := worker.claims.pop(shard, None):
-            del self._open_tries[shard, worker_id.role]
-            worker.lag_s = max(self._lag_s(worker_id, claim), 0)
-            self._timings[worker_id.role].append(_Timing(claim.size, self._clock() - claim.time))
+    def release(self, worker_id: WorkerId, batches: int, shard: int) -> None:
+        worker = self._made_progress(worker_id, batches)
+        if claim := worker.claims.get(shard):
+            # One pause delays the shards of all its threads, and must count only once.
+            excess_s = self._excess_s(worker_id, claim) / len(worker.claims)
+            worker.lag_s = max(worker.lag_s + excess_s, 0)
+            worker.timings.append(self._timing(worker, claim))
+            del worker.claims[shard], self._open_tries[shard, worker_id.role]
 
     def review(self) -> Review:
-        now, patience, overdue = self._clock(), self._patience, []
+        self._advance()
+        patience, overdue = self._patience, []
         for worker_id, worker in self._workers.items():
             for shard, claim in worker.claims.items():
                 if late := self._lateness(worker_id, claim):
                     overdue.append(Overdue(shard, worker_id.node, *late))
                 else:
-                    self._last_activity = now
-            is_loading = worker.is_loading and now - worker.last_pulse < patience.silent_s
-            if is_loading and not self._kinds and now - self._began < patience.load_s:
-                self._last_activity = now
-        idle_s = patience.silent_s if self._kinds else patience.start_s
+                    self._last_activity = self._now
+        alive = {i: w for i, w in self._workers.items() if self._silent_s(w) <= patience.silent_s}
+        if self._awaits_loading(alive):
+            self._last_activity = self._now
+        idle_s = patience.idle_s if self._kinds else patience.start_s
         # A sound worker may be between two shards, so even an overdue shard waits a moment.
-        limit_s = patience.pulse_s if overdue else idle_s
-        return Review(overdue, now - self._last_activity > limit_s)
+        is_stalled = self._now - self._last_activity > (patience.pulse_s if overdue else idle_s)
+        return Review(overdue, is_stalled, sorted({i.node for i in self._workers.keys() - alive}))
 
-    def _heard_from(self, worker_id: WorkerId) -> _Worker:
-        now = self._clock()
-        worker = self._workers.setdefault(worker_id, _Worker(now, now))
-        worker.last_pulse = now
+    def _advance(self) -> None:
+        """A long gap between calls means that this machine paused, which is no worker's fault."""
+        before, self._clock_read = self._clock_read, self._clock()
+        self._now += min(self._clock_read - before, self._patience.silent_s / 3)
+
+    def _heard_from(self, worker_id: WorkerId, batches: int) -> _Worker:
+        self._advance()
+        worker = self._workers[worker_id]
+        worker.last_pulse = self._now
+        if batches > worker.batches:
+            worker.batches, worker.last_progress = batches, self._now
         return worker
 
-    def _made_progress(self, worker_id: WorkerId) -> _Worker:
-        worker = self._heard_from(worker_id)
-        worker.last_progress = self._clock()
+    def _made_progress(self, worker_id: WorkerId, batches: int) -> _Worker:
+        worker = self._heard_from(worker_id, batches)
+        worker.last_progress, worker.is_loading = self._now, False
         if worker.lag_s <= self._patience.slow_s:
-            self._last_activity = self._clock()
+            self._last_activity = self._now
         return worker
+
+    def _silent_s(self, worker: _Worker) -> float:
+        return self._now - worker.last_pulse
+
+    def _awaits_loading(self, alive: dict[WorkerId, _Worker]) -> bool:
+        """Whether a worker is loading the model, and no other of its role is ready."""
+        ready = {worker_id.role for worker_id, worker in alive.items() if not worker.is_loading}
+        return any(
+            worker_id.role not in ready and self._now - worker.joined < self._patience.load_s
+            for worker_id, worker in alive.items()
+        )
 
     def _lateness(self, worker_id: WorkerId, claim: _Claim) -> tuple[str, bool] | None:
-        worker, now = self._workers[worker_id], self._clock()
-        if (silent_s := now - worker.last_pulse) > self._patience.silent_s:
+        worker = self._workers[worker_id]
+        if (silent_s := self._silent_s(worker)) > self._patience.silent_s:
             return f"has given no sign of life for {silent_s:.0f} s", False
-        if (stuck_s := now - worker.last_progress) > self._patience.stuck_s:
+        if (stuck_s := self._now - worker.last_progress) > self._patience.stuck_s:
             return f"has finished no batch for {stuck_s:.0f} s", False
-        if self._lag_s(worker_id, claim) > self._patience.slow_s:
+        if worker.lag_s + self._excess_s(worker_id, claim) > self._patience.slow_s:
             return f"is over {_TIMES_SLOWER} times as slow as the others", True
         return None
 
-    def _lag_s(self, worker_id: WorkerId, claim: _Claim) -> float:
-        """The worker's lag if it released this shard now."""
-        if not (timings := self._timings[worker_id.role]):
-            return -math.inf
-        # A small shard takes about as long as any other, and a large one in proportion.
-        usual_s = max(
-            median(timing.seconds for timing in timings),
-            median(timing.seconds / max(timing.size, 1) for timing in timings) * claim.size,
+    def _timing(self, worker: _Worker, claim: _Claim) -> _Timing:
+        batches = worker.batches - claim.batches_before
+        return _Timing(max(claim.size, 1), max(batches, 1), self._now - claim.time)
+
+    def _excess_s(self, worker_id: WorkerId, claim: _Claim) -> float:
+        """The time that a shard has taken beyond its allowance. Without peers, it has no limit."""
+        peers = (
+            worker.timings
+            for other, worker in self._workers.items()
+            if worker.timings and other.role == worker_id.role and other != worker_id
         )
-        elapsed_s = self._clock() - claim.time
-        return self._workers[worker_id].lag_s + elapsed_s - _TIMES_SLOWER * usual_s
+        if not (theirs := [t for timings in islice(peers, _PEERS_COMPARED) for t in timings]):
+            return -math.inf
+        own = self._timing(self._workers[worker_id], claim)
+        # A shard may take longer for being larger, or for unpacking to more batches.
+        usual_s = max(
+            median(timing.seconds for timing in theirs),
+            median(timing.seconds / timing.size for timing in theirs) * own.size,
+            median(timing.seconds / timing.batches for timing in theirs) * own.batches,
+        )
+        return own.seconds - _TIMES_SLOWER * usual_s

@@ -18,7 +18,10 @@ class Reporter:
 
     def __init__(self, ledger: Any, role: str, pulse_s: float) -> None:
         self._ledger, self._pulse_s, self._batches = ledger, pulse_s, 0
-        self._id = WorkerId(ray.get_runtime_context().get_node_id(), uuid.uuid4().hex, role)
+        context = ray.get_runtime_context()
+        self._id = WorkerId(context.get_node_id(), uuid.uuid4().hex, role)
+        # An actor's handle to itself does not keep it alive.
+        ledger.join.remote(self._id, context.current_actor)
         self.is_loading = True
         threading.Thread(target=self._send_pulses, daemon=True).start()
 
@@ -36,9 +39,10 @@ class Reporter:
     @contextmanager
     def claimed(self, shard: Shard) -> Iterator[int | None]:
         """Gives the answer of `Ledger.claim`."""
-        crashes: int | None = ray.get(self._ledger.claim.remote(self._id, shard.number, shard.size))
+        answer = self._ledger.claim.remote(self._id, self._batches, shard.number, shard.size)
+        crashes: int | None = ray.get(answer)
         try:
             yield crashes
         finally:
             if crashes is not None:
-                self._ledger.release.remote(self._id, shard.number)
+                self._ledger.release.remote(self._id, self._batches, shard.number)

@@ -5,10 +5,11 @@ ends, and a new one scores what is missing with new actors, away from the nodes 
 """
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import ray
@@ -26,7 +27,8 @@ from silvic_ray.worker.results import Failure, Verified
 PATIENCE = Patience()
 MOST_MOVES = 3
 _MOST_RAY_FAILURES = 3
-_MOST_EMPTY_ROUNDS = 5
+_MOST_EMPTY_ROUNDS = 7
+_WAIT_FOR_HANDLES_S = 1.0
 _AGAIN = "then run the same command again"
 
 BuildDataset = Callable[[Sequence[Shard], Any, float, Collection[str]], Any]
@@ -66,7 +68,7 @@ class Rounds:
         with ExitStack() as stack:
             here = on_node(ray.get_runtime_context().get_node_id())
             ledger: Any = ray.remote(Ledger).options(num_cpus=0, **here).remote(patience)
-            stack.callback(ray.kill, ledger)
+            stack.callback(_end_actors, ledger)
             stream = stack.enter_context(Stream())
             shards = list(self._left.values())
             stream.start(self._build(shards, ledger, patience.pulse_s, late_nodes))
@@ -78,7 +80,10 @@ class Rounds:
                     review: Review = ray.get(ledger.review.remote(), timeout=patience.start_s)
                     overdue = [late for late in review.overdue if late.shard in self._left]
                     self._warn(overdue)
-                    if review.is_stalled:
+                    # Results may be waiting, if the caller was slow to ask for them.
+                    if review.is_stalled and block is None:
+                        if not overdue:
+                            self._warn_of_idling(review.silent_nodes)
                         return overdue
                     next_review = time.monotonic() + patience.pulse_s / 3
         return []
@@ -101,10 +106,13 @@ class Rounds:
                 self._warned.add(late.node)
                 log.warning("%s; its shards will go to another worker", self._describe(late))
 
+    def _warn_of_idling(self, silent_nodes: Sequence[str]) -> None:
+        nodes = ", ".join(map(_node_name, silent_nodes))
+        cause = f"; a worker has ended or frozen on {nodes}" if nodes else ""
+        log.warning("%s: no worker has taken it up%s", next(iter(self._left.values())), cause)
+
     def _describe(self, late: Overdue) -> str:
-        address = next(n["NodeManagerAddress"] for n in ray.nodes() if n["NodeID"] == late.node)
-        worker = f"its worker on node {address} ({late.node[:8]})"
-        return f"{self._left[late.shard]}: {worker} {late.reason}"
+        return f"{self._left[late.shard]}: its worker on {_node_name(late.node)} {late.reason}"
 
     def _count_moves(self, overdue: Sequence[Overdue]) -> None:
         for late in overdue:
@@ -126,7 +134,25 @@ class Rounds:
             log.warning("Starting new workers for %s%s", first, more)
 
 
+def _node_name(node_id: str) -> str:
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    return f"node {addresses.get(node_id, '')} ({node_id[:8]})"
+
+
+def _end_actors(ledger: Any) -> None:
+    """Ray Data only lets go of its actors, and one that is stuck would keep its device."""
+    with suppress(ray.exceptions.RayError):
+        for worker in ray.get(ledger.handles.remote(), timeout=_WAIT_FOR_HANDLES_S):
+            ray.kill(worker)
+    ray.kill(ledger)
+
+
 def _with_more_time(empty_rounds: int) -> Patience:
     """A round that finished nothing may only have been given too little time."""
     factor = 2**empty_rounds
-    return PATIENCE._replace(stuck_s=PATIENCE.stuck_s * factor, start_s=PATIENCE.start_s * factor)
+    return PATIENCE._replace(
+        slow_s=math.inf if empty_rounds else PATIENCE.slow_s,
+        stuck_s=PATIENCE.stuck_s * factor,
+        idle_s=PATIENCE.idle_s * factor,
+        start_s=PATIENCE.start_s * factor,
+    )

@@ -50,9 +50,9 @@ class ShardWork:
         return step
 
     def verifying(self, forest: Forest) -> Step:
+        reporter = Reporter(self.ledger, VERIFIER, self.pulse_s)
         verifier, output = self.instructions.verifier(forest), self.instructions.staging.output
         verifier.warm_up()
-        reporter = Reporter(self.ledger, VERIFIER, self.pulse_s)
         reporter.is_loading = False
         # The threads wait for an object store in parallel.
         threads = ThreadPoolExecutor(1 if output.is_local else _PARTS_READ_AT_ONCE)
