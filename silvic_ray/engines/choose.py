@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from silvic_ray import devices
 from silvic_ray.engines.base import Engine
 from silvic_ray.engines.inline import InlineEngine
-from silvic_ray.engines.ray.session import named_cluster, ray_is_running, ray_session
+from silvic_ray.engines.ray.session import can_start_ray, named_cluster, ray_is_running, ray_session
 from silvic_ray.model.forest import Forest
 from silvic_ray.spec import Job
 from silvic_ray.state.records import Shard
@@ -24,7 +24,8 @@ def open_engine(
     needs = {output.needs for output in instructions.outputs}
     has_cluster = named_cluster(job.address) is not None or ray_is_running()
     is_small = sum(shard.size for shard in shards) <= _MOST_INLINE_BYTES
-    fits_inline = is_small and not has_cluster and not job.address and len(job.devices) < 2
+    is_alone = not has_cluster and not job.address and len(job.devices) < 2
+    fits_inline = is_alone and (is_small or not can_start_ray())
     is_inline = job.engine == "inline" or (job.engine == "auto" and fits_inline)
 
     kinds = []

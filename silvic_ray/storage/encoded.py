@@ -7,7 +7,6 @@ import gzip
 import io
 import re
 import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from silvic_ray.errors import InputError
+from silvic_ray.storage.stores.disk import temporary_file
 
 _HEAD_BYTES = 1 << 16
 _REQUEST_BYTES = 8 << 20
@@ -32,7 +32,7 @@ def readable(stored: Any, encoding: str) -> Iterator[Any]:
     if not _is_packed_binary(stored):
         yield stored
         return
-    with tempfile.TemporaryFile() as file:
+    with temporary_file() as file:
         try:
             with gzip.open(io.BufferedReader(stored, _REQUEST_BYTES)) as stream:
                 shutil.copyfileobj(stream, file)

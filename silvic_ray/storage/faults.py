@@ -67,7 +67,7 @@ def error_for(fault: Fault, cause: BaseException, tries: int) -> Exception:
 def cannot_commit(reason: str) -> UnsupportedError:
     return UnsupportedError(
         f"a result cannot be committed safely here, as the store {reason}; "
-        "write to a disk, or to S3, GCS or Azure by its own URI"
+        "write to a disk, or to S3, GCS or Azure with no other protocol in the URI"
     )
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 
 from silvic_ray import redaction
-from silvic_ray.errors import InputError, SilvicError
+from silvic_ray.errors import InputError, RunError, SilvicError
 from silvic_ray.storage import encoded
 from silvic_ray.storage.cutoff import at_once
 from silvic_ray.storage.remote_file import RemoteFile
 from silvic_ray.storage.stores import open_store, options_for
 from silvic_ray.storage.stores.base import Info, Listing, Store, version_of
-from silvic_ray.storage.stores.disk import Disk, disk_faults
+from silvic_ray.storage.stores.disk import Disk, disk_faults, temporary_file
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -150,7 +149,7 @@ class Location:
     @contextmanager
     def _open_remote(self, info: Info, stored: bytes | None) -> Iterator[Any]:
         if stored is None and not info.get("has_ranges", True):
-            with tempfile.TemporaryFile() as copy:
+            with temporary_file() as copy:
                 self.store.download(self.path, info, copy)
                 copy.seek(0)
                 yield copy
@@ -187,13 +186,24 @@ class Location:
 
     def write(self, data: bytes) -> None:
         """Write all of `data` or nothing."""
-        with self.named_in_errors():
+        with self._writing():
             self.store.write(self.path, data)
 
     def create(self, data: bytes) -> None:
         """Write to an object store, unless the file is there already. The store decides a tie."""
-        with self.named_in_errors(), suppress(FileExistsError):
+        with self._writing(), suppress(FileExistsError):
             self.store.create(self.path, data)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self.named_in_errors():
+            try:
+                yield
+            except (FileNotFoundError, FileExistsError) as error:
+                raise RunError(
+                    f"it cannot be written ({error}); check that its bucket or folder exists and "
+                    "is not locked, then run the same command again"
+                ) from None
 
     def copy_to(self, target: "Location") -> None:
         """Copy within one store. Raises FileNotFoundError if this file is gone."""

@@ -109,6 +109,12 @@ def test_an_absent_device_is_an_error_before_ray_starts(night, monkeypatch, engi
         night.run(device=name, engine=engine)
 
 
+def test_a_large_job_runs_inline_where_ray_could_not_write(night, monkeypatch):
+    monkeypatch.setattr("silvic_ray.engines.choose._MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    assert night.run(engine="auto")["engine"] == "inline"
+
+
 @pytest.mark.parametrize("on_terminal", [True, False])
 def test_progress(night, monkeypatch, caplog, on_terminal):
     def is_shown():

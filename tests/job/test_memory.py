@@ -66,9 +66,9 @@ def test_large_kept_cells_make_batches_short_and_stay_in_their_rows(
     assert large_rows.max() * 4096 <= 2 << 20
 
 
-def test_a_tiny_file_of_two_gigabytes_is_read_in_little_memory(tmp_path):
-    rows = 50_000
-    cells = pa.DictionaryArray.from_arrays(np.zeros(rows, "i4"), ["x" * 40_000])
+@pytest.mark.parametrize("rows", [25_000, 2500])
+def test_a_tiny_file_of_a_gigabyte_is_read_in_little_memory(tmp_path, rows):
+    cells = pa.DictionaryArray.from_arrays(np.zeros(rows, "i4"), ["x" * (10**9 // rows)])
     night = Night(tmp_path, files=0)
     night.put("a.parquet", make_rows(rows).append_column("text", cells), store_schema=False)
     script = (

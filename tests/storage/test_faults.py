@@ -1,6 +1,7 @@
 """Each store's refusals, silences and limits, and what the user is told of them."""
 
 import itertools
+import shutil
 import threading
 
 import fsspec
@@ -125,6 +126,26 @@ def test_a_refused_file_is_named_and_not_called_corrupt(server, status, code, ca
         night.run(shard_mb=100)
 
 
+@pytest.mark.parametrize("status", [404, 412])
+def test_a_write_that_is_turned_away_is_a_message(server, file, status):
+    server.hook = lambda _: server.refusal(status, "No")
+    with pytest.raises(RunError, match="/in/a: it cannot be written"):
+        file.write(b"new")
+
+
+def test_an_expired_token_is_named(s3, s3_night, impatient):
+    s3.hook = lambda _: refusal(400, "ExpiredToken")
+    with pytest.raises(RunError, match="there are no valid credentials"):
+        s3_night.run()
+
+
+def test_files_in_an_archive(night, tmp_path):
+    night.put("big.parquet", make_rows(90_000, 9000))
+    shutil.make_archive(tmp_path / "lake", "zip", tmp_path, "in")
+    night.run(input=f"zip://in::{tmp_path}/lake.zip", shard_mb=100)
+    night.assert_exact()
+
+
 def test_credentials_that_are_not_there_at_first_are_looked_for_again(s3, impatient, monkeypatch):
     file, tries = Location.parse(f"{s3.bucket()}/a"), itertools.count()
     file.write(b"a")
@@ -204,6 +225,7 @@ def test_a_file_system_that_looks_before_it_creates_is_refused(night):
         ({"s3": {"colour": "red"}}, "colour"),
         ({"s3": {"client_kwargs": {"region": "x"}}}, "region"),
         ({"s3": {"config_kwargs": {"retrys": 1}}}, "retrys"),
+        ({"s3": {"client_kwargs": "x"}}, "storage options"),
         ({"s3": {"profile": "absent"}}, "absent"),
         ({"S3": {"anon": True}}, r"\[storage.S3\] names no protocol"),
     ],

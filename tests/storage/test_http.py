@@ -1,12 +1,14 @@
 """Input from a web server, whether or not it sends ranges."""
 
+import gzip
 import http.server
+import io
 import threading
 from functools import partial
 
 import pytest
 from pyarrow import csv
-from werkzeug import Request
+from werkzeug import Request, Response
 from werkzeug.utils import send_from_directory
 
 from silvic_ray import InputError, InputNotReadyError, OutputRefusedError, RunError
@@ -72,6 +74,54 @@ def test_a_signed_url_is_read_by_ranges_and_its_signature_is_not_stored(night, i
         with pytest.raises(RunError, match=r"a\.parquet\?\*\*\*: the store failed 8 times"):
             night.run(input=signed)
     assert b"sesame" not in b"".join((night.output / name).read() for name in night.names())
+
+
+class Site:
+    """Pages and files by their paths. A file may be stored with gzip encoding."""
+
+    def __init__(self, answers):
+        self.answers = answers
+
+    def __call__(self, environ, start_response):
+        request, response = Request(environ), Response(status=404)
+        if isinstance(body := self.answers.get(request.path), str):
+            response = Response(body, mimetype="text/html")
+        elif body:
+            headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
+            response = Response(body, headers=headers, mimetype="text/csv")
+            response.make_conditional(request, accept_ranges=True, complete_length=len(body))
+        return response(environ, start_response)
+
+
+def test_no_linked_file_is_left_out(night):
+    csv.write_csv(make_rows(5), text := io.BytesIO())
+    links = [
+        "packed.csv",
+        "b.csv?download=1",
+        "c&amp;d.csv",
+        "o'b.csv",
+        "/in/d=1%20x/",
+        "../",
+        "?C=N",
+    ]
+    names = ["b.csv", "c&d.csv", "o'b.csv", "d=1 x/e.csv"]
+    answers = {f"/in/{name}": text.getvalue() for name in names} | {
+        "/in/": "".join(f'<a href="{link}">x</a>' for link in links),
+        "/in/d=1 x/": '<A HREF="/in/d=1%20x/e.csv">e</A>',
+        "/in/packed.csv": gzip.compress(text.getvalue()),
+    }
+    with serve(Site(answers)) as server:
+        assert night.run(input=f"{server.url}/in")["rows"] == 25
+        answers["/in/b.csv"] = "<html>Please log in\n</html>"
+        with pytest.raises(InputError, match=r"/in/b\.csv: "):
+            night.run(input=f"{server.url}/in", overwrite=True)
+
+
+def test_a_copy_needs_a_temporary_folder(night, url, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/absent")
+    with pytest.raises(InputError, match="set TMPDIR") as failure:
+        night.run(input=f"{url}/in")
+    assert not failure.value.retryable
 
 
 def test_what_cannot_be_done_is_named(night, url):

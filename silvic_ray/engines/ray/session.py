@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from silvic_ray.engines.ray.quiet import quiet_backend, quiet_loggers
@@ -25,6 +26,12 @@ def named_cluster(address: str | None) -> str | None:
 
 def ray_is_running() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def can_start_ray() -> bool:
+    """A private Ray needs a temporary folder, which a read-only container may lack."""
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    return os.access(folder, os.W_OK) or not Path(folder).exists()
 
 
 def last_line(error: BaseException) -> str:

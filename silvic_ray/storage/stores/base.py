@@ -1,5 +1,6 @@
 """What the rest of the program asks of a store, and how any fsspec file system answers."""
 
+import os
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from datetime import datetime
 from typing import IO, Any, TypeVar
 
 from fsspec import AbstractFileSystem
+from fsspec.archive import AbstractArchiveFileSystem
 
 from silvic_ray.storage.faults import Fault, cannot_commit
 from silvic_ray.storage.retries import with_retries
@@ -49,7 +51,9 @@ class Store:
         return str(self.fs._strip_protocol(uri))
 
     def info(self, path: str) -> Info:
-        return dict(self._call(lambda: self.fs.info(path)))
+        # A packed member of an archive would be unpacked from its start for each range.
+        has_ranges = not isinstance(self.fs, AbstractArchiveFileSystem)
+        return dict(self._call(lambda: self.fs.info(path)), has_ranges=has_ranges)
 
     def find(self, folder: str) -> Listing:
         """Every file below the folder, by its whole path."""
@@ -73,7 +77,15 @@ class Store:
 
     def download(self, path: str, info: Info, file: IO[bytes]) -> None:
         """Read a file whose `info` says that it has no ranges."""
-        file.write(self.read(path, info))
+
+        def copy() -> None:
+            # By position, because a try that has timed out may still be writing.
+            with self.fs.open(path) as source:
+                position = 0
+                while data := source.read(COPY_BYTES):
+                    position += os.pwrite(file.fileno(), data, position)
+
+        self._call(copy, info["size"])
 
     def write(self, path: str, data: bytes) -> None:
         self._call(lambda: self.fs.pipe_file(path, data), len(data))
@@ -110,7 +122,8 @@ class Store:
             case NotImplementedError():
                 return Fault.UNSUPPORTED
         # Not their subclasses, which clients raise for a garbled answer.
-        return Fault.BAD_OPTION if type(error) in (TypeError, ValueError) else Fault.PASSING
+        is_misuse = type(error) in (AttributeError, TypeError, ValueError)
+        return Fault.BAD_OPTION if is_misuse else Fault.PASSING
 
     def _call(self, request: Callable[[], T], size: int = 0) -> T:
         return with_retries(lambda: _on_own_thread(request), self._fault_of, size)

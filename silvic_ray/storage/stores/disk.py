@@ -3,13 +3,14 @@
 import errno
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
-from silvic_ray.errors import RunError
+from silvic_ray.errors import InputError, RunError
 from silvic_ray.storage.faults import cannot_commit, is_storage_fault
 from silvic_ray.storage.stores.base import Listing, Store
 
@@ -56,6 +57,15 @@ def disk_faults() -> Iterator[None]:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full; free some space" if is_full else f"{error}; check your access"
         raise RunError(f"{cause}, then run the same command again") from None
+
+
+def temporary_file() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:
+        raise InputError(
+            "it can be read only through a temporary copy; set TMPDIR to a writable folder"
+        ) from None
 
 
 @contextmanager

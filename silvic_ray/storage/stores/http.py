@@ -3,8 +3,9 @@
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from html.parser import HTMLParser
 from typing import IO, Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin, urlsplit
 
 import aiohttp
 
@@ -26,8 +27,37 @@ _DEEPEST = 32
 
 class Http(AsyncStore):
     def info(self, path: str) -> Info:
+        try:
+            return self._describe(path)
+        except FileNotFoundError:
+            # Not every server redirects a folder's URL to the one with a slash.
+            if "?" in path or self._describe(f"{path}/") != FOLDER:
+                raise
+            return FOLDER
+
+    def _describe(self, url: str) -> Info:
+        async def describe(response: aiohttp.ClientResponse) -> Info | None:
+            if response.status == _EMPTY_FILE:
+                return {"type": "file", "size": 0, "etag": ""}
+            asked = self.fs.encode_url(url).path.rstrip("/")
+            if response.content_type == "text/html" and response.url.path == f"{asked}/":
+                return FOLDER
+            has_ranges, is_encoded = response.status == 206, "Content-Encoding" in response.headers
+            if has_ranges and is_encoded:
+                return None  # A range of packed bytes cannot be unpacked.
+            size = await _size(response, is_encoded)
+            return {
+                "type": "file",
+                "size": size,
+                "etag": _version(response),
+                "has_ranges": has_ranges,
+            }
+
         # Not HEAD, which a signed URL does not allow.
-        return self._get(path, {"Range": "bytes=0-0"}, _describe, _COUNTED_BYTES)
+        for headers in ({"Range": "bytes=0-0"}, {}):
+            if info := self._get(url, headers, describe, _COUNTED_BYTES):
+                return info
+        raise InputError("the server sends only a part of the file; check its settings")
 
     def read(self, path: str, info: Info) -> bytes:
         return self._get(path, {}, aiohttp.ClientResponse.read, info["size"])
@@ -54,25 +84,27 @@ class Http(AsyncStore):
 
     def _list(self, prefix: str, is_deep: bool) -> Listing:
         folder = prefix.rpartition("/")[0]
+        if "?" in folder:
+            raise InputError("a folder's URL cannot have a query; name each file's URL")
         if folder.count("/") > _DEEPEST:
             raise InputError("the links between its pages never end; name the files with a glob")
         try:
-            links = self._request(lambda: self.fs._ls(f"{folder}/", detail=False))
+            page = self._get(f"{folder}/", {}, aiohttp.ClientResponse.read, _COUNTED_BYTES)
         except FileNotFoundError:
             return {}
-        names = {link.removeprefix(f"{folder}/").removeprefix("./").rstrip("/") for link in links}
-        # The others lead elsewhere, or sort the page.
-        paths = [f"{folder}/{_readable(n)}" for n in names if re.fullmatch(r"[^./?#][^/?#]*", n)]
-        paths = [path for path in paths if path.startswith(prefix)]
-        entries = dict(zip(paths, at_once(self._linked, paths)))
-        for path in paths if is_deep else ():
-            if entries[path] == FOLDER:
+        linked = [f"{folder}/{name}" for name in _names_in(page, f"{folder}/")]
+        paths = [path for path in linked if path.startswith(prefix)]
+        entries = {
+            path.rstrip("/"): info for path, info in zip(paths, at_once(self._linked, paths))
+        }
+        for path, info in list(entries.items()) if is_deep else ():
+            if info == FOLDER:
                 entries |= self._list(f"{path}/", is_deep)
         return entries
 
     def _linked(self, path: str) -> Info:
         try:
-            return self.info(path)
+            return FOLDER if path.endswith("/") else self.info(path)
         except FileNotFoundError:
             raise InputError(f"its page links to {path}, which is not there") from None
 
@@ -107,20 +139,12 @@ class Http(AsyncStore):
         return Fault.BAD_OPTION if is_bad_url else super()._fault_of(error)
 
 
-async def _describe(response: aiohttp.ClientResponse) -> Info:
-    if response.status == _EMPTY_FILE:
-        return {"type": "file", "size": 0, "etag": ""}
-    if response.content_type == "text/html":
-        return FOLDER
-    is_plain = "Content-Encoding" not in response.headers
-    if response.status == 206 and is_plain:
-        size = int(response.headers["Content-Range"].rpartition("/")[2])
-    elif response.content_length is not None and is_plain:
-        size = response.content_length
-    else:
-        size = sum([len(chunk) async for chunk in response.content.iter_any()])
-    has_ranges = response.status == 206
-    return {"type": "file", "size": size, "etag": _version(response), "has_ranges": has_ranges}
+async def _size(response: aiohttp.ClientResponse, is_encoded: bool) -> int:
+    if response.status == 206:
+        return int(response.headers["Content-Range"].rpartition("/")[2])
+    if response.content_length is not None and not is_encoded:
+        return response.content_length
+    return sum([len(chunk) async for chunk in response.content.iter_any()])
 
 
 def _version(response: aiohttp.ClientResponse) -> str:
@@ -130,6 +154,28 @@ def _version(response: aiohttp.ClientResponse) -> str:
 def _require_version(response: aiohttp.ClientResponse, info: Info) -> None:
     if _version(response) != info["etag"]:
         raise FileNotFoundError("it was replaced")
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (target := dict(attrs).get("href")):
+            self.targets.append(target)
+
+
+def _names_in(page: bytes, folder: str) -> set[str]:
+    """What the page links to directly inside the folder. A folder's name ends in a slash."""
+    links, base, names = _Links(), urlsplit(folder), set()
+    links.feed(page.decode(errors="replace"))
+    for target in links.targets:
+        link = urlsplit(urljoin(folder, target))
+        parent, _, name = link.path.rstrip("/").rpartition("/")
+        if name and link.netloc == base.netloc and unquote(f"{parent}/") == unquote(base.path):
+            names.add(_readable(name) + ("/" if link.path.endswith("/") else ""))
+    return names
 
 
 def _readable(name: str) -> str:

@@ -13,6 +13,7 @@ from silvic_ray.storage.stores.objects import ObjectStore, Page
 _CONFIG = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 256}
 _KEYS_A_REQUEST = 1000
 _BAD_CREDENTIALS = {
+    "400",  # An answer to HEAD has no body, so an expired token shows only as its status.
     "ExpiredToken",
     "InvalidAccessKeyId",
     "InvalidToken",

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from silvic_ray.sources.base import KEPT_BYTES_A_BATCH
 
-MOST_ROWS_A_STEP = 4096
+_MOST_ROWS_A_STEP = 4096
 _FIRST_STEP_ROWS = 64
 _STEP_BYTES = KEPT_BYTES_A_BATCH // 4
 _SMALL_CELL_BITS = 256
@@ -71,7 +71,7 @@ def _in_steps(columns: Columns, groups: list[int], rows: int) -> Iterator[pa.Rec
             batch, steps, count, size = pa.concat_batches(steps), [], 0, 0
             yield batch
         fitting = _STEP_BYTES * len(step) // step_bytes
-        columns.reader.set_batch_size(max(min(fitting, MOST_ROWS_A_STEP, rows - count), 1))
+        columns.reader.set_batch_size(max(min(fitting, _MOST_ROWS_A_STEP, rows - count), 1))
     if count:
         yield pa.concat_batches(steps)
 

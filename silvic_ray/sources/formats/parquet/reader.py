@@ -11,7 +11,6 @@ from silvic_ray.errors import InputError
 from silvic_ray.sources.bundling import bundle
 from silvic_ray.sources.formats.pandas_metadata import named_columns, with_range_index
 from silvic_ray.sources.formats.parquet.batching import (
-    MOST_ROWS_A_STEP,
     Columns,
     aligned,
     bounded_batches,
@@ -33,6 +32,7 @@ _BUFFER_BYTES = 64 << 20
 _FETCHED_BYTES = 64 << 20
 _MOST_FETCHED_BYTES = 256 << 20
 _SMALL_BYTES = 1 << 20
+_MOST_BYTES_READ_AT_ONCE = 128 << 20
 _TEXT_TYPES = (pa.string(), pa.large_string())
 
 
@@ -110,7 +110,7 @@ class ParquetReader:
     def _batches(
         self, names: Sequence[str], piece: Piece, rows: int, int96_unit: str = "us"
     ) -> Iterator[pa.RecordBatch]:
-        starts, stored = self._starts, self._footer.reader
+        stored, large = self._footer.reader, self._large_columns(names)
 
         def columns(names: Sequence[str], fetch_ahead: bool) -> Columns:
             # A few large requests suit an object store. Otherwise buffers bound the memory.
@@ -128,8 +128,7 @@ class ParquetReader:
         for run in self._runs(piece):
             groups, size = [group.number for group in run], sum(group.size for group in run)
             fetch_ahead = self._remote and size <= _MOST_FETCHED_BYTES
-            is_long = starts[groups[-1] + 1] - starts[groups[0]] > MOST_ROWS_A_STEP
-            if (is_long or size > _SMALL_BYTES) and (large := self._large_columns(names)):
+            if large and (size > _SMALL_BYTES or self._may_expand(groups, large)):
                 others = columns([name for name in names if name not in large], fetch_ahead)
                 yield from bounded_batches(columns(large, False), others, groups, rows)
             elif size > _SMALL_BYTES or self._footer.is_copy or int96_unit != "us":
@@ -150,6 +149,15 @@ class ParquetReader:
         wanted = set(names) - self._types.corrected
         texts = [f.name for f in self._types.schema if f.type in _TEXT_TYPES and f.name in wanted]
         return [name for name in texts if fold(name) not in self._kept]
+
+    def _may_expand(self, groups: Sequence[int], names: Sequence[str]) -> bool:
+        """At worst, a column's stored bytes are one cell that a dictionary repeats in each row."""
+        reader, most_bytes = self._footer.reader, 0
+        leaves = leaf_numbers(reader, names)
+        for group in map(reader.metadata.row_group, groups):
+            chunks = map(group.column, leaves)
+            most_bytes += sum(chunk.total_uncompressed_size * chunk.num_values for chunk in chunks)
+        return most_bytes > _MOST_BYTES_READ_AT_ONCE
 
     def _large_columns(self, names: Sequence[str]) -> list[str]:
         schema = self._types.schema
