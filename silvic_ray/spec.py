@@ -90,7 +90,7 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise InputError(missing) from None
             name = place[1]
             form = _description(get_type_hints(cls, include_extras=True)[name])
-            # A misplaced storage option may be a secret that no name gives away.
+            # Never show `storage`: a misplaced value may be a secret that redaction would miss.
             value = "wrong" if name == "storage" else repr(options[name])
             raise InputError(f"option `{name}` is {value}, but it must be {form}") from None
 

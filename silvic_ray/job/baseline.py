@@ -10,9 +10,10 @@ _DAYS_SEARCHED = 31
 
 
 def find_baseline(job: Job, fingerprint: str) -> Report | None:
-    """A dated baseline is the latest finished night of this model, or None if there is none.
+    """If the baseline's path has a date, find this model's latest finished night, or give None.
 
-    Earlier nights count, or the night after a held one would have no baseline and pass unchecked.
+    The search goes back from that date. Otherwise the night after a held one would have no
+    baseline, and would pass unchecked.
     """
     if job.baseline is None:
         return None

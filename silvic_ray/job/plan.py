@@ -96,7 +96,10 @@ def reusable_receipts(
 
 
 def _has_todays_types(schema: pa.Schema, identity: Identity) -> bool:
-    """Release 0.1.0 wrote INT96 as nanoseconds, changing rare dates that a sample would miss."""
+    """Whether a stored part's kept columns have the types that this release would write.
+
+    Release 0.1.0 wrote INT96 as nanoseconds. That changed rare dates, which a sample would miss.
+    """
     kept = pa.Table.from_batches([], schema).select([] if identity.is_origin else identity.names)
     return bool(portable(kept).schema.types == kept.schema.types)
 

@@ -54,7 +54,7 @@ def survey_files(source: FileSource, files: Sequence[InputFile], request: Reques
     with suppress(InputError):
         _check_kept_types(some, summaries)
         return _estimate_rows(files, some, summaries)
-    # A column that holds no value clashes with none, but finding that out means reading it.
+    # The types clash. Check again without the empty columns, which take a read to find.
     summarise = partial(source.summarise, request=request, find_empty=True)
     _check_kept_types(some, source.location.map(summarise, some))
     return _estimate_rows(files, some, summaries)

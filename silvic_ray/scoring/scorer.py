@@ -117,7 +117,7 @@ class Scorer:
         features = batch_features(binding, batch)
         quantities, computed = self.compute(features.values, outputs)
         writable = {o.name: o.is_writable(computed[o.name]) for o in outputs}
-        # A link or a class can make an ordinary value of a sum that has overflowed.
+        # Check the raw sums too: a link or a class can turn an overflow into an ordinary value.
         for name, quantity in quantities.items():
             writable[name] = np.isfinite(quantity).reshape(batch.rows, -1).all(axis=1)
         bad, good = list(features.bad), np.arange(batch.rows)

@@ -39,7 +39,7 @@ def apparent_type(cells: Iterable[str]) -> pa.DataType:
 
 
 def decimal_mark(cells: Iterable[str], default: DecimalMark) -> DecimalMark:
-    """The mark of most numbers that can be read in only one way, as 0,5 can and 1,234 cannot."""
+    """The mark that most unambiguous numbers use. 0,5 is unambiguous, and 1,234 is not."""
     clear = "".join(c for c in cells if is_number(c) and not EITHER_WAY.fullmatch(c.strip()))
     lead = clear.count(".") - clear.count(",")
     return "." if lead > 0 else "," if lead < 0 else default

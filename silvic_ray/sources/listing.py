@@ -149,7 +149,7 @@ def _matches_and_markers(pattern: Location, root: Location) -> Listing:
     if name == "**":
         return glob(pattern.path)
     if folders != root.path or WILDCARD.match(name):
-        # The store sends whole folders for such a pattern, so a wider one costs no request.
+        # The store lists whole folders for this pattern anyway, so `*` costs no extra request.
         return glob(f"{folders}/*")
     # Here a store may send only the names with the pattern's prefix.
     matches = glob(pattern.path)

@@ -23,7 +23,8 @@ class OpenFile:
         self, file: InputFile, reader: FileReader, keys: dict[str, str | None], request: Request
     ) -> None:
         self._file, self.reader, self.schema = file, reader, reader.schema
-        # A column wins over a key of its name, even in another case, unless both are wanted.
+        # A column hides a partition key of the same name. It also hides a key that is only
+        # spelled alike, unless the job asks for that column by its exact name.
         own = set(reader.schema.names) if keys else set()
         alike = set(map(fold, own.difference(request.inputs, request.kept)))
         self._keys = {k: v for k, v in keys.items() if k not in own and fold(k) not in alike}
@@ -65,7 +66,7 @@ class OpenFile:
     def locate(self, request: Request) -> tuple[dict[str, str], set[str]]:
         """The request's columns, and those whose wrong type is ignored because they are empty.
 
-        A writer that guesses types, as pandas does, can give such a column any.
+        A writer that guesses types, as pandas does, can give an empty column any type.
         """
         empty: set[str] = set()
         while True:

@@ -65,7 +65,7 @@ def _split(batch: Batch, request: Request) -> Iterator[Batch]:
     if batch.rows > 1 and (has_too_many_rows or size > 2 * KEPT_BYTES_A_BATCH):
         middle = batch.rows // 2
         halves = _slice(batch, 0, middle), _slice(batch, middle, batch.rows)
-        # The halves of a column of views each count all of its bytes.
+        # Each half of a view column reports the whole column's bytes, so halving may not help.
         if has_too_many_rows or sum(_decoded_bytes(h, request.kept) for h in halves) < 1.5 * size:
             for half in halves:
                 yield from _split(half, request)

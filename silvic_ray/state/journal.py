@@ -43,8 +43,8 @@ class Journal:
 def decode_journal(data: bytes, locate: Callable[[str], str]) -> list[Receipt]:
     """Raises ValueError, with the cause, if the file cannot be used.
 
-    Version 1 is a bare list, whose parts have their published names wherever they lie. `locate`
-    turns such a name into the part's place.
+    Version 1 is a bare list of receipts. It gives each part's published name, even if the part is
+    still staged. `locate` turns that name into the part's actual path.
     """
     try:
         document = msgspec.json.decode(data, type=list | dict)

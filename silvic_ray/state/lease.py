@@ -144,7 +144,10 @@ class _Lease:
         return sorted(int(name) for name in self._claims.files() if name.isdecimal())
 
     def _highest(self) -> tuple[int, _Claim | None]:
-        """A damaged claim holds nothing. A live owner would stop at its next check."""
+        """The highest number, and its claim. The claim is None if it is absent or damaged.
+
+        The lease is then free. If its owner is still alive, that run stops at its next check.
+        """
         number = max(self._numbers(), default=0)
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
             if number:

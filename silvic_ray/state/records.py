@@ -15,7 +15,7 @@ class Shard(Struct, frozen=True):
     """Consecutive pieces of the input: the unit of work, of retry and of reuse."""
 
     number: int
-    """That of its first piece among all of the input's."""
+    """The index of its first piece among all the pieces of the input."""
     pieces: tuple[Piece, ...]
 
     @property

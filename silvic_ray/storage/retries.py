@@ -22,9 +22,9 @@ TRIES = 8
 BACKOFF_S = 0.25
 DEADLINE_S = 20.0
 _BYTES_A_SECOND = 2 << 20
-# Each try that times out gives the next three times as long for its bytes, for slow links.
+# Each timeout triples the time per byte for the next try, so that a slow link still finishes.
 _SLOWDOWN = 3
-# The others are not tried again. S3 sometimes denies a request that it allows a moment later.
+# Only these faults are retried. S3 sometimes denies a request that it allows a moment later.
 _MOST_FAILURES = {
     Fault.PASSING: TRIES,
     Fault.NO_CREDENTIALS: TRIES,
@@ -65,7 +65,7 @@ def with_retries(
 
 @contextmanager
 def noting_retries() -> Iterator[list[Fault]]:
-    """The list gets the fault of each request within that is tried again."""
+    """Gives a list. Each retry inside the `with` block adds its fault to it."""
     retried: list[Fault] = []
     token = _retried.set(retried)
     try:

@@ -59,7 +59,10 @@ class VerifierActor:
 
 
 def loaded(load: Callable[[], T]) -> Callable[[], T]:
-    """Load now, but raise a failure at each use. Ray takes one in a constructor for a crash."""
+    """Load now. The function that this gives returns the result, or raises the load's error.
+
+    Ray would treat an error in an actor's constructor as a crash.
+    """
     outcome: Future[T] = Future()
     try:
         outcome.set_result(load())

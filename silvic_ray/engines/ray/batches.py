@@ -57,7 +57,7 @@ class BatchWork:
                     f"the dataset's row with {fault['kept']}: column {fault['column']!r} "
                     f"{fault['reason']}; repair it, or filter it out first"
                 )
-            # The row count is unknown, so the first batch is sampled as if it were the job.
+            # The row count is unknown, so a job's minimum sample is drawn from the first rows.
             at_least = max(LEAST_ROWS_A_JOB - rows_seen, LEAST_ROWS_A_SHARD)
             rng, rows_seen = generator(self.seed, rows, rows_seen), rows_seen + rows
             drawn, _ = rows_to_verify(rng, rows, self.verify_rate, at_least)

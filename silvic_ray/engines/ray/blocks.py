@@ -10,7 +10,7 @@ _LEAST_BYTES_A_THREAD = 64 << 20
 _MOST_BYTES_A_THREAD = 4 << 30
 _MOST_SHARDS = 256
 _BLOCKS_A_WORKER = 12
-# A cluster that can grow is taken to reach between so many threads, by the size of the job.
+# Blocks are sized for a cluster that grows to this range of threads. A larger job assumes more.
 _FEWEST_THREADS_TO_COME = 128
 _MOST_THREADS_TO_COME = 512
 
@@ -18,7 +18,10 @@ _MOST_THREADS_TO_COME = 512
 def blocks_of(
     shards: Sequence[Shard], workers: int, threads: int, most_workers: int | None
 ) -> list[list[Shard]]:
-    """`workers` are there now, with `threads` each. None for `most_workers` means no limit."""
+    """The pool has `workers` now, each with `threads` threads.
+
+    It may grow to `most_workers`, or without limit if that is None.
+    """
 
     def workers_for(threads_in_all: int) -> int:
         to_come = threads_in_all // threads

@@ -83,7 +83,7 @@ class _Worker:
     batches: int = 0
     is_loading: bool = True
     lag_s: float = 0.0
-    """What its finished shards took beyond their allowance. A quick shard pays some of it back."""
+    """The total time by which its finished shards overran. A quick shard lowers it, down to 0."""
     claims: dict[int, _Claim] = field(default_factory=dict)
     timings: deque[_Timing] = field(default_factory=lambda: deque(maxlen=_TIMINGS_A_WORKER))
 
@@ -109,7 +109,10 @@ class Ledger:
         self._heard_from(worker_id, batches).is_loading = is_loading
 
     def claim(self, worker_id: WorkerId, batches: int, shard: int, size: int) -> int | None:
-        """How many tries in a row ended with their process. None if another kind has the shard."""
+        """Record that the worker has begun the shard.
+
+        Gives how many tries in a row have crashed on it, or None if another kind of device has it.
+        """
         worker, role = self._made_progress(worker_id, batches), worker_id.role
         if role != VERIFIER and self._kinds.setdefault(shard, role) != role:
             return None
@@ -147,12 +150,12 @@ class Ledger:
         if self._awaits_loading(alive):
             self._last_activity = self._now
         idle_s = patience.idle_s if self._kinds else patience.start_s
-        # A sound worker may be between two shards, so even an overdue shard waits a moment.
+        # Even with an overdue shard, wait one pulse: a sound worker may be between two shards.
         is_stalled = self._now - self._last_activity > (patience.pulse_s if overdue else idle_s)
         return Review(overdue, is_stalled, sorted({i.node for i in self._workers.keys() - alive}))
 
     def _advance(self) -> None:
-        """A long gap between calls means that this machine paused, which is no worker's fault."""
+        """Advance `_now`, by a capped step: a long gap means that the ledger's own node paused."""
         before, self._clock_read = self._clock_read, self._clock()
         self._now += min(self._clock_read - before, self._patience.silent_s / 3)
 
@@ -197,7 +200,7 @@ class Ledger:
         return _Timing(max(claim.size, 1), max(batches, 1), self._now - claim.time)
 
     def _excess_s(self, worker_id: WorkerId, claim: _Claim) -> float:
-        """The time that a shard has taken beyond its allowance. Without peers, it has no limit."""
+        """The shard's time so far, less four times its peers' usual time. -inf with no peers."""
         peers = (
             worker.timings
             for other, worker in self._workers.items()

@@ -64,7 +64,7 @@ class Rounds:
     def _round(
         self, patience: Patience, late_nodes: Collection[str]
     ) -> Generator[list[Verified | Failure], None, list[Overdue]]:
-        """Gives the shards that were overdue when it stalled."""
+        """Yield one round's results. If the round stalls, return the shards that are overdue."""
         with ExitStack() as stack:
             here = on_node(ray.get_runtime_context().get_node_id())
             ledger: Any = ray.remote(Ledger).options(num_cpus=0, **here).remote(patience)
@@ -140,7 +140,7 @@ def _node_name(node_id: str) -> str:
 
 
 def _end_actors(ledger: Any) -> None:
-    """Ray Data only lets go of its actors, and one that is stuck would keep its device."""
+    """Kill the round's actors. Ray Data does not, so a stuck one would keep its device."""
     with suppress(ray.exceptions.RayError):
         for worker in ray.get(ledger.handles.remote(), timeout=_WAIT_FOR_HANDLES_S):
             ray.kill(worker)

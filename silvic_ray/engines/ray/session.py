@@ -41,7 +41,10 @@ def last_line(error: BaseException) -> str:
 
 @contextmanager
 def ray_session(address: str | None = None, **resources: Any) -> Iterator[bool]:
-    """Leaves Ray as it was found. Gives whether it is a private one, which `resources` are for."""
+    """Have Ray running within the block, and leave it as it was found.
+
+    Gives True if this started a private Ray. `resources` apply only to a private one.
+    """
     # Ray reads this as it is imported. Under `uv run` it would upload the current folder.
     with environment(RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"):
         import ray.data

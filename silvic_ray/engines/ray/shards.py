@@ -87,7 +87,7 @@ class _ScoringStep:
 
     def _score(self, shard: Shard) -> Staged | None:
         """None if another kind of device has the shard."""
-        # After a crash, shards run alone. Otherwise one could be blamed for another's crash.
+        # Shards that were open at a crash are retried one at a time, to blame the right one.
         with (
             self._one_suspect_at_a_time if self._is_suspect(shard) else nullcontext(),
             self._reporter.claimed(shard) as crashes,

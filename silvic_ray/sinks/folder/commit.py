@@ -98,7 +98,7 @@ class FolderSink:
     def keep_result(self, contents: Contents) -> None:
         """Keep the finished result, and delete earlier runs' files so that late copies fail."""
         if contents.run_files:
-            # One of them may have asked to delete the present `_SUCCESS`, so write another.
+            # An earlier run's delete of `_SUCCESS` may still arrive. It cannot match a new one.
             success = self._stage_success()
             self._remove(contents.run_files)
             self._copy([success])

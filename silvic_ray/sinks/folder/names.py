@@ -43,5 +43,8 @@ def with_published_names(receipts: Sequence[Receipt], run_id: str) -> list[Recei
 
 
 def is_read_as_data(name: str) -> bool:
-    """Readers skip hidden files, such as Hadoop's checksums, unless `*.parquet` finds them."""
+    """Whether a reader of the folder would open this file.
+
+    Readers skip hidden files, such as Hadoop's checksums. But `*.parquet` matches hidden names too.
+    """
     return name.endswith(".parquet") or not name.startswith(("_", "."))

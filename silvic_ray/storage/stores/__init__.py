@@ -62,7 +62,10 @@ def _store_of(fs: Any) -> Store:
 
 
 def _refuse_misspelt(client: type, options: Mapping[str, Any]) -> None:
-    """Clients ignore names that they do not know, or pass them on, so only near misses show."""
+    """Refuse an unknown option whose name is close to a known one.
+
+    Clients ignore other unknown names or pass them on, so those may be valid.
+    """
     known = {name for base in client.__mro__ for name in _parameters(base)}
     for name in options.keys() - known:
         if close := get_close_matches(name, known, n=1, cutoff=0.8):

@@ -14,7 +14,7 @@ from silvic_ray.storage.stores.base import COPY_BYTES, FOLDER, Info
 from silvic_ray.storage.stores.objects import ObjectStore, Page
 
 _ONE_TRY: dict[str, Any] = {"retry_total": 0, "read_timeout": DEADLINE_S}
-# adlfs marks its own files so, to tell an empty one from a folder.
+# adlfs writes this metadata too. It uses it to tell an empty file from a folder.
 _UPLOAD: dict[str, Any] = {"retry_total": 0, "metadata": {"is_directory": "false"}}
 _FAULTS: dict[Any, Fault] = {
     "AuthenticationFailed": Fault.NO_CREDENTIALS,
@@ -92,7 +92,7 @@ class Azure(ObjectStore):
         )
 
     def _succeeds(self, target: str, copy_id: str) -> bool:
-        """If it does not, its empty target is removed."""
+        """Wait for the copy, and say whether it succeeded. If it failed, remove its target."""
         with suppress(FileNotFoundError):
             seen = self._when_ended(target, copy_id)
             if seen.copy.id == copy_id:
@@ -118,7 +118,7 @@ class Azure(ObjectStore):
         self._send(path, lambda blob: blob.delete_blob(**_if_match(listed["etag"]), **_ONE_TRY))
 
     def _fault_of(self, error: BaseException) -> Fault:
-        # Not by class: the client says "not found" of a source that it may not read, too.
+        # Go by status, not class: the client also raises "not found" for a source that is denied.
         if status := getattr(error, "status_code", None):
             return _FAULTS.get(getattr(error, "error_code", None)) or fault_of_status(status)
         if isinstance(error, exceptions.ClientAuthenticationError):

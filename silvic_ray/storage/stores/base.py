@@ -108,7 +108,7 @@ class Store:
         self.remove(path)
 
     def remove_many(self, paths: Sequence[str]) -> bool:
-        """Whether the store has a request for that. It may acknowledge it and yet keep some."""
+        """Delete in bulk, or give False if the store cannot. Even after True, some may remain."""
         return False
 
     def _fault_of(self, error: BaseException) -> Fault:

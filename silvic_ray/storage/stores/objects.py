@@ -35,7 +35,7 @@ class AsyncStore(Store, ABC):
 
     @abstractmethod
     def _list(self, prefix: str, is_deep: bool) -> Listing:
-        """The paths that start so. Unless `is_deep`, folders stand for what is in them."""
+        """The paths that start with `prefix`. Unless `is_deep`, subfolders are not entered."""
 
     def _renew_credentials(self) -> None:
         """Make the client look for credentials again, if it remembers having found none."""

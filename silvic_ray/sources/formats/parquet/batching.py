@@ -30,7 +30,7 @@ class Columns(NamedTuple):
 
 
 def may_be_large(data_type: pa.DataType) -> bool:
-    """A column of a dictionary type is not, as it stays encoded."""
+    """Whether its cells may be large. A dictionary's count as small, as they stay encoded."""
     try:
         return bool(data_type.bit_width > _SMALL_CELL_BITS)
     except ValueError:  # Its cells have no fixed width.

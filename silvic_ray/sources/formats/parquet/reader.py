@@ -43,7 +43,7 @@ class _RowGroup(NamedTuple):
 
 
 class ParquetReader:
-    """INT96 timestamps are microseconds, except in a table where they have finer digits."""
+    """Reads INT96 timestamps as microseconds, or as nanoseconds in a batch that needs them."""
 
     def __init__(self, file: Any, remote: bool, kept: Collection[str] = ()) -> None:
         self._file, self._remote, self._kept = file, remote, set(map(fold, kept))
