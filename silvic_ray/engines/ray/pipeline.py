@@ -12,7 +12,9 @@ from silvic_ray.engines.ray.pools import Pool, verifier_count
 from silvic_ray.engines.ray.shards import ShardWork
 from silvic_ray.state.records import Shard
 
-_VERIFIER_CALLS = 4
+_BUSY_SHARE = 0.25
+# The pool of verifiers then grows once each has four calls waiting.
+_VERIFIER_CALLS = 16
 _MOST_VERIFIERS_TO_COME = 64
 _MOST_FAILED_STARTS = 8
 
@@ -64,7 +66,6 @@ class Pipeline:
             min_size=size,
             max_size=max(4 * size, _MOST_VERIFIERS_TO_COME) if self.can_grow else size,
             max_tasks_in_flight_per_actor=_VERIFIER_CALLS,
-            # So that the pool counts as busy, and grows, only once that many calls are waiting.
             max_concurrent_calls_per_actor=_VERIFIER_CALLS,
         )
 
@@ -90,6 +91,8 @@ def _configure(context: Any) -> None:
     # By default, a node that is lost while its actor starts fails the whole dataset.
     context.max_consecutive_actor_init_deaths = _MOST_FAILED_STARTS
     context.execution_no_progress_timeout_s = -1  # The ledger judges that.
-    # Ray grows a pool when calls in flight / concurrent calls reaches this.
-    # With two concurrent calls that ratio is at most 1, so the default of 1.75 is never met.
-    context.autoscaling_config.actor_pool_util_upscaling_threshold = 1.0
+    # Ray grows a pool when its calls in flight reach this share of those it could run at once.
+    # The default of 1.75 is out of reach with several threads. Even 1 is, for as long as an actor
+    # is starting, which on a frozen node lasts until Ray gives that node up.
+    context.autoscaling_config.actor_pool_util_upscaling_threshold = _BUSY_SHARE
+    context.autoscaling_config.actor_pool_util_downscaling_threshold = _BUSY_SHARE / 2
