@@ -25,8 +25,7 @@ class Kind:
     ray_resource: str
     """The name under which Ray counts such devices on a node."""
     worth_in_cores: float
-    """How many CPU cores one device equals at its top speed. A job uses this to share the shards
-    among kinds of device, and to decide how many verifiers it needs."""
+    """How many CPU cores one device equals. It decides how many verifiers a job starts."""
 
     @property
     def is_accelerator(self) -> bool:

@@ -25,7 +25,8 @@ def finished_report(
     manifest = contents.sound_manifest
     if not manifest or not {SUCCESS, REPORT, PAGE} <= contents.listing.keys():
         return None
-    # `--overwrite` has a result of release 0.1.0 verified again, and mended where it is wrong.
+    # A manifest with no checksums of its reports is from release 0.1.0. With `--overwrite`, such a
+    # result is verified again, and the shards that fail are scored again.
     if job.overwrite and not manifest.reports:
         return None
     in_order = [part.name for receipt in intact for part in receipt.parts]

@@ -38,7 +38,10 @@ class Identity:
         return [name for name in self.keep if name not in self.in_path]
 
     def columns(self, batch: Batch, good: NDArray[np.int64]) -> pa.Table:
-        """For every row of the batch, in the types to write. Only the `good` ones will be."""
+        """These columns for every row of the batch, in the types to write.
+
+        Only the `good` rows are checked against the partition keys in the output's path.
+        """
         if self.is_origin:
             spans, numbers = batch.origins(np.arange(batch.rows))
             uris = as_strings([span.uri for span in batch.spans])

@@ -20,7 +20,8 @@ from silvic_ray.storage.stores.disk import temporary_file
 _HEAD_BYTES = 1 << 16
 _REQUEST_BYTES = 8 << 20
 _DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
-# Parquet, Arrow, gzip, bzip2 and zstd. Only the CSV reader unpacks gzip, and only one layer.
+# The first bytes of Parquet, Arrow, gzip, bzip2 and zstd. A gzip layer around one of these must be
+# unpacked here, because only the CSV reader unpacks gzip itself, and only one layer.
 _NOT_TEXT = re.compile(rb"PAR[1E]|ARROW1\0|\xff{4}|\x1f\x8b|BZh[1-9]1AY&SY|\x28\xb5\x2f\xfd")
 
 

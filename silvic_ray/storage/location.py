@@ -169,7 +169,10 @@ class Location:
                 raise
 
     def read(self, start: int = 0, end: int | None = None) -> bytes:
-        """A range is of the stored bytes, as a listing's size is. A whole file is unpacked."""
+        """The whole file, unpacked if it has a Content-Encoding.
+
+        With `end`, it gives that range of the bytes as they are stored.
+        """
         with self.named_in_errors():
             info = self._file_info()
             if end is not None:

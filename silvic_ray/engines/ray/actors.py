@@ -21,7 +21,10 @@ Step = Callable[[Any], pa.Table]
 
 
 class ShippedForest(NamedTuple):
-    """Ray does not resolve an ObjectRef inside a tuple, so each actor fetches the forest once."""
+    """A reference to the pickled forest, which each actor fetches once.
+
+    It is wrapped in a tuple because Ray would resolve a bare reference among an actor's arguments.
+    """
 
     object_ref: Any
 

@@ -13,7 +13,7 @@ from silvic_ray.engines.ray.shards import ShardWork
 from silvic_ray.state.records import Shard
 
 _BUSY_SHARE = 0.25
-# The pool of verifiers then grows once each has four calls waiting.
+# Calls that one verifier may have in flight. Their pool grows at `_BUSY_SHARE` of this many.
 _VERIFIER_CALLS = 16
 _MOST_VERIFIERS_TO_COME = 64
 _MOST_FAILED_STARTS = 8
@@ -92,7 +92,7 @@ def _configure(context: Any) -> None:
     context.max_consecutive_actor_init_deaths = _MOST_FAILED_STARTS
     context.execution_no_progress_timeout_s = -1  # The ledger judges that.
     # Ray grows a pool when its calls in flight reach this share of those it could run at once.
-    # The default of 1.75 is out of reach with several threads. Even 1 is, for as long as an actor
-    # is starting, which on a frozen node lasts until Ray gives that node up.
+    # Actors with several threads never reach the default of 1.75. A pool cannot reach even 1 while
+    # one of its actors is starting, and on a frozen node a start can take a minute.
     context.autoscaling_config.actor_pool_util_upscaling_threshold = _BUSY_SHARE
     context.autoscaling_config.actor_pool_util_downscaling_threshold = _BUSY_SHARE / 2

@@ -121,7 +121,8 @@ class Store:
                 return Fault.DENIED
             case NotImplementedError():
                 return Fault.UNSUPPORTED
-        # Not their subclasses, which clients raise for a garbled answer.
+        # Match these three types exactly. Clients raise subclasses of them for a garbled answer,
+        # which is worth a retry.
         is_misuse = type(error) in (AttributeError, TypeError, ValueError)
         return Fault.BAD_OPTION if is_misuse else Fault.PASSING
 
