@@ -86,8 +86,8 @@ def run(only: str, seed: int) -> Iterator[Figure]:
         "100M rows in 100 files": lambda: _growth(100, _FILE_ROWS),
         "8M rows in one file": lambda: _growth(1, 8 * _FILE_ROWS),
         "100,000 files": _many_files,
-        "The driver's cost of a shard, 1 a block": lambda: _driver_cost(1),
-        "The driver's cost of a shard, 16 a block": lambda: _driver_cost(16),
+        "The driver's cost of a shard, in blocks of 1": lambda: _driver_cost(1),
+        "The driver's cost of a shard, in blocks of 16": lambda: _driver_cost(16),
     }
     with ray_session():
         yield from (Figure(case, measure()) for case, measure in cases.items() if only in case)

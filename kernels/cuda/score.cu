@@ -20,8 +20,8 @@
 //
 // The five bits of LEAF_MARK tell a leaf from a split. In a split they are 0: they are the bits of
 // the offset that would select the thread, whose part of the address is added separately. A leaf's
-// value is complemented, and rotated so that its top five exponent bits land on LEAF_MARK. At least
-// one of them is then 1.
+// value is complemented, and rotated so that its top five exponent bits land on LEAF_MARK. Only a
+// value below 2^121 is stored so. One of those bits is 0 in such a value, and so 1 in its node.
 //
 // Add. One thread makes all of a row's additions, in the order of the tree records.
 //

@@ -67,9 +67,10 @@ def _disjoint(
 def reusable_receipts(
     receipts: Sequence[Receipt], forest: Forest, instructions: Instructions
 ) -> list[Receipt]:
-    """Those that may go into a new result.
+    """The receipts that may go into a new result.
 
-    A widened part may not, because the shard that it was widened for may have changed.
+    One with a widened part may not. Its kept columns were widened to match another shard's, and
+    that other shard may have changed.
 
     Release 0.1.0 did not verify reading, converting or writing, and its receipts had no checksum.
     Its shards are therefore verified again, and left to be scored if they fail.

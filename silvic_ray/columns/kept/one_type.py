@@ -102,7 +102,8 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray
         with_extension_tag(pa.field("", t)).remove_metadata() for t in (column.type, field.type)
     )
     try:
-        # Arrow's cast would round decimals and floats, and read a time with no zone as UTC.
+        # Arrow's cast silently rounds decimals and floats, so unless the new type is wider, we cast
+        # back and compare. It also reads a time with no zone as UTC, which `widest_field` refuses.
         widens = widest_field([new, old]).type == new.type
         cast = column.cast(field.type)
         if widens or cast.cast(column.type).equals(column):

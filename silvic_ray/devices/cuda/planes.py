@@ -5,9 +5,9 @@ Here a *plane* holds one whole code for each row, of 1, 2 or 4 bytes.
 The walk has no test for missing values, so codes here differ from the codebook's. A numeric code
 is the number of the plane's cuts below the value, and a missing value gets one of those codes too.
 
-If some code sends missing values the correct way at all of a numeric channel's splits, the channel
-takes one plane. Otherwise it takes two: one for the splits that send missing values left, and one
-for those that send them right. A plane with more cuts than a code can count becomes several.
+A numeric channel takes one plane if every split that sends missing values right has a lower cut
+than every split that sends them left. A missing value then gets a code between those two groups.
+Otherwise each group gets a plane. A plane with more cuts than a code can count becomes several.
 
 In a categorical channel, categories that every split sends the same way form one *class*, and a
 value's code is the number of its class.

@@ -14,8 +14,9 @@ QUAD_BYTES = 16
 MAX_CHUNK_BYTES = 1 << 31
 """The kernel's offsets within a chunk have 32 bits."""
 
-# The kernel recognises a leaf by a 0 among its float32's top five exponent bits, which start at
-# this bit. From 2**121 up those bits are all 1, so such a value cannot be stored in its node.
+# A leaf's value is stored complemented, and the kernel recognises it by a 1 among its top five
+# exponent bits, which start at this bit. From 2**121 up the complement has no 1 there, so such a
+# value cannot be stored in its node.
 _MARK_SHIFT = 26
 _LEAST_UNMARKED = 2.0**121
 
