@@ -1,11 +1,14 @@
 """Make Arrow arrays without `pa.array`, whose first call imports pandas."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def as_arrow(numbers: NDArray[Any]) -> pa.Array:
@@ -43,3 +46,11 @@ def as_blob(data: bytes | pa.Buffer) -> pa.Array:
     """An array of one item, without a copy."""
     offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+
+
+def cell_bits(data_type: pa.DataType) -> float:
+    """Infinity if its cells have no fixed width. A dictionary's cells are its indexes."""
+    try:
+        return int(data_type.bit_width)
+    except ValueError:
+        return math.inf

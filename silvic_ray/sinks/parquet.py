@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from silvic_ray.arrays import TEXT_TYPES
+
 _ROWS_LOOKED_AT = 2048
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def encode_part(table: pa.Table, uncompressed: Collection[str]) -> bytes:
@@ -65,7 +66,7 @@ def _is_id(column: pa.ChunkedArray) -> bool:
 
 
 def _repeats_text(column: pa.ChunkedArray) -> bool:
-    return pa.types.is_dictionary(column.type) or (column.type in _TEXT_TYPES and _repeats(column))
+    return pa.types.is_dictionary(column.type) or (column.type in TEXT_TYPES and _repeats(column))
 
 
 def _repeats(column: pa.ChunkedArray) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from silvic_ray.arrays import TEXT_TYPES
 from silvic_ray.sources.base import KEPT_BYTES_A_BATCH, Batch, Request, Span
 
 _VALUES_IN = 1 << 24
@@ -14,7 +15,6 @@ _STEP_ROWS = 4096
 _FEWEST_ROWS_IN = 1024
 _MOST_ROWS = 1 << 18
 _MOST_JOINED_BYTES = 32 << 20
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def batch_rows(columns: int, values_out: int) -> int:
@@ -76,7 +76,7 @@ def _split(batch: Batch, request: Request) -> Iterator[Batch]:
 def _decoded_bytes(batch: Batch, names: Sequence[str]) -> int:
     size = 0
     for chunk in (chunk for name in names for chunk in batch.columns[name].chunks):
-        if pa.types.is_dictionary(chunk.type) and chunk.type.value_type in _TEXT_TYPES:
+        if pa.types.is_dictionary(chunk.type) and chunk.type.value_type in TEXT_TYPES:
             size += pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
         else:
             size += chunk.nbytes

@@ -4,13 +4,13 @@ The file states no total of rows. Each record batch has its own count in its hea
 are noted as the batches are read, before they are sliced into tables.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
+from silvic_ray.arrays import cell_bits
 from silvic_ray.sources.formats.base import from_start
 from silvic_ray.sources.formats.ipc.schema import open_ipc
 from silvic_ray.sources.formats.pandas_metadata import RangeIndex, named_columns, with_range_index
@@ -97,7 +97,7 @@ class IpcFileReader:
 
     @cached_property
     def _narrowest_column(self) -> Any:
-        widths = list(map(_cell_bits, self._stored.types))
+        widths = list(map(cell_bits, self._stored.types))
         return self._open([widths.index(min(widths))] if widths else [])
 
     def _open(self, fields: list[int]) -> Any:
@@ -153,13 +153,6 @@ class IpcStreamReader:
         if self._file.read_at(size, self._file.size() - size) != _END_OF_STREAM:
             raise pa.ArrowInvalid("its Arrow stream has no end mark, so it was cut off")
         self._stated_rows = rows
-
-
-def _cell_bits(data_type: pa.DataType) -> float:
-    try:
-        return int(data_type.bit_width)
-    except ValueError:  # Its cells have no fixed width.
-        return math.inf
 
 
 def _open_stream(stream: pa.NativeFile) -> Any:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from silvic_ray.arrays import cell_bits
 from silvic_ray.sources.base import KEPT_BYTES_A_BATCH
 
 _MOST_ROWS_A_STEP = 4096
@@ -31,10 +32,7 @@ class Columns(NamedTuple):
 
 def may_be_large(data_type: pa.DataType) -> bool:
     """Whether its cells may be large. A dictionary's count as small, as they stay encoded."""
-    try:
-        return bool(data_type.bit_width > _SMALL_CELL_BITS)
-    except ValueError:  # Its cells have no fixed width.
-        return not pa.types.is_null(data_type)
+    return cell_bits(data_type) > _SMALL_CELL_BITS and not pa.types.is_null(data_type)
 
 
 def bounded_batches(

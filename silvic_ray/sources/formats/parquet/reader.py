@@ -33,7 +33,7 @@ _FETCHED_BYTES = 64 << 20
 _MOST_FETCHED_BYTES = 256 << 20
 _SMALL_BYTES = 1 << 20
 _MOST_BYTES_READ_AT_ONCE = 128 << 20
-_TEXT_TYPES = (pa.string(), pa.large_string())
+_STRING_TYPES = (pa.string(), pa.large_string())
 
 
 class _RowGroup(NamedTuple):
@@ -147,7 +147,7 @@ class ParquetReader:
     def _categories(self, names: Sequence[str]) -> list[str]:
         """Text that is not kept is read as a dictionary, which saves decoding and hashing it."""
         wanted = set(names) - self._types.corrected
-        texts = [f.name for f in self._types.schema if f.type in _TEXT_TYPES and f.name in wanted]
+        texts = [f.name for f in self._types.schema if f.type in _STRING_TYPES and f.name in wanted]
         return [name for name in texts if fold(name) not in self._kept]
 
     def _may_expand(self, groups: Sequence[int], names: Sequence[str]) -> bool:
