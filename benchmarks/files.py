@@ -59,7 +59,7 @@ def model_for_text(workload: Workload) -> Path:
 
 
 def input_table(workload: Workload, rows: int, number: int = 0) -> pa.Table:
-    table = workload.table(workload.rows(rows, seed=number + 1))
+    table = workload.input_table(rows, seed=number + 1)
     return table.append_column("id", pa.array(np.arange(rows) + number * rows))
 
 

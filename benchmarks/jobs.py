@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import silvic_ray
 from benchmarks.files import scratch_folder
 from benchmarks.measure import seconds_of
-from benchmarks.workloads import Matrix
+from benchmarks.workloads import Matrix, Workload
 from silvic_ray.machine import usable_cores
 
 
@@ -40,11 +40,11 @@ def lightgbm_loader(path: Path) -> Callable[[], Callable[[Matrix], Any]]:
 class PeerActor:
     """What a user of another library would write for `map_batches`."""
 
-    def __init__(self, load: Callable[[], Callable[[Matrix], Any]], columns: list[str]) -> None:
-        self._predict, self._columns = load(), columns
+    def __init__(self, load: Callable[[], Callable[[Matrix], Any]], workload: Workload) -> None:
+        self._predict, self._workload = load(), workload
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        rows = np.stack([batch[name].to_numpy() for name in self._columns], axis=1)
+        rows = self._workload.matrix(batch)
         return pa.table({"id": batch["id"], "score": np.ravel(self._predict(rows))})
 
 
@@ -57,7 +57,7 @@ def read_files(files: list[Path]) -> Any:
 
 def time_ray_data(
     load: Callable[[], Callable[[Matrix], Any]],
-    columns: list[str],
+    workload: Workload,
     files: list[Path],
     actors: int,
     block_rows: int | None = None,
@@ -77,7 +77,7 @@ def time_ray_data(
             rows = rows.repartition(target_num_rows_per_block=block_rows)
         rows.map_batches(
             PeerActor,
-            fn_constructor_args=(load, columns),
+            fn_constructor_args=(load, workload),
             batch_format="pyarrow",
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),

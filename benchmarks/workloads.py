@@ -51,6 +51,14 @@ class Workload:
     def table(self, rows: Matrix) -> pa.Table:
         return pa.table(list(rows.T), names=self.columns)
 
+    def input_table(self, count: int, seed: int = 1) -> pa.Table:
+        """Rows as a job's files hold them."""
+        return self.table(self.rows(count, seed))
+
+    def matrix(self, table: pa.Table) -> Matrix:
+        """The features of an `input_table`, as another library takes them."""
+        return np.stack([table[name].to_numpy() for name in self.columns], axis=1)
+
     @property
     def model_file(self) -> Path:
         path = CACHE / f"{self.name}.{_SUFFIXES[self.trainer]}"
@@ -78,18 +86,21 @@ class Workload:
         ends = np.quantile(signal, np.arange(1, self.classes) / self.classes)
         return np.searchsorted(ends, signal + rng.normal(size=len(rows)))
 
+    @property
+    def _lightgbm_params(self) -> dict[str, Any]:
+        params = {"objective": "binary", "learning_rate": 0.03, "feature_fraction": 0.8}
+        if self.classes > 2:
+            params |= {"objective": "multiclass", "num_class": self.classes}
+        params |= {"num_leaves": self.size, "deterministic": True, "force_col_wise": True}
+        return params | {"num_threads": 1, "verbose": -1} | self.params
+
     def _train_lightgbm(self, rows: Matrix, labels: Matrix, path: str) -> None:
         import lightgbm
 
-        many = self.classes > 2
-        params = {"objective": "multiclass", "num_class": self.classes} if many else {}
-        params = {"objective": "binary", "learning_rate": 0.03, "feature_fraction": 0.8} | params
-        params |= {"num_leaves": self.size, "deterministic": True, "force_col_wise": True}
         codes = list(range(self.features - self.categorical, self.features))
         data = lightgbm.Dataset(rows, labels, categorical_feature=codes)
-        rounds = self.trees // self.classes if many else self.trees
-        params |= {"num_threads": 1, "verbose": -1} | self.params
-        lightgbm.train(params, data, rounds).save_model(path)
+        rounds = self.trees // self.classes if self.classes > 2 else self.trees
+        lightgbm.train(self._lightgbm_params, data, rounds).save_model(path)
 
     def _train_xgboost(self, rows: Matrix, labels: Matrix, path: str) -> None:
         import xgboost

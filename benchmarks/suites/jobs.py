@@ -26,7 +26,7 @@ _FORMAT_ROWS = 8_000_000
 
 def _time_peer(folder: Path) -> float:
     load = lightgbm_loader(_MEDIUM.model_file)
-    return time_ray_data(load, _MEDIUM.columns, data_files(folder), usable_cores(), _PEER_FILE_ROWS)
+    return time_ray_data(load, _MEDIUM, data_files(folder), usable_cores(), _PEER_FILE_ROWS)
 
 
 def _time_bare(folder: Path) -> float:

@@ -22,9 +22,10 @@ _PEER_JOB = """
 import sys
 from pathlib import Path
 from benchmarks.jobs import lightgbm_loader, time_ray_data
+from benchmarks.workloads import WORKLOADS
 from silvic_ray.engines.ray.session import ray_session
 with ray_session():
-    time_ray_data(lightgbm_loader(Path(sys.argv[1])), sys.argv[3:], [Path(sys.argv[2])], 1)
+    time_ray_data(lightgbm_loader(Path(sys.argv[1])), WORKLOADS["medium"], [Path(sys.argv[2])], 1)
 """
 
 
@@ -52,7 +53,7 @@ def _load(case: str) -> Result:
 
 def _tiny_job(case: str) -> Result:
     source = input_folder(_MEDIUM, 1, 1000) / "000000.parquet"
-    peer = [sys.executable, "-c", _PEER_JOB, _MEDIUM.model_file, source, *_MEDIUM.columns]
+    peer = [sys.executable, "-c", _PEER_JOB, _MEDIUM.model_file, source]
     times = race({"": lambda: _score(source, "ray"), "Ray Data + LightGBM": lambda: _output(*peer)})
     return Result(case, times.pop(""), times, per_row=False)
 

@@ -1,0 +1,1 @@
+"""Checks and timings that need an NVIDIA GPU. docs/cuda.md says how to run them."""
