@@ -21,6 +21,23 @@ def _children(rng, leaves, chain):
     return children
 
 
+def _covers(rng, children, sizes, uncovered):
+    """Whole numbers that add up. A share `uncovered` of the leaves has none, but never a tree."""
+    leaf_covers = np.ceil(1000 * rng.random(sizes.sum()) ** 4)
+    leaf_covers[rng.random(sizes.sum()) < uncovered] = 0
+    first_leaves = np.cumsum(sizes) - sizes
+    leaf_covers[first_leaves] += 1
+    split_covers = np.zeros(len(children))
+    for tree, first_leaf in enumerate(first_leaves):
+        first = first_leaf - tree
+        for split in reversed(range(first, first + sizes[tree] - 1)):
+            split_covers[split] = sum(
+                split_covers[first + child] if child >= 0 else leaf_covers[first_leaf + ~child]
+                for child in children[split].tolist()
+            )
+    return {"split_covers": split_covers, "leaf_covers": leaf_covers}
+
+
 def random_forest(
     seed=0,
     trees=12,
@@ -33,6 +50,7 @@ def random_forest(
     outputs=1,
     leaf_width=1,
     chain=False,
+    uncovered=0.0,
 ):
     """`leaves` is a count or an inclusive range; the first `categorical` features are sets."""
     rng = np.random.default_rng(seed)
@@ -70,6 +88,7 @@ def random_forest(
         set_starts=np.cumsum([0, *word_counts]),
         set_words=rng.integers(1 << 32, size=word_counts.sum()),
         rules=InputRules(lowest_category=np.nextafter(-1.0, 0.0) if seed % 2 else 0.0),
+        **_covers(rng, children, sizes, uncovered),
     )
 
 
@@ -96,6 +115,19 @@ SHAPES = {
     "many_outputs": {"outputs": 70, "trees": 140, "leaves": (1, 5)},
     "vector_leaves": {"outputs": 6, "leaf_width": 3, "leaves": (1, 150)},
 }
+
+# These matter only to contributions.
+COVER_SHAPES = {
+    "uncovered": {"uncovered": 0.6, "leaves": (2, 40), "categorical": 1},
+    "long_paths": {"leaves": 150, "chain": True, "trees": 2, "features": 400},
+    "one_feature": {"leaves": 200, "chain": True, "trees": 2, "features": 1},
+}
+
+
+def assert_within(got, want, tolerance):
+    assert got.shape == want.shape
+    excess = np.abs(got - want) - tolerance
+    assert (excess <= 0).all(), f"off by {excess.max()} more than is allowed"
 
 
 def assert_same_bits(got, want):

@@ -18,8 +18,8 @@ may hold anything, and often has stride 0.
 Kernel = Callable[[Values], NDArray[np.float32]]
 """Like `Device.raw_scores`, but it runs one particular kernel and does not choose."""
 
-Quantity = Literal["raw_scores"]
-"""What a device can compute. Each is the name of a method of `Device`."""
+Quantity = Literal["raw_scores", "leaves", "contributions"]
+"""What a device can compute. Each is the name of a method of `Device` or `ExplainingDevice`."""
 
 
 class Device(Protocol):
@@ -32,13 +32,30 @@ class Device(Protocol):
         """Every kernel that `raw_scores` might choose for this forest, by name."""
 
 
+class ExplainingDevice(Device, Protocol):
+    """The other quantities. A device has only the methods that its `QUANTITIES` name.
+
+    What they need is built at their first call. Many threads may call them at once.
+    """
+
+    def leaves(self, values: Values) -> NDArray[np.int32]:
+        """Shape (rows, trees): the leaf reached in each tree, by the forest's own numbers."""
+
+    def contributions(self, values: Values) -> NDArray[np.float32]:
+        """Shape (rows, outputs, features + 1): SHAP values of the raw score, with the bias last.
+
+        They are within `verify.tolerance.contribution_tolerance` of the reference's. A row's
+        values do not depend on the other rows. Raises ModelError if the forest has no covers.
+        """
+
+
 class Backend(Protocol):
     """A device's package. It imports without the vendor's SDK, so a job's driver needs none."""
 
     QUANTITIES: frozenset[Quantity]
     """What its devices can compute."""
     TAKES_CUPY: bool
-    """Whether `raw_scores` also takes a CuPy matrix, and then gives a CuPy array."""
+    """Whether each quantity's method also takes a CuPy matrix, and then gives a CuPy array."""
 
     def describe(self) -> str:
         """Name this process's device, or raise DeviceError saying what is missing."""

@@ -53,7 +53,12 @@ def compacted(arrays: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
             kept[name] = exact.astype(np.float64, copy=False)
 
     if (numbers := _with_shape(arrays, "leaf_numbers", per_leaf)) is not None:
-        kept["leaf_numbers"] = narrowest(numbers)
+        leaf_counts = np.diff(arrays["split_starts"]) + 1
+        ours = np.arange(len(numbers)) - np.repeat(
+            np.cumsum(leaf_counts) - leaf_counts, leaf_counts
+        )
+        if not np.array_equal(numbers, ours):
+            kept["leaf_numbers"] = narrowest(numbers)
 
     splits = _with_shape(arrays, "split_covers", arrays["feature"].shape)
     leaves = _with_shape(arrays, "leaf_covers", per_leaf)

@@ -1,6 +1,7 @@
 """`Forest`: the immutable form that a model of any format is converted to."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -224,11 +225,24 @@ class Forest:
             splits=self.split_covers.astype(np.float64), leaves=self.leaf_covers.astype(np.float64)
         )
 
-    def library_leaves(self, leaves: NDArray[np.int32]) -> NDArray[np.int32]:
-        """Our leaf numbers, of shape (rows, trees), as the training library numbers them."""
+    def required_covers(self) -> extras.Covers:
+        if (covers := self.covers()) is None:
+            raise ModelError(
+                f"this {self.format} model stores no usable covers (the training weight that "
+                "reached each node), and contributions need them; save it again from its library"
+            )
+        return covers
+
+    def library_leaves(self, leaves: Any) -> Any:
+        """Our int32 leaf numbers, of shape (rows, trees), as the training library numbers them.
+
+        A CuPy array gives a CuPy array.
+        """
         if self.leaf_numbers is None:
             return leaves
-        return np.asarray(self.leaf_numbers[self.leaf_starts[:-1] + leaves], np.int32)
+        asarray = sys.modules[type(leaves).__module__.partition(".")[0]].asarray
+        numbers, starts = self.leaf_numbers.astype(np.int32), self.leaf_starts[:-1].astype(np.int32)
+        return asarray(numbers)[asarray(starts) + leaves]
 
     def without_extras(self) -> "Forest":
         """A smaller forest with the same fingerprint, for workers that only add in float32."""

@@ -1,9 +1,10 @@
 """The reference: a plain walk of a `Forest`. Every device must give its scores, bit for bit.
 
-It shares neither the encoder nor any kernel, so that it cannot share their faults.
+It shares neither the encoder nor any kernel, so that it cannot share their faults. Each quantity
+that a device computes has a function of the same name here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,12 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 from silvic_ray.model.forest import ZERO_BAND, Forest
+from silvic_ray.verify.shapley import add_tree
 
 # Every tree reads these rows again, so they should stay in the processor's cache.
 _ROWS_AT_ONCE = 2000
+# For SHAP values, each row takes memory for the square of a path's length.
+_SHAP_ROWS_AT_ONCE = 32
 
 
 class _Trees(NamedTuple):
@@ -41,6 +45,39 @@ def raw_scores(
     return walk(forest, values)[0]
 
 
+def leaves(forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.int32]:
+    """The leaf that each row reaches in each tree, by the forest's own numbers: (rows, trees)."""
+    return walk(forest, values, keep_leaves=True)[1]
+
+
+def contributions(
+    forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]
+) -> NDArray[np.float64]:
+    """SHAP values of the raw scores, in shape (rows, outputs, features + 1), with the bias last.
+
+    A device's may differ from them by `tolerance.contribution_tolerance`.
+    """
+    covers, leaf_values, trees = forest.required_covers(), forest.exact_leaf_values, _trees(forest)
+    sums = np.zeros((len(values[0]), forest.output_count, len(forest.features) + 1))
+    sums[:, :, -1] = forest.exact_base
+    for rows, columns in _in_slices(values, _SHAP_ROWS_AT_ONCE):
+        for tree, output in enumerate(forest.tree_output):
+            splits = slice(*forest.split_starts[tree : tree + 2])
+            own_leaves = slice(*forest.leaf_starts[tree : tree + 2])
+            outputs = slice(output, output + forest.leaf_width)
+            add_tree(
+                forest.feature[splits],
+                forest.left[splits],
+                forest.right[splits],
+                covers.splits[splits],
+                covers.leaves[own_leaves],
+                leaf_values[own_leaves],
+                _goes_left(trees, forest.rules.lowest_category, splits, columns),
+                sums[rows, outputs],
+            )
+    return sums
+
+
 def walk(
     forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any], keep_leaves: bool = False
 ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
@@ -48,12 +85,42 @@ def walk(
     row_count = len(values[0])
     scores = np.tile(forest.base, (row_count, 1))
     leaves = np.zeros((row_count if keep_leaves else 0, forest.tree_count), np.int32)
-    trees = _Trees(*(getattr(forest, name) for name in _Trees._fields))
-    for start in range(0, row_count, _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        columns = np.array([column[rows] for column in values], np.float64)
+    trees = _trees(forest)
+    for rows, columns in _in_slices(values, _ROWS_AT_ONCE):
         _walk(trees, ZERO_BAND, forest.rules.lowest_category, columns, scores[rows], leaves[rows])
     return scores, leaves
+
+
+def _trees(forest: Forest) -> _Trees:
+    return _Trees(*(getattr(forest, name) for name in _Trees._fields))
+
+
+def _in_slices(
+    values: Sequence[NDArray[Any]] | NDArray[Any], size: int
+) -> Iterator[tuple[slice, NDArray[np.float64]]]:
+    for start in range(0, len(values[0]), size):
+        rows = slice(start, start + size)
+        yield rows, np.array([column[rows] for column in values], np.float64)
+
+
+def _goes_left(trees: _Trees, lowest_category: float, splits: slice, columns: Any) -> Any:
+    """Whether each row would go left at each split, in shape (splits, rows).
+
+    Each split is walked as a tree of its own, so that the rules of a split are written only once.
+    """
+    count, row_count = splits.stop - splits.start, columns.shape[1]
+    per_split = ("feature", "threshold", "missing_left", "zero_is_missing", "category_set")
+    stumps = trees._replace(
+        split_starts=np.arange(count + 1),
+        tree_output=np.zeros(count, np.int32),
+        leaf_values=np.zeros((2 * count, 0), np.float32),
+        left=np.full(count, ~0, np.int32),
+        right=np.full(count, ~1, np.int32),
+        **{name: getattr(trees, name)[splits] for name in per_split},
+    )
+    no_scores, sides = np.zeros((row_count, 0), np.float32), np.empty((row_count, count), np.int32)
+    _walk(stumps, ZERO_BAND, lowest_category, columns, no_scores, sides)
+    return np.ascontiguousarray(sides.T == 0)
 
 
 @cached_njit()

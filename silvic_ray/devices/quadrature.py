@@ -1,0 +1,254 @@
+"""Restate a forest as the tables from which any device's kernel finds SHAP values by quadrature.
+
+An *edge* leads from a split to a child. Within a tree, split `s` has the edges `2 * s` (left) and
+`2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover. Its split's
+*earlier edge* is the nearest edge above that tests the same feature.
+
+On the way to a leaf, let `z` be the product of the shares of one feature's edges, and let `o` be 1
+if the row takes all of those edges and 0 if not. With `f(t) = z + t * (o - z)`, the leaf gives
+that feature
+
+    value * (the integral from 0 to 1 of (o - z) / f(t) * the product of every feature's f(t))
+
+The integrand is a polynomial, so Gauss-Legendre quadrature is exact with half as many *points* as
+a path has distinct features (Quadrature-TreeSHAP, arXiv 2605.04497).
+
+A row *follows* an edge if it goes that way at the split, and it follows the earlier edge or there
+is none. So the row puts each edge in one of three states, and a kernel does this for each point:
+
+    product[root] = 1
+    going down:  product[child] = product[split] * (FOLLOWS_FACTOR if the row follows the edge,
+                                                    STRAYS_FACTOR if it follows only the earlier,
+                                                    STRAYED_FACTOR if it follows neither)
+    going up:    total[leaf] = product[leaf] * leaf_values[leaf]
+                 total[split] = total[left child] + total[right child]
+    each edge:   contribution[feature] += total[child] * (FOLLOWS_WEIGHT, STRAYS_WEIGHT or 0)
+
+Only `leaf_values` depends on the output, so vector leaves share the tables.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.jit import cached_njit
+from silvic_ray.model.extras import Covers
+from silvic_ray.model.forest import Forest, starts_of
+
+FOLLOWS_FACTOR, STRAYS_FACTOR, STRAYED_FACTOR, FOLLOWS_WEIGHT, STRAYS_WEIGHT = range(5)
+CELL_SHAPE = (2, 5)
+"""A *cell* is for one split and one point: the five numbers above, for each of the two edges."""
+CELL_BYTES = 40
+NO_EDGE = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Quadrature:
+    """Arrays are in the forest's order. The splits and edges that they name are within a tree."""
+
+    split_starts: NDArray[np.int64]
+    point_counts: NDArray[np.int64]
+    """For each tree; 0 if it has no splits."""
+    cell_starts: NDArray[np.int64]
+    """Tree `t` has the cells `cell_starts[t]:cell_starts[t + 1]`, split by split."""
+    preorder: NDArray[np.int32]
+    """Each tree's splits, depth first: a split, those to its left, then those to its right."""
+    earlier_edge: NDArray[np.int32]
+    """For each split, or NO_EDGE."""
+    shares: NDArray[np.float64]
+    """Shape (splits, 2)."""
+    leaf_values: NDArray[np.float32]
+    """What a kernel uses in place of the forest's: see `_centred`."""
+    bias: NDArray[np.float32]
+    """For each output, the raw score that is expected when no feature is known."""
+
+    def tree_ranges(self, max_bytes: int) -> Iterator[range]:
+        """All trees, in ranges whose tables fit `max_bytes`. A larger tree has its own range."""
+        first, max_cells = 0, max_bytes // CELL_BYTES
+        while first < len(self.point_counts):
+            fitting = np.searchsorted(
+                self.cell_starts, self.cell_starts[first] + max_cells, "right"
+            )
+            end = max(int(fitting) - 1, first + 1)
+            yield range(first, end)
+            first = end
+
+    def tables(self, trees: range) -> NDArray[np.float32]:
+        """The cells of consecutive trees, in shape (cells, 2, 5).
+
+        Point `p` of split `s` of tree `t` is cell
+        `cell_starts[t] - cell_starts[trees.start] + s * point_counts[t] + p`.
+        """
+        counts = self.point_counts[trees.start : trees.stop]
+        distinct, which = np.unique(counts, return_inverse=True)
+        rules = np.concatenate([_gauss_legendre(count) for count in distinct.tolist()])
+        cell_count = self.cell_starts[trees.stop] - self.cell_starts[trees.start]
+        cells = np.empty((cell_count, *CELL_SHAPE), np.float32)
+        _fill_cells(
+            self.split_starts[trees.start : trees.stop + 1],
+            self.preorder,
+            self.earlier_edge,
+            self.shares,
+            counts,
+            starts_of(distinct)[which],
+            rules,
+            cells,
+        )
+        return cells
+
+
+def build_quadrature(forest: Forest) -> Quadrature:
+    """Everything but the tables, which are far larger. Raises ModelError if there are no covers."""
+    covers, sizes = forest.required_covers(), np.diff(forest.split_starts)
+    children = np.column_stack([forest.left, forest.right])
+    shares = _shares(forest, children, covers)
+    preorder, earlier_edge = np.empty((2, len(children)), np.int32)
+    feature_counts = np.zeros(forest.tree_count, np.int64)
+    reach = np.ones(len(forest.leaf_values))
+    _trace_paths(
+        forest.split_starts,
+        forest.feature,
+        children,
+        shares,
+        preorder,
+        earlier_edge,
+        feature_counts,
+        reach,
+    )
+    values = forest.exact_leaf_values
+    means = np.add.reduceat(reach[:, None] * values, forest.leaf_starts[:-1])
+    bias = forest.exact_base.copy()
+    np.add.at(bias, forest.tree_output[:, None] + np.arange(forest.leaf_width), means)
+    point_counts = (feature_counts + 1) // 2
+    with np.errstate(over="ignore"):
+        return Quadrature(
+            split_starts=forest.split_starts,
+            point_counts=point_counts,
+            cell_starts=starts_of(sizes * point_counts),
+            preorder=preorder,
+            earlier_edge=earlier_edge,
+            shares=shares,
+            leaf_values=_centred(forest, values, means, shares).astype(np.float32),
+            bias=bias.astype(np.float32),
+        )
+
+
+def _shares(forest: Forest, children: NDArray[np.int32], covers: Covers) -> NDArray[np.float64]:
+    """A split with no cover shares equally, as in XGBoost."""
+    sizes = np.diff(forest.split_starts)
+    first_split = np.repeat(forest.split_starts[:-1], sizes)[:, None]
+    first_leaf = len(children) + np.repeat(forest.leaf_starts[:-1], sizes)[:, None]
+    nodes = np.where(children >= 0, first_split + children, first_leaf + ~children)
+    below, above = np.concatenate(covers)[nodes], covers.splits[:, None]
+    shares = np.full(children.shape, 0.5)
+    np.divide(below, above, out=shares, where=above > 0)
+    return shares
+
+
+def _centred(
+    forest: Forest,
+    values: NDArray[np.float64],
+    means: NDArray[np.float64],
+    shares: NDArray[np.float64],
+) -> NDArray[np.float64]:
+    """Each tree's leaf values less their mean, so that a large mean costs no float32 precision.
+
+    That changes no contribution if each split's shares add up to 1. Other trees are left alone.
+    """
+    uneven_before = starts_of(np.abs(shares.sum(axis=1) - 1) > 1e-12)
+    is_even = np.diff(uneven_before[forest.split_starts]) == 0
+    centres = np.repeat(means * is_even[:, None], np.diff(forest.leaf_starts), axis=0)
+    return np.asarray(values - centres)
+
+
+@cache
+def _gauss_legendre(count: int) -> NDArray[np.float64]:
+    """Shape (count, 2): each point from 0 to 1, and its weight."""
+    if not count:
+        return np.zeros((0, 2))
+    points, weights = np.polynomial.legendre.leggauss(count)
+    return np.column_stack([(points + 1) / 2, weights / 2])
+
+
+@cached_njit()
+def _trace_paths(
+    split_starts: Any,
+    feature: Any,
+    children: Any,
+    shares: Any,
+    preorder: Any,
+    earlier_edge: Any,
+    feature_counts: Any,
+    reach: Any,
+) -> None:
+    """Fill the last four arrays.
+
+    `feature_counts` gets the most distinct features on one path of each tree. `reach` gets the
+    product of the shares above each leaf.
+    """
+    largest = np.diff(split_starts).max() + 1
+    pending, edge_above, distinct = np.empty((3, largest), np.int64)
+    split_reach = np.empty(largest)
+    for tree in range(len(feature_counts)):
+        first, pending_count = split_starts[tree], 1
+        pending[0], edge_above[0], distinct[0], split_reach[0] = 0, NO_EDGE, 0, 1.0
+        for place in range(first, split_starts[tree + 1]):
+            pending_count -= 1
+            split = preorder[place] = pending[pending_count]
+            edge = edge_above[split]
+            while edge != NO_EDGE and feature[first + edge // 2] != feature[first + split]:
+                edge = edge_above[edge // 2]
+            earlier_edge[first + split] = edge
+            distinct[split] += edge == NO_EDGE
+            feature_counts[tree] = max(feature_counts[tree], distinct[split])
+            for side in (1, 0):
+                child = children[first + split, side]
+                child_reach = split_reach[split] * shares[first + split, side]
+                if child < 0:
+                    reach[first + tree + ~child] = child_reach
+                else:
+                    edge_above[child], distinct[child] = 2 * split + side, distinct[split]
+                    split_reach[child], pending[pending_count] = child_reach, child
+                    pending_count += 1
+
+
+@cached_njit(error_model="numpy")
+def _fill_cells(
+    split_starts: Any,
+    preorder: Any,
+    earlier_edge: Any,
+    shares: Any,
+    point_counts: Any,
+    rule_starts: Any,
+    rules: Any,
+    cells: Any,
+) -> None:
+    """An edge's factor and weight replace those of its earlier edge, by a ratio and a difference.
+
+    Points lie strictly between 0 and 1, so no divisor is 0, even where a share is.
+    """
+    edge_z = np.empty(2 * np.diff(split_starts).max())
+    first_cell = 0
+    for tree in range(len(point_counts)):
+        first, end, point_count = split_starts[tree], split_starts[tree + 1], point_counts[tree]
+        for split in preorder[first:end]:
+            earlier = earlier_edge[first + split]
+            old_z = 1.0 if earlier == NO_EDGE else edge_z[earlier]
+            for side in range(2):
+                share = shares[first + split, side]
+                z = edge_z[2 * split + side] = old_z * share
+                for point in range(point_count):
+                    t, weight = rules[rule_starts[tree] + point]
+                    old_f, f = old_z + t * (1 - old_z), z + t * (1 - z)
+                    old_slope = (1 - old_z) / old_f
+                    cell = first_cell + split * point_count + point
+                    cells[cell, side, FOLLOWS_FACTOR] = f / old_f
+                    cells[cell, side, STRAYS_FACTOR] = z * (1 - t) / old_f
+                    cells[cell, side, STRAYED_FACTOR] = share
+                    cells[cell, side, FOLLOWS_WEIGHT] = weight * ((1 - z) / f - old_slope)
+                    cells[cell, side, STRAYS_WEIGHT] = weight * (-1 / (1 - t) - old_slope)
+        first_cell += (end - first) * point_count
