@@ -1,6 +1,7 @@
 """Fixtures for every device, and for whole jobs."""
 
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -24,6 +25,8 @@ def pytest_configure(config):
     home = Path(tempfile.mkdtemp(prefix="silvic-", dir="/tmp"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     confine(home)
+    # The workers of xdist inherit this, so one run compiles each kernel once.
+    os.environ.setdefault("SILVIC_TEST_CACHE", str(home / "compiled"))
 
 
 @pytest.fixture(params=DEVICES)

@@ -45,7 +45,7 @@ class Nodes:
             patch.chdir(ROOT)
             for name, value in neuron.stand_in_environment().items():
                 patch.setenv(name, value)
-            patch.setenv("PYTHONPATH", str(cuda.SITE), prepend=os.pathsep)
+            patch.setenv("PYTHONPATH", cuda.SITE, prepend=os.pathsep)
             patch.setenv("PATH", str(BIN), prepend=os.pathsep)
             patch.setenv("STANDIN_LOG", str(self.runtime_log))
             patch.setenv("SILVIC_RAY_CONFIG", str(self.job_file))

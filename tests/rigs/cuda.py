@@ -1,58 +1,72 @@
-"""The CUDA device: on a GPU if there is one, and otherwise on a stand-in for CuPy.
+"""The CUDA device: on a GPU if there is one, and otherwise on the pretended GPUs of `_cuda`.
 
-The stand-in runs the real device code and the real kernel source, compiled for the host.
+Either way it is the real CuPy, and the PTX that NVRTC makes of the real kernels. What the rig
+compiles is cached in the folder that SILVIC_TEST_CACHE names, or else under ~/.cache.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
-SITE = Path(__file__).parent / "_cuda_site"
+import pytest
+
+SITE = str(Path(__file__).parent / "_cuda" / "site")
+"""On PYTHONPATH, this puts a new process on the pretended GPUs, even beside a real one."""
 
 
 @cache
 def has_gpu():
-    # In a process of its own, so that a CuPy with no GPU is not left imported in this one.
-    probe = "import cupy; cupy.cuda.runtime.getDeviceCount(); assert not hasattr(cupy, 'STAND_IN')"
-    done = subprocess.run([sys.executable, "-c", probe], capture_output=True, timeout=90)
-    return done.returncode == 0
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    # In a process of its own, which is off the rig even if this one is on it.
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != SITE]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    command = [sys.executable, "-c", "import cupy; cupy.cuda.runtime.getDeviceCount()"]
+    return subprocess.run(command, env=variables, capture_output=True, timeout=90).returncode == 0
 
 
-def _cupy_modules():
-    return {name: module for name, module in sys.modules.items() if name.split(".")[0] == "cupy"}
-
-
-@cache
-def _stand_in_modules():
-    # Restoring sys.modules forgets all that the stand-in imports, and NumPy cannot load twice.
-    import_module("numpy")
-    import_module("silvic_ray.kernels")
-    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(SITE), *sys.path]):
-        for name in _cupy_modules():
-            del sys.modules[name]
-        import_module("cupy")
-        return _cupy_modules()
-
-
-def install_stand_in(monkeypatch):
-    """Make `import cupy` give the stand-in, even beside a GPU, and return it."""
-    for name, module in _stand_in_modules().items():
-        monkeypatch.setitem(sys.modules, name, module)
-    return sys.modules["cupy"]
+def _plug():
+    if sys.platform != "linux":
+        pytest.skip("CuPy and NVRTC are installed only on Linux")
+    return import_module("tests.rigs._cuda.plug")
 
 
 def install(monkeypatch):
+    """Give this process a GPU until the monkeypatch is undone."""
     if not has_gpu():
-        install_stand_in(monkeypatch)
+        _plug().plug_in(monkeypatch.setattr)
     return "cuda"
 
 
 def environment():
-    """Variables that put a new process on this rig. The stand-in is named for its visible GPU."""
-    if has_gpu():
+    """Variables that put a new process on this rig. Each GPU is named for its visible number."""
+    if has_gpu() or not find_spec("cupy"):
         return {}
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))}
+
+
+def pretend(monkeypatch, **limits):
+    """CuPy, for a test that needs the pretended GPUs. It skips the test on a real one.
+
+    `limits` are named in `_cuda/runtime/runtime.h`, and last until the monkeypatch is undone.
+    """
+    if has_gpu():
+        pytest.skip("needs the pretended GPUs")
+    install(monkeypatch)
+    for name, value in limits.items():
+        monkeypatch.setattr(_plug().variable(name), "value", value)
+    return import_module("cupy")
+
+
+def launch_count():
+    """How many kernels this process has launched, CuPy's own included. Skips on a real GPU."""
+    if has_gpu():
+        pytest.skip("only the pretended GPUs count launches")
+    return _plug().variable("launch_count").value

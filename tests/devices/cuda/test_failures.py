@@ -1,10 +1,10 @@
 """What a user sees when the CUDA device cannot work. None of this needs a GPU."""
 
 import os
-import re
-import signal
 import subprocess
 import sys
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,18 +16,13 @@ from silvic_ray.verify.selftest import probe_values
 from tests.devices.cuda.test_scoring import check
 from tests.forests import random_forest
 from tests.rigs import cuda as rig
+from tests.rigs._cuda_forests import GPUS, hard_forest
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
-    """For faults that a real GPU cannot be asked to have."""
-    return rig.install_stand_in(monkeypatch)
-
-
-def run_beside_stand_in(code):
-    variables = os.environ | {"PYTHONPATH": f"{rig.SITE}{os.pathsep}{rig.SITE.parents[2]}"}
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=variables, capture_output=True, timeout=90)
+def cupy(monkeypatch):
+    rig.install(monkeypatch)
+    return import_module("cupy")
 
 
 def fail(error):
@@ -52,7 +47,9 @@ from tests.forests import random_forest
 devices.backend("cuda").check(random_forest())
 assert importlib.util.find_spec("cupy") and "cupy" not in sys.modules
 """
-    done = run_beside_stand_in(code)
+    variables, root = os.environ | {"PYTHONPATH": rig.SITE}, Path(__file__).parents[3]
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=root, env=variables, capture_output=True, timeout=90)
     assert done.returncode == 0, done.stderr
 
 
@@ -65,14 +62,15 @@ def test_cupy_that_fails_to_load(monkeypatch, tmp_path):
         cuda.describe()
 
 
-def test_no_nvrtc_gpu_or_driver(stand_in, monkeypatch):
+def test_no_nvrtc_gpu_or_driver(monkeypatch):
     def refused(message):
         with pytest.raises(DeviceError, match=f"'cuda' {message}"):
             cuda.describe()
 
-    runtime = stand_in.cuda.runtime
+    cupy = rig.pretend(monkeypatch)
+    runtime = cupy.cuda.runtime
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr(stand_in.cuda.nvrtc, "getVersion", fail(RuntimeError("not found")))
+    monkeypatch.setattr(cupy.cuda.nvrtc, "getVersion", fail(RuntimeError("not found")))
     refused(r"needs NVRTC.*\[ctk\]")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     refused("found no GPU")
@@ -82,40 +80,41 @@ def test_no_nvrtc_gpu_or_driver(stand_in, monkeypatch):
     refused("needs an NVIDIA driver")
 
 
-def test_no_cuda_headers(stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in, "RawKernel", fail(RuntimeError("Failed to find CUDA headers.")))
+def test_no_cuda_headers(cupy, monkeypatch):
+    monkeypatch.setattr(cupy, "RawKernel", fail(RuntimeError("Failed to find CUDA headers.")))
     with pytest.raises(DeviceError, match=r"could not compile its kernel .*headers.*\[ctk\]"):
         cuda.load(random_forest())
 
 
-def test_too_little_memory(stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in.cuda, "free_bytes", 100_000)
-    with pytest.raises(DeviceError, match=r"'cuda' has too little free memory .*allocating"):
+def test_too_little_memory(monkeypatch):
+    rig.pretend(monkeypatch, gpu_bytes=100_000)
+    with pytest.raises(DeviceError, match=r"'cuda' has too little free memory .*out of memory"):
         cuda.load(random_forest())
 
 
-def test_too_little_pinned_memory(stand_in, monkeypatch):
-    refusal = stand_in.cuda.CUDARuntimeError(2)
-    monkeypatch.setattr(stand_in.cuda, "alloc_pinned_memory", fail(refusal))
+def test_too_little_pinned_memory(cupy, monkeypatch):
+    refusal = cupy.cuda.runtime.CUDARuntimeError(2)
+    monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", fail(refusal))
     with pytest.raises(DeviceError, match=r"'cuda' could not pin .* of host memory"):
         cuda.load(random_forest())
 
 
-def test_a_fault_is_a_run_error_and_spoils_no_later_call(stand_in, monkeypatch):
+def test_a_fault_is_a_run_error_and_spoils_no_later_call(cupy, monkeypatch):
     forest = random_forest()
-    device = cuda.load(forest)
+    device, fault = cuda.load(forest), cupy.cuda.runtime.CUDARuntimeError(700)
     with monkeypatch.context() as patch:
-        patch.setattr(stand_in.cuda.Event, "synchronize", fail(stand_in.cuda.CUDARuntimeError(700)))
-        with pytest.raises(RunError, match=r"'cuda' failed while scoring .*700"):
+        patch.setattr(cupy.cuda.Event, "synchronize", fail(fault))
+        with pytest.raises(RunError, match=r"'cuda' failed while scoring .*IllegalAddress"):
             device.raw_scores(probe_values(forest, 900, np.float32))
     check(device, forest, probe_values(forest, 500))
 
 
-def test_rows_on_another_gpu(stand_in, monkeypatch):
-    forest = random_forest()
-    monkeypatch.setattr(stand_in.ndarray, "device", stand_in.cuda.Device(1))
+def test_rows_on_another_gpu(monkeypatch):
+    cupy, forest = rig.pretend(monkeypatch), random_forest()
+    with cupy.cuda.Device(1):
+        rows = cupy.asarray(probe_values(forest, 5))
     with pytest.raises(InputError, match="rows are on GPU 1, but the model is on GPU 0"):
-        cuda.load(forest).raw_scores(stand_in.asarray(probe_values(forest, 5)))
+        cuda.load(forest).raw_scores(rows)
 
 
 def test_a_tree_past_the_kernels_offsets_is_refused(monkeypatch):
@@ -126,29 +125,22 @@ def test_a_tree_past_the_kernels_offsets_is_refused(monkeypatch):
         cuda.check(random_forest(leaves=128))
 
 
-def test_the_rig_stops_an_endless_walk(stand_in, monkeypatch):
+def test_the_rig_stops_an_endless_walk(monkeypatch):
+    rig.pretend(monkeypatch, block_instructions=1 << 24)
     endless = cuda.source().replace("while (moving)", "while (true)")
     monkeypatch.setattr(cuda, "source", lambda: endless)
     forest = random_forest()
-    with pytest.raises(RunError, match="a walk that never ends"):
+    with pytest.raises(RunError, match="endless loop"):
         cuda.load(forest).raw_scores(probe_values(forest, 5))
 
 
 @pytest.mark.parametrize("barrier", ["// No thread is still walking", "// The chunk is whole"])
-def test_the_rig_notices_a_missing_barrier(barrier):
-    """In a process of its own, because a kernel that reads poison may crash."""
-    code = f"""
-from silvic_ray.devices import cuda
-from tests.devices.cuda.test_scoring import check, hard_forest, probe_values
-broken = cuda.source().replace("BARRIER();  {barrier}", "//")
-cuda.source = lambda: broken
-forest = hard_forest("many_chunks")
-device = cuda.load(forest)
-print("loaded", flush=True)
-check(device, forest, probe_values(forest, 700))
-"""
-    done = run_beside_stand_in(code)
-    assert done.stdout == b"loaded\n", done.stderr
-    crashed = done.returncode in (-signal.SIGSEGV, -signal.SIGBUS)
-    noticed = rb"Arrays are not equal|a walk that never ends|misaligned address"
-    assert crashed or re.search(noticed, done.stderr), done.stderr
+def test_the_rig_notices_a_missing_barrier(monkeypatch, barrier):
+    rig.pretend(monkeypatch, block_instructions=1 << 28)
+    broken = cuda.source().replace(f"BARRIER();  {barrier}", "//")
+    monkeypatch.setattr(cuda, "source", lambda: broken)
+    forest = hard_forest("many_chunks")
+    device = cuda.CudaDevice(forest, GPUS["T4"])
+    noticed = "Arrays are not equal|endless loop|misaligned|out-of-bounds"
+    with pytest.raises((AssertionError, RunError), match=noticed):
+        check(device, forest, probe_values(forest, 700))
