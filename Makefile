@@ -24,8 +24,10 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# cuda-bindings is not pinned: the image needs its version 12, and the tests its version 13.
 constraints:
-	uv pip compile pyproject.toml --extra bench --extra gcs --extra azure --extra cuda12 \
+	echo cuda-bindings | uv pip compile pyproject.toml --override - --no-emit-package cuda-bindings \
+		--extra bench --extra gcs --extra azure --extra cuda12 \
 		--universal --quiet --python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
 $(BIN)/python:
