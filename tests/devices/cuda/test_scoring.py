@@ -145,6 +145,28 @@ def test_predictor_links_on_the_gpu(cupy):
     np.testing.assert_array_max_ulp(scores.get(), Predictor(forest).predict(rows), 1)
 
 
+@pytest.mark.xfail(strict=True, raises=NotImplementedError, reason="sorts a column-major array")
+def test_the_sorted_link_on_the_gpu(cupy):
+    forest = replace(random_forest(outputs=3), link=Link("sorted"))
+    rows = probe_values(forest, 200, np.float32).T
+    scores = Predictor(forest, "cuda").predict(cupy.asarray(rows))
+    assert_same_bits(scores.get(), np.sort(reference.raw_scores(forest, rows.T), axis=1))
+
+
+@pytest.mark.xfail(strict=True, raises=ValueError, reason="casts and links use the current GPU")
+def test_a_predictor_on_another_gpu_than_the_current_one(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    forest = replace(random_forest(), link=Link("sigmoid", scale=0.01))
+    rows = probe_values(forest, 200, np.float32).T
+    with cupy.cuda.Device(1):
+        predictor, on_gpu = Predictor(forest, "cuda"), cupy.asarray(rows)
+    scores = predictor.predict(on_gpu)
+    assert (scores.device.id, cupy.cuda.Device().id) == (1, 0)
+    want = forest.link(reference.raw_scores(forest, rows.T))[:, 0].astype(np.float32)
+    np.testing.assert_array_max_ulp(scores.get(), want, 1)
+
+
 def test_a_new_process_finds_the_device():
     code = "from silvic_ray.devices import cuda; print(cuda.describe())"
     variables = os.environ | rig.environment()
