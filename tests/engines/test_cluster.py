@@ -25,6 +25,7 @@ def nodes(s3_server, tmp_path_factory):
 
 
 pytestmark = pytest.mark.usefixtures("ray_warnings")
+needs_cupy = pytest.mark.skipif(sys.platform != "linux", reason="CuPy is installed only on Linux")
 
 
 def write_job_file(path, night):
@@ -158,6 +159,7 @@ def test_a_shard_that_freezes_every_worker_is_named(nodes, s3, monkeypatch):
     night.assert_nothing_published()
 
 
+@needs_cupy
 def test_a_fast_kind_of_device_takes_what_a_slow_one_leaves(nodes, s3):
     night, by_gpu = Night(s3.bucket(), files=12), set()
 
@@ -207,6 +209,7 @@ def test_a_shard_that_keeps_crashing_is_named(nodes, s3, s3_night):
     s3_night.assert_exact()
 
 
+@needs_cupy
 def test_cuda_and_neuron_actors_arrive_late_and_each_has_its_own_device(nodes, s3, caplog):
     caplog.set_level("INFO", "silvic_ray")
     night = Night(s3.bucket(), files=8)

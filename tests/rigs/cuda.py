@@ -1,7 +1,8 @@
 """The CUDA device: on a GPU if there is one, and otherwise on the pretended GPUs of `_cuda`.
 
 Either way it is the real CuPy, and the PTX that NVRTC makes of the real kernels. What the rig
-compiles is cached in the folder that SILVIC_TEST_CACHE names, or else under ~/.cache.
+compiles is cached in the folder that SILVIC_TEST_CACHE names. Without that, pytest uses a temporary
+folder, and scripts use one under ~/.cache.
 """
 
 import ctypes

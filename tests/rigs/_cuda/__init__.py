@@ -1,6 +1,7 @@
 """Pretended GPUs under the real CuPy. Each kernel's PTX is translated to C++ and run on the CPU.
 
     plug.py           points CuPy's calls to CUDA at the runtime
+    arguments.py      checks the arguments of each launch
     site/             does the same in a new process, when that imports CuPy
     runtime/          the calls of the CUDA runtime and driver, and the scheduler of threads
     ptx.py            parses PTX
@@ -18,5 +19,6 @@ It differs from a GPU in these ways:
 - Approximate instructions use the host's functions, whose last bits may differ.
 - A fault is reported once, by the next wait for its stream. A GPU would fail every later call too.
 - A thread that spins until another writes is stopped as an endless loop.
+- A thread that ends while others wait at a barrier is an error. Recent GPUs let that pass.
 - Code that CuPy ships compiled (Thrust, CUB, cuBLAS) does not run.
 """

@@ -1,5 +1,6 @@
-"""Compile the runtime and the kernels. CXX names the compiler."""
+"""Compile and load the runtime and the kernels. CXX names the compiler."""
 
+import ctypes
 import hashlib
 import os
 import subprocess
@@ -21,7 +22,7 @@ _OPTIONS += ["-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-
 @cache
 def cache_folder():
     default = Path.home() / ".cache" / "silvic-ray-tests"
-    folder = Path(os.environ.get("SILVIC_TEST_CACHE") or default)
+    folder = Path(os.environ.get("SILVIC_TEST_CACHE") or default).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -40,7 +41,7 @@ def kernel_library(ptx_text, name):
     module = ptx.parse(ptx_text)
     if name not in module.functions:
         return None
-    return _compile(translate(module, name), ["-O1", str(runtime_library())])
+    return _compile(translate(module, name), ["-O1", runtime_library()._name])
 
 
 @cache
@@ -62,4 +63,4 @@ def _compile(source, options):
             if done.returncode:
                 raise RuntimeError(f"{compiler} failed: {done.stderr[:2000]}")
             unfinished.replace(library)
-    return library
+    return ctypes.CDLL(str(library))

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from tests.rigs._cuda.operands import WINDOWS, Scope, bit_count, identifier, unsigned
+from tests.rigs._cuda.operands import WINDOWS, Scope, bit_count, identifier, start_of, unsigned
 from tests.rigs._cuda.ptx import UnsupportedPtx, items
 
 _TYPE = re.compile(r"[bus](8|16|32|64)|f(16|32|64)|pred")
@@ -128,7 +128,7 @@ def _convert(op, saturate=False):
 
 def _convert_address(sign, op):
     start = f"address_of({WINDOWS[op.space]})" if op.space in WINDOWS else "0"
-    return op.write(f"{op.read(1)} {sign} {start}")
+    return op.write(f"{op.read(1)} {sign} ({start} - {start_of(op.space)})")
 
 
 def _move(op):
@@ -194,9 +194,17 @@ def _shuffle(mode, op):
     )
 
 
+def _jump_by_table(op):
+    labels = op.scope.jump_tables[op.operands[1]]
+    cases = "".join(f"case {n}: goto {identifier(label)}; " for n, label in enumerate(labels))
+    return f"switch ({op.read(0, 'u32')}) {{ {cases}default: trap(); }}"
+
+
 def _call(op):
     """The operands are an optional list of results, the function, and a list of arguments."""
     function = next(operand for operand in op.operands if not operand.startswith("("))
+    if function not in op.scope.functions:
+        raise UnsupportedPtx(f"unknown function {function}")
     buffers = [item for operand in op.operands if operand != function for item in items(operand)]
     return f"{identifier(function)}({', '.join(map(identifier, buffers))});"
 
@@ -204,6 +212,12 @@ def _call(op):
 _ORDERS = {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _UNSIGNED_ORDERS = {"lo": "<", "ls": "<=", "hi": ">", "hs": ">="}
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
+_REDUCTIONS = {
+    "add": "a + b",
+    "min": "least(a, b)",
+    "max": "greatest(a, b)",
+    **{name: f"a {sign} b" for name, sign in _LOGIC.items()},
+}
 _UPDATES = {
     "add": "old + {0}",
     "min": "least(old, {0})",
@@ -233,6 +247,8 @@ _INTEGER = {
     "mad.lo": _formula("{0} * {1} + {2}"),
     "mad.hi": _formula("high_product({0}, {1}) + {2}"),
     "mad.wide": _formula("{WIDE}({0}) * {1} + {2}", "WIDE T T WIDE"),
+    "mul24.lo": _formula("extract_field({0}, 0, 24) * extract_field({1}, 0, 24)"),
+    "sad": _formula("greatest({0}, {1}) - least({0}, {1}) + {2}"),
     "div": _formula("quotient({0}, {1})"),
     "rem": _formula("{0} - quotient({0}, {1}) * {1}"),
     "neg": _formula("-{0}"),
@@ -257,12 +273,23 @@ _INTEGER = {
     "brev": _formula("reversed({0})"),
     "prmt": _formula("permute_bytes({0}, {1}, {2})"),
     "dp4a": _formula("dot_of_bytes({0}, {1}) + {2}", "u32 FIRST T u32"),
+    "dp2a.lo": _formula("dot_of_halves({0}, {1}, 0) + {2}", "u32 FIRST T u32"),
+    "dp2a.hi": _formula("dot_of_halves({0}, {1}, 2) + {2}", "u32 FIRST T u32"),
     **_comparisons(
-        {n: f"{{0}} {sign} {{1}}" for n, sign in (_ORDERS | _UNSIGNED_ORDERS | {"ne": "!="}).items()}
+        {
+            n: f"{{0}} {sign} {{1}}"
+            for n, sign in (_ORDERS | _UNSIGNED_ORDERS | {"ne": "!="}).items()
+        }
     ),
     **{f"shfl.sync.{m}": partial(_shuffle, m.upper()) for m in ("up", "down", "bfly", "idx")},
     "vote.sync.ballot": _formula("ballot({0}, {1})", "T pred u32"),
     "match.any.sync": _formula("lanes_with({0}, {1})", "u32 T u32"),
+    **{
+        f"redux.sync.{name}": _formula(
+            f"reduce({{0}}, {{1}}, [](auto a, auto b) {{{{ return {e}; }}}})"
+        )
+        for name, e in _REDUCTIONS.items()
+    },
     # Each thread runs alone, which CUDA allows wherever nothing makes a warp meet.
     "activemask": _formula("1u << running.lane"),
     "bar.red.popc": partial(_counting_barrier, "wait_for_block(__LINE__, {0})"),
@@ -313,8 +340,9 @@ _ANY = {
     "bar.sync": _barrier,
     "barrier.sync": _barrier,
     "bar.warp.sync": lambda op: f"exchange(0, {op.read(0, 'u32')});",
-    **dict.fromkeys(["membar", "fence"], lambda op: ""),
+    **dict.fromkeys(["membar", "fence", "prefetch.L1", "prefetch.L2"], lambda op: ""),
     "bra": lambda op: f"goto {identifier(op.operands[0])};",
+    "brx.idx": _jump_by_table,
     "call": _call,
     "ret": lambda op: "return;",
     "trap": lambda op: "trap();",

@@ -11,6 +11,9 @@ from tests.rigs._cuda.ptx import UnsupportedPtx, literal
 WINDOWS = {"shared": "SHARED", "local": "LOCAL", "param": "PARAMETERS", "const": "CONSTANTS"}
 """The spaces whose addresses are offsets, and their names in `kernel.h`."""
 
+SHARED_START = 1024
+"""The first address of a block's shared memory. Since compute capability 8.0, it is not 0."""
+
 _VECTORS = {
     "tid": "thread_index",
     "ntid": "block_size",
@@ -20,7 +23,12 @@ _VECTORS = {
 _SPECIAL = {
     "WARP_SZ": "32",
     "%laneid": "running.lane",
+    "%warpid": "running.warp",
+    "%lanemask_eq": "(1u << running.lane)",
     "%lanemask_lt": "((1u << running.lane) - 1)",
+    "%lanemask_le": "((2u << running.lane) - 1)",
+    "%lanemask_gt": "(~1u << running.lane)",
+    "%lanemask_ge": "(~0u << running.lane)",
     "%dynamic_smem_size": "running.dynamic_shared_bytes",
     **{f"%{ptx}.{a}": f"running.{ours}.{a}" for ptx, ours in _VECTORS.items() for a in "xyz"},
 }
@@ -29,6 +37,10 @@ _SPECIAL = {
 def identifier(name):
     """The prefix keeps PTX's names apart from those of C++ and of `kernel.h`."""
     return "ptx_" + name.replace("%", "_")
+
+
+def start_of(space):
+    return SHARED_START if space == "shared" else 0
 
 
 def bit_count(type_):
@@ -49,6 +61,8 @@ class Scope:
     """Each variable's address within its space."""
     call_buffers: set[str]
     """The variables that carry a call's arguments and results. They are C++ arrays."""
+    jump_tables: dict[str, list[str]]
+    functions: set[str]
 
     def bits(self, operand):
         if operand in self.registers:
@@ -73,7 +87,9 @@ class Scope:
         if operand == "_":
             return ""
         if type_.startswith("f"):
-            return f"{self.bits(operand)} = __builtin_bit_cast({unsigned(type_)}, {type_}({value}));"
+            return (
+                f"{self.bits(operand)} = __builtin_bit_cast({unsigned(type_)}, {type_}({value}));"
+            )
         return f"{self.bits(operand)} = {type_}({value});"
 
     def pointer(self, operand, space, size):
@@ -83,5 +99,5 @@ class Scope:
             return f"({identifier(base)} + {offset or 0})"
         address = f"{self.bits(base)} + {offset or 0}"
         if space in WINDOWS:
-            return f"locate_in({WINDOWS[space]}, {address}, {size})"
+            return f"locate_in({WINDOWS[space]}, {address} - {start_of(space)}, {size})"
         return f"locate({address}, {size})"

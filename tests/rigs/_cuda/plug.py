@@ -13,7 +13,8 @@ import cupy
 from cupy.cuda._compiler_cache import DiskKernelCacheBackend
 from cupy_backends.cuda.api import driver, runtime
 
-from tests.rigs._cuda import build
+from tests.rigs._cuda.arguments import CheckedModule, checked_kernel
+from tests.rigs._cuda.build import cache_folder, kernel_library, runtime_library
 
 # Without these, CuPy finds no driver. The others stay, as arrays may be freed after their test.
 _REVEALING = ("cudaDriverGetVersion", "cudaGetDeviceCount")
@@ -23,19 +24,14 @@ _NOT_FOUND, _INVALID_PTX, _NOT_SUPPORTED = 500, 218, 801
 _POISON = 0xDB
 
 
-@cache
-def library():
-    return ctypes.CDLL(str(build.runtime_library()))
-
-
 def variable(name):
-    return ctypes.c_uint64.in_dll(library(), name)
+    return ctypes.c_uint64.in_dll(runtime_library(), name)
 
 
 def plug_in(set_attribute=setattr):
     """Give CuPy the GPUs. With a monkeypatch's `setattr`, they vanish when that is undone."""
     _prepare()
-    library().forget_faults()
+    runtime_library().forget_faults()
     for name in _REVEALING:
         set_attribute(_pointers()[name], "value", _address(_replacement(name)))
 
@@ -45,11 +41,14 @@ def _prepare():
     for name, pointer in _pointers().items():
         if name not in _REVEALING + _KEPT:
             pointer.value = _address(_replacement(name))
-    ctypes.c_void_p.in_dll(library(), "load_kernel").value = _address(_load_kernel)
+    ctypes.c_void_p.in_dll(runtime_library(), "load_kernel").value = _address(_load_kernel)
 
+    cupy.RawKernel, cupy.RawModule = checked_kernel, CheckedModule
+    # CuPy would remember a GPU's limits, which tests change.
+    cupy.cuda.device._get_attributes = cupy.cuda.device._get_attributes.__wrapped__
     compiler = cupy.cuda.compiler
     compiler._use_ptx = True
-    compiler._set_kernel_cache_backend(DiskKernelCacheBackend(str(build.cache_folder() / "ptx")))
+    compiler._set_kernel_cache_backend(DiskKernelCacheBackend(str(cache_folder() / "ptx")))
     cupy._core.set_routine_accelerators([])
     cupy._core.set_reduction_accelerators([])
     # CuPy's pool would hide overruns and hand out old values. This frees in the same order as the
@@ -80,20 +79,20 @@ def _address(function):
 @cache
 def _replacement(name):
     refusal = partial(_fail, _NOT_SUPPORTED, f"the pretended runtime has no {name}")
-    return getattr(library(), name, None) or ctypes.CFUNCTYPE(ctypes.c_int)(refusal)
+    return getattr(runtime_library(), name, None) or ctypes.CFUNCTYPE(ctypes.c_int)(refusal)
 
 
 def _fail(status, reason):
-    return library().explain(status, reason.encode())
+    return runtime_library().explain(status, reason.encode())
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_void_p), ctypes.c_char_p, ctypes.c_char_p)
 def _load_kernel(result, ptx, name):
     try:
-        path = build.kernel_library(ptx.decode(), name.decode())
-        if path is None:
+        library = kernel_library(ptx.decode(), name.decode())
+        if library is None:
             return _fail(_NOT_FOUND, f"the module has no kernel {name.decode()}")
-        result[0] = _address(ctypes.CDLL(str(path)).kernel)
+        result[0] = _address(library.kernel)
     except Exception as error:  # An exception cannot pass through C, so its text does.
         return _fail(_INVALID_PTX, f"{type(error).__name__}: {error}")
     return 0

@@ -33,6 +33,12 @@ class Label:
 
 
 @dataclass(frozen=True)
+class JumpTable:
+    name: str
+    labels: list[str]
+
+
+@dataclass(frozen=True)
 class Brace:
     text: str
 
@@ -50,7 +56,7 @@ class Function:
     results: list[Variable]
     parameters: list[Variable]
     max_threads: int
-    body: list[Variable | Registers | Label | Brace | Instruction]
+    body: list[Variable | Registers | Label | JumpTable | Brace | Instruction]
     words: set[str]
     """Every name that the body mentions."""
 
@@ -72,7 +78,10 @@ _VARIABLE = re.compile(
     r"(?:\.ptr\s+(?:\.\w+\s+)?\.align \d+\s+)?"
     r"(?P<name>[\w$]+)(?:\[(?P<count>\d*)\])?(?:\s*=\s*\{?(?P<values>[^}]*)\}?)?"
 )
-_STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+):|(?P<text>[^;]*);)")
+_STATEMENT = re.compile(
+    r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+)\s*:(?:\s*\.branchtargets(?P<targets>[^;]*);)?"
+    r"|(?P<text>[^;]*);)"
+)
 _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
 
@@ -120,6 +129,8 @@ def _function(head):
 def _statement(found):
     if found["brace"]:
         return Brace(found["brace"])
+    if found["targets"]:
+        return JumpTable(found["label"], items(found["targets"]))
     if found["label"]:
         return Label(found["label"])
     text = found["text"].strip()

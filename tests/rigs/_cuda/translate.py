@@ -3,8 +3,16 @@
 from itertools import groupby
 
 from tests.rigs._cuda.instructions import translate_instruction
-from tests.rigs._cuda.operands import Scope, identifier, unsigned
-from tests.rigs._cuda.ptx import Brace, Instruction, Label, Registers, UnsupportedPtx, Variable
+from tests.rigs._cuda.operands import SHARED_START, Scope, identifier, unsigned
+from tests.rigs._cuda.ptx import (
+    Brace,
+    Instruction,
+    JumpTable,
+    Label,
+    Registers,
+    UnsupportedPtx,
+    Variable,
+)
 
 
 class _Layout:
@@ -39,6 +47,7 @@ def translate(module, name):
 
     offsets = parameters.offsets | shared.offsets | local.offsets | constants.offsets
     addresses = {name: f"{offset}ull" for name, offset in offsets.items()}
+    addresses |= {name: f"{SHARED_START + offset}ull" for name, offset in shared.offsets.items()}
     for variable in constants.variables:
         # Each kernel has its own copy, which is right only for a table that nothing writes.
         if variable.contents is None:
@@ -46,7 +55,7 @@ def translate(module, name):
         if variable.space == "global":
             addresses[variable.name] = f"(address_of(CONSTANTS) + {offsets[variable.name]})"
 
-    definitions = "\n".join(_function(f, addresses, is_entry=f is entry) for f in functions)
+    definitions = "\n".join(_function(f, module, addresses, f is entry) for f in functions)
     places = "".join(f"{{{offsets[p.name]}, {p.size}}}, " for p in entry.parameters)
     return f"""#include "instructions.h"
 {definitions}
@@ -71,11 +80,12 @@ def _callees_first(module, function):
     return [*needed.values(), function]
 
 
-def _function(function, addresses, is_entry):
+def _function(function, module, addresses, is_entry):
     passed = [] if is_entry else [v.name for v in function.results + function.parameters]
     buffers = [s.name for s in function.body if isinstance(s, Variable) and s.space == "param"]
     registers = {name for s in function.body if isinstance(s, Registers) for name in s.names}
-    scope = Scope(registers, addresses, {*passed, *buffers})
+    jump_tables = {s.name: s.labels for s in function.body if isinstance(s, JumpTable)}
+    scope = Scope(registers, addresses, {*passed, *buffers}, jump_tables, set(module.functions))
     arguments = ", ".join(f"u8* {identifier(name)}" for name in passed)
     lines = [f"static void {identifier(function.name)}({arguments}) {{"]
     for is_code, statements in groupby(function.body, lambda s: isinstance(s, Instruction)):
@@ -91,7 +101,7 @@ def _counted(instructions, scope):
     lines, count = [], 0
     for instruction in instructions:
         count += 1
-        if instruction.opcode.startswith(("bra", "ret")):
+        if instruction.opcode.startswith(("bra", "brx", "ret")):
             lines.append(f"count_instructions({count});")
             count = 0
         lines.append(translate_instruction(instruction, scope))
@@ -110,5 +120,5 @@ def _declaration(statement, function):
             return " ".join(f"{type_} {name}; {name} = {type_}(POISON);" for name in used)
         case Variable(space="param", name=name, size=size):
             return f"alignas(16) u8 {identifier(name)}[{size}];"
-        case Variable():
+        case Variable() | JumpTable():
             return ""

@@ -85,6 +85,10 @@ template <class A, class B> INLINE u32 dot_of_bytes(A a, B b) {
          byte_of(a, 2) * byte_of(b, 2) + byte_of(a, 3) * byte_of(b, 3);
 }
 
+template <class A, class B> INLINE u32 dot_of_halves(A a, B b, u32 first_byte) {
+  return (A(a << 16) >> 16) * byte_of(b, first_byte) + (a >> 16) * byte_of(b, first_byte + 1);
+}
+
 template <class T, class Wide> T clamped(Wide a) {
   const T most = low_bits(BITS<T> - IS_SIGNED<T>), lowest = ~most;
   return a >= Wide(most) ? most : a <= Wide(lowest) ? lowest : T(a);
@@ -138,6 +142,13 @@ inline u32 lanes_with(u64 value, const Exchange& all) {
 
 inline u32 lanes_with(u64 value, u32 members) { return lanes_with(value, exchange(value, members)); }
 inline u32 ballot(pred vote, u32 members) { return lanes_with(true, exchange(vote, members)); }
+
+template <class T, class Join> T reduce(T value, u32 members, Join join) {
+  const Exchange all = exchange(value, members);
+  for (u32 lane = 0; lane < WARP; lane++)
+    if (lane != running.lane && all.lanes >> lane & 1) value = join(value, T(all.values[lane]));
+  return value;
+}
 
 enum Shuffle { UP, DOWN, BFLY, IDX };
 struct Shuffled { u32 value; pred in_range; };

@@ -34,7 +34,7 @@ struct Dim { u32 x, y, z; };
 // One thread of one kernel runs at a time.
 struct Running {
   Dim thread_index, block_size, block_index, grid_size;
-  u32 lane, dynamic_shared_bytes;
+  u32 warp, lane, dynamic_shared_bytes;
   int gpu;
   u64 instructions;  // Counted over all kernels, since the process began.
   u64 instruction_limit;
@@ -54,7 +54,7 @@ u8* locate_in(Window window, u32 offset, u32 size);
 [[noreturn]] void trap();
 [[noreturn]] void stop_endless_loop();
 
-// Waits for every thread of the block that has not ended, and counts their votes.
+// Waits for every thread of the block, and counts their votes.
 u32 wait_for_block(u32 barrier, bool vote);
 
 struct Exchange {

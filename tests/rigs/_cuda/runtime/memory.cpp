@@ -76,6 +76,7 @@ u8* locate(u64 address, u32 size) {
 static void* allocate(size_t size, int gpu) {
   // Numbers are reused as late as possible, so that a use after a free finds nothing.
   static u32 number = 0;
+  if (used_bytes[gpu] + size > gpu_bytes) finish_gpu(gpu);  // Frees may be queued.
   require(used_bytes[gpu] + size <= gpu_bytes, cudaErrorMemoryAllocation, "out of memory");
   for (u32 tries = 0; number < WINDOW_COUNT || regions[number].bytes; tries++) {
     require(tries < REGION_COUNT, cudaErrorMemoryAllocation, "too many allocations");
@@ -117,7 +118,14 @@ cudaError_t cudaFree(void* pointer) {
 }
 
 cudaError_t cudaFreeAsync(void* pointer, cudaStream_t stream) {
-  return call([&] { enqueue(stream, [pointer] { release(allocation_at(pointer)); }); });
+  // CuPy frees on the null stream whichever GPU is current, and means that of the memory's GPU.
+  const int callers_gpu = current_gpu;
+  const cudaError_t status = call([&] {
+    current_gpu = allocation_at(pointer).gpu;
+    enqueue(stream, [pointer] { release(allocation_at(pointer)); });
+  });
+  current_gpu = callers_gpu;
+  return status;
 }
 
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {

@@ -73,6 +73,11 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   });
 }
 
+// 0 past the last parameter.
+extern "C" u32 parameter_bytes(CUfunction function, u32 position) {
+  return function->kernel->parameters[position].size;
+}
+
 static size_t rounded_up(size_t count, size_t step) { return (count + step - 1) / step * step; }
 
 static u32 resident_blocks(CUfunction function, u32 threads, size_t dynamic_shared_bytes) {

@@ -118,6 +118,7 @@ static void in_order_of_round(u32 round, u32 count, Visit visit) {
 static void resume(u32 number) {
   current = &threads[number];
   running.thread_index = current->index;
+  running.warp = number / WARP;
   running.lane = number % WARP;
   open_window(LOCAL, local_memory.data() + number * kernel->local_bytes, kernel->local_bytes);
   switch_from(scheduler, current->place);
@@ -160,17 +161,18 @@ static void run_warp(u32 round, u32 first, u32 count) {
 
 // Frees the threads at the barrier. False if all have ended.
 static bool release_block(u32 count) {
-  const Thread* first = nullptr;
+  const bool ended = threads[0].state == ENDED;
   block_votes = 0;
   for (Thread* thread = threads; thread < threads + count; thread++) {
-    if (thread->state == ENDED) continue;
-    if (!first) first = thread;
-    require(thread->barrier == first->barrier, cudaErrorLaunchFailure,
+    require((thread->state == ENDED) == ended, cudaErrorLaunchFailure,
+            "some threads ended while others wait at a barrier");
+    if (ended) continue;
+    require(thread->barrier == threads[0].barrier, cudaErrorLaunchFailure,
             "threads met different barriers");
     block_votes += thread->value;
     thread->state = READY;
   }
-  return first;
+  return !ended;
 }
 
 static void run_block(u32 round, u32 count) {

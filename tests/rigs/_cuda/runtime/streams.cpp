@@ -11,6 +11,7 @@ struct Stream {
   bool is_blocking;  // Such a stream and the default one wait for each other's earlier work.
   std::deque<std::function<void()>> work;
   u64 done = 0;
+  u32 polls = 0;
   Error fault;
 };
 
@@ -112,8 +113,7 @@ extern "C" void forget_faults() {
 // A loop that polls must end, but a few polls must not do the work of a missing wait.
 static cudaError_t poll(const Mark& mark) {
   constexpr u32 PATIENCE = 1000;
-  static u32 refusals = 0;
-  if (!is_reached(mark) && ++refusals % PATIENCE) return cudaErrorNotReady;
+  if (!is_reached(mark) && ++mark.stream->polls % PATIENCE) return cudaErrorNotReady;
   run_until(mark);
   return cudaSuccess;
 }
