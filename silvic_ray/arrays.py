@@ -1,6 +1,7 @@
-"""Make Arrow arrays without `pa.array`, whose first call imports pandas."""
+"""Make Arrow arrays without `pa.array`, whose first call imports pandas, and move CuPy's."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,11 +29,32 @@ def as_strings(texts: Sequence[str]) -> pa.Array:
 
 def as_column(matrix: NDArray[Any]) -> pa.Array:
     """A column of numbers if the matrix has one column, and otherwise a column of lists."""
-    rows, width = matrix.shape
-    if width == 1:
-        return as_arrow(matrix)
-    offsets = np.arange(rows + 1, dtype=np.int32) * width
-    return pa.ListArray.from_arrays(as_arrow(offsets), as_arrow(matrix))
+    return as_arrow(matrix) if matrix.shape[1] == 1 else as_lists(matrix)
+
+
+def as_lists(numbers: NDArray[Any]) -> pa.Array:
+    """A column with a level of lists for each axis after the first."""
+    column = as_arrow(numbers)
+    for width in reversed(numbers.shape[1:]):
+        offsets = np.arange(len(column) // width + 1, dtype=np.int32) * width
+        column = pa.ListArray.from_arrays(as_arrow(offsets), column)
+    return column
+
+
+def on_host(array: Any) -> Any:
+    return array.get() if _is_cupy(array) else array
+
+
+def beside(other: Any, array: NDArray[Any]) -> Any:
+    """The array as CuPy's if `other` is one of those, on the same GPU, and otherwise as it is."""
+    if not _is_cupy(other):
+        return array
+    with other.device:
+        return sys.modules["cupy"].asarray(array)
+
+
+def _is_cupy(array: Any) -> bool:
+    return type(array).__module__.partition(".")[0] == "cupy"
 
 
 def to_stream(table: pa.Table) -> pa.Buffer:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from silvic_ray import devices
-from silvic_ray.arrays import as_arrow
+from silvic_ray.arrays import as_arrow, on_host
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding, ColumnNames, bind, name_columns
 from silvic_ray.columns.frames import Frame, as_frame, as_matrix, is_a
@@ -21,6 +21,8 @@ from silvic_ray.machine import usable_cores
 from silvic_ray.model import load_forest
 from silvic_ray.model.forest import Feature, Level
 from silvic_ray.scoring.outputs import Output
+from silvic_ray.scoring.outputs.contributions import Contributions
+from silvic_ray.scoring.outputs.leaves import Leaves
 from silvic_ray.scoring.outputs.scores import RawScore, Score
 from silvic_ray.scoring.scorer import Scorer
 from silvic_ray.scoring.verifier import Verifier
@@ -119,7 +121,26 @@ class Predictor:
         Tables (Arrow, pandas, Polars) are matched by name, and matrices (NumPy, CuPy) by
         position. A CuPy matrix gives a CuPy array. With `raw`, the link is left out.
         """
-        output = self._raw_score if raw else self._score
+        scores = self._run(rows, self._raw_score if raw else self._score)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def leaves(self, rows: Any) -> Any:
+        """The leaf reached in each tree, as the training library numbers it: int32 (n, trees)."""
+        return self._run(rows, Leaves.of(self.forest, Scoring(model=self.forest)))
+
+    def contributions(self, rows: Any) -> Any:
+        """Float32 SHAP values of the raw score, in the order of `feature_names`, and then the bias.
+
+        The shape is (n, features + 1), or (n, k, features + 1) for several outputs.
+        """
+        values = self._run(rows, self._contributions)
+        return values[:, 0] if values.shape[1] == 1 else values
+
+    @cached_property
+    def _contributions(self) -> Contributions:
+        return Contributions.of(self.forest, Scoring(model=self.forest))
+
+    def _run(self, rows: Any, output: Output) -> Any:
         if is_a(rows, "cupy", "ndarray"):
             if not devices.backend(self.device).TAKES_CUPY:
                 raise InputError(f"a CuPy array needs a GPU, but the device is {self.device!r}")
@@ -131,7 +152,7 @@ class Predictor:
         else:
             frame = as_frame(rows, self._names.find)
             scores = self._compute_in_slices(self._table_rows(frame), output)
-        return scores[:, 0] if scores.shape[1] == 1 else scores
+        return scores
 
     def _compute_in_slices(self, rows: _Rows, output: Output) -> Any:
         count, largest = rows.row_count, _SLICE_VALUES // min(len(self.forest.features), 64)
@@ -151,7 +172,9 @@ class Predictor:
             first = min(bad, key=lambda cells: cells.rows[0])
             row = some.start + first.rows[0]
             raise InputError(f"row {row}: column {first.column!r} {first.reason}")
-        quantities, computed = self._scorer.compute(values, [output])
+        quantities, computed = self._scorer.compute(
+            values, [output], lambda row: ("the rows", some.start + row)
+        )
         if self._verify_rate and some.stop > some.start:
             self._verify(rows, output, some, quantities, computed[output.name])
         return computed[output.name]
@@ -162,9 +185,9 @@ class Predictor:
         count = some.stop - some.start
         drawn, _ = rows_to_verify(generator(some.start, count), count, self._verify_rate)
         batch = Batch(rows.columns(some), [Span("the rows", some.start, count)])
-        sample = take_sample(batch, drawn, drawn, {n: _on_host(q) for n, q in quantities.items()})
+        sample = take_sample(batch, drawn, drawn, {n: on_host(q) for n, q in quantities.items()})
         written = pa.Table.from_arrays(
-            output.arrays(_on_host(scores)), schema=pa.schema(output.fields)
+            output.arrays(on_host(scores)), schema=pa.schema(output.fields)
         )
         verifier = Verifier(self.forest, rows.features, None, [output])
         verifier.check(sample, written, self._scorer.device)
@@ -203,7 +226,7 @@ class Predictor:
             features = tuple(replace(feature, levels=None) for feature in features)
 
         def columns(some: slice) -> pa.Table:
-            numbers = _on_host(matrix[some])
+            numbers = on_host(matrix[some])
             native = np.uint8 if numbers.dtype.kind == "b" else numbers.dtype.newbyteorder("=")
             return pa.Table.from_arrays(
                 list(map(as_arrow, numbers.astype(native).T)), self.feature_names
@@ -212,7 +235,3 @@ class Predictor:
         return _Rows(
             len(matrix), lambda some: matrix_values(forest, matrix[some]), features, columns
         )
-
-
-def _on_host(array: Any) -> Any:
-    return array.get() if is_a(array, "cupy", "ndarray") else array

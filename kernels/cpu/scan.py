@@ -58,6 +58,8 @@ MAX_PERMUTED_CODES = 4 * TABLE_SIZE if PERMUTES else 0
 NONE, ALL, LEAF_BITS, LEAF_INDEX, FIRST_REACH = 0, 1, 2, 18, 34
 _SLOT_BITS = 14
 MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
+# Leaves are written for this many trees at once, which fills a cache line of each row.
+RECENT_TREES = LINE_BYTES // 4
 
 # Before the kernel finds a tree's leaves, it tests the set groups up to `end_group` and runs the
 # steps up to `end_step`. `first_reach` is the slot of the tree's `R[0]`. `index_bits` is the depth
@@ -88,6 +90,18 @@ class ScanProgram(NamedTuple):
     tree_steps: NDArray[np.int64]
     leaf_values: NDArray[np.uint32]
     """The bits of float32 values, in shape (leaf width, padded leaves)."""
+
+
+class ScanLeaves(NamedTuple):
+    """What `scan` needs to give the leaves that the rows reach."""
+
+    leaf_starts: NDArray[np.int64]
+    numbers: NDArray[np.int32]
+    """Each tree's own numbers for its leaves, from left to right."""
+    recent: NDArray[np.int32]
+    """Scratch space, in shape (TILE_ROWS, RECENT_TREES)."""
+    reached: NDArray[np.int32]
+    """The result, in shape (rows, trees)."""
 
 
 @cached_njit()
@@ -283,14 +297,38 @@ def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
             total[row] += value[low[row] + 256 * low[TILE_ROWS + row]]
 
 
+@njit
+def _note_leaves(leaves: ScanLeaves, tree: int, found: int, first_row: int) -> None:
+    """Number a tile's leaves in one tree. After enough trees, or the last, write them out."""
+    first_leaf, low = leaves.leaf_starts[tree], pointer(found, np.uint8)
+    numbers = pointer(leaves.numbers.ctypes.data + 4 * first_leaf, np.int32)
+    recent, place = pointer(leaves.recent.ctypes.data, np.int32), tree % RECENT_TREES
+    high_byte = 256 if leaves.leaf_starts[tree + 1] - first_leaf > 256 else 0
+    for row in range(TILE_ROWS):
+        recent[row * RECENT_TREES + place] = numbers[low[row] + high_byte * low[TILE_ROWS + row]]
+    row_count, tree_count = leaves.reached.shape
+    if place == RECENT_TREES - 1 or tree == tree_count - 1:
+        reached = pointer(leaves.reached.ctypes.data + 4 * (tree - place), np.int32)
+        for row in range(min(TILE_ROWS, row_count - first_row)):
+            for k in range(place + 1):
+                reached[(first_row + row) * tree_count + k] = recent[row * RECENT_TREES + k]
+
+
 def _compile(digest: str) -> Any:
     @cached_njit()
     def scan(
-        planes: Any, program: ScanProgram, base: Any, scratch: Any, sums: Any, scores: Any
+        planes: Any,
+        program: ScanProgram,
+        base: Any,
+        scratch: Any,
+        sums: Any,
+        scores: Any,
+        leaves: ScanLeaves | None,
     ) -> None:
         """Score the first `len(scores)` rows. Each plane's length must be a multiple of TILE_ROWS.
 
         `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
+        Numba compiles the kernel apart for `leaves` of None, so scoring does not pay for them.
         """
         _ = digest  # Makes the digest a part of the cache's key.
         test_steps, missing_tests = program.test_steps, program.missing_tests
@@ -320,7 +358,7 @@ def _compile(digest: str) -> Any:
                 for row in range(TILE_ROWS):
                     sums[output, row] = base[output]
             group = step = 0
-            for tree in program.trees:
+            for index, tree in enumerate(program.trees):
                 while group < tree.end_group:
                     _test_sets(program.set_groups[group], answers, codes, stride, slots)
                     group += 1
@@ -330,6 +368,8 @@ def _compile(digest: str) -> Any:
                     _read_leaves(tree.index_bits, tree.first_reach, slots)
                 else:
                     _find_leaves(leaf_count, tree.first_reach, slots)
+                if leaves is not None:
+                    _note_leaves(leaves, index, slots + LEAF_INDEX * MASK_BYTES, start)
                 for k in range(len(values)):
                     _add_leaves(
                         leaf_count,

@@ -68,10 +68,13 @@ def _drop_arrived(count: int, at: Any, row_start: Any, pair: Any, reached: Any) 
 
 def _compile(digest: str) -> Any:
     @cached_njit()
-    def walk(planes: Any, program: WalkProgram, base: Any, scratch: Any, scores: Any) -> None:
+    def walk(
+        planes: Any, program: WalkProgram, base: Any, scratch: Any, scores: Any, leaves: Any
+    ) -> None:
         """Score the first `len(scores)` rows of the encoder's byte planes.
 
-        `scratch` has an int32 for each row and channel, and 4 * PAIRS_AT_ONCE more.
+        `scratch` has an int32 for each row and channel, and 4 * PAIRS_AT_ONCE more. `leaves` is
+        None, or gets each row's leaf in each tree. Numba compiles the two cases apart.
         """
         _ = digest  # Makes the digest a part of the cache's key.
         plane_starts, split_starts = program.plane_starts, program.split_starts
@@ -119,6 +122,12 @@ def _compile(digest: str) -> Any:
                     for _descent in range(_DESCENTS_AT_ONCE):
                         _descend(count, at, row_start, codes, nodes, goes_right)
                     count = _drop_arrived(count, at, row_start, pair, reached)
+                if leaves is not None:
+                    for t in range(trees):
+                        first_leaf = split_starts[first + t] + first + t
+                        for row in range(rows):
+                            leaf = ~reached[t * rows + row]
+                            leaves[first_row + row, first + t] = leaf - first_leaf
                 for t in range(trees):
                     for k in range(leaf_width):
                         output = first_row * outputs + tree_output[first + t] + k

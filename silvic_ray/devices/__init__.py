@@ -46,6 +46,11 @@ def backend(name: str) -> "Backend":
     return cast("Backend", import_module(f"{__name__}.{kind_named(name).name}"))
 
 
+def label(name: str) -> str:
+    """This process's device of that kind, as messages and reports name it."""
+    return f"{name} ({backend(name).describe()})"
+
+
 def is_here(kind: Kind) -> bool:
     """Whether this process has such a device."""
     try:
@@ -64,15 +69,16 @@ def choose(
     """The kinds to score on: those in `names`, if there are any.
 
     Otherwise it is every accelerator that is present, can score the forest and computes all of
-    `needs`. If there is no such accelerator, it is the CPU.
+    `needs`. If there is no such accelerator, it is the CPU. A kind in `names` leaves what it
+    cannot compute to its host's cores.
     """
     chosen = []
     for kind in map(kind_named, names or KINDS):
         if not names and not (kind.is_accelerator and is_present(kind)):
             continue
         try:
-            if lacking := set(needs) - backend(kind.name).QUANTITIES:
-                raise DeviceError(f"device {kind.name!r} cannot give {min(lacking)}; use another")
+            if not names and (lacking := set(needs) - backend(kind.name).QUANTITIES):
+                raise DeviceError(f"it has no kernel for {min(lacking)}")
             backend(kind.name).check(forest)
         except (DeviceError, ModelError) as error:
             if names:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.arrays import beside
 from silvic_ray.errors import ModelError
 
 _STRUCTURE = ("split_starts", "left", "right")
@@ -32,6 +33,17 @@ class Covers(NamedTuple):
 
     splits: NDArray[np.float64]
     leaves: NDArray[np.float64]
+
+
+def library_leaves(leaves: Any, leaf_starts: NDArray[np.int64], numbers: Any) -> Any:
+    """Our int32 leaf numbers, of shape (rows, trees), as the training library numbers them.
+
+    `numbers` is the forest's `leaf_numbers`. A CuPy array gives a CuPy array.
+    """
+    if numbers is None:
+        return leaves
+    starts = beside(leaves, leaf_starts[:-1].astype(np.int32))
+    return beside(leaves, numbers)[starts + leaves].astype(np.int32)
 
 
 def stale(replaced: set[str]) -> list[str]:

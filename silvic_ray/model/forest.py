@@ -1,7 +1,6 @@
 """`Forest`: the immutable form that a model of any format is converted to."""
 
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -234,15 +233,7 @@ class Forest:
         return covers
 
     def library_leaves(self, leaves: Any) -> Any:
-        """Our int32 leaf numbers, of shape (rows, trees), as the training library numbers them.
-
-        A CuPy array gives a CuPy array.
-        """
-        if self.leaf_numbers is None:
-            return leaves
-        asarray = sys.modules[type(leaves).__module__.partition(".")[0]].asarray
-        numbers, starts = self.leaf_numbers.astype(np.int32), self.leaf_starts[:-1].astype(np.int32)
-        return asarray(numbers)[asarray(starts) + leaves]
+        return extras.library_leaves(leaves, self.leaf_starts, self.leaf_numbers)
 
     def without_extras(self) -> "Forest":
         """A smaller forest with the same fingerprint, for workers that only add in float32."""

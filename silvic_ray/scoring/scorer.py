@@ -1,7 +1,8 @@
 """Score rows on a device: feature values in, and each output's values out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,12 @@ from silvic_ray.columns.batches import Features, batch_features
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.decoding import take_rows
 from silvic_ray.devices.base import Values
+from silvic_ray.errors import WrongScoreError
 from silvic_ray.model.forest import Forest
-from silvic_ray.scoring.outputs import Output
+from silvic_ray.scoring.explained import Explained, Rows
+from silvic_ray.scoring.outputs import Output, exact_needs
+from silvic_ray.scoring.outputs.contributions import Contributions
+from silvic_ray.scoring.quantities import Quantities
 from silvic_ray.sources.base import Batch
 from silvic_ray.verify.compare import spelled
 from silvic_ray.verify.sample import Sample, take_sample
@@ -24,6 +29,9 @@ from silvic_ray.verify.selftest import self_test
 
 # As Python objects, a rejected row takes a kilobyte.
 _REJECTIONS_AT_ONCE = 4096
+
+Origin = Callable[[int], tuple[str, int]]
+"""Gives a row's file and its number there, for a message."""
 
 
 @dataclass(frozen=True)
@@ -91,14 +99,20 @@ def _as_python(table: pa.Table) -> list[dict[str, Any]]:
     return [dict(zip(table.column_names, row)) for row in zip(*columns)]
 
 
+def _origin(batch: Batch, row: int) -> tuple[str, int]:
+    spans, numbers = batch.origins(np.array([row]))
+    return batch.spans[spans[0]].uri, int(numbers[0])
+
+
 class Scorer:
     """Holds a forest on one device. Safe to share between threads."""
 
     def __init__(self, forest: Forest, device: str, *, test: bool = True) -> None:
         backend = devices.backend(device)
         self.forest = forest
-        self.device = f"{device} ({backend.describe()})"
+        self.device = devices.label(device)
         self._device = backend.load(forest)
+        self._quantities = Quantities(forest, device, self._device)
         if test:
             self.self_test()
 
@@ -106,16 +120,39 @@ class Scorer:
         self_test(self.forest, self._device.kernels(), self.device)
 
     def compute(
-        self, values: Values, outputs: Sequence[Output]
+        self, values: Values, outputs: Sequence[Output], origin: Origin
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The device's quantities, each computed once, and each output's values."""
-        needs = {output.needs for output in outputs}
-        quantities: dict[str, Any] = {need: getattr(self._device, need)(values) for need in needs}
-        return quantities, {o.name: o.compute(quantities[o.needs]) for o in outputs}
+        """The device's exact quantities, each computed once, and each output's values."""
+        needs = exact_needs(outputs)
+        quantities: dict[str, Any] = {n: self._quantities.compute(n, values) for n in needs}
+        raw_scores = quantities.get("raw_scores")
+        explain = partial(self._contributions, raw_scores, origin)
+        given = quantities | {"contributions": Explained(values, raw_scores, explain)}
+        # The table of all contributions comes first, so that other outputs can read it.
+        ordered = sorted(outputs, key=lambda output: output.name != Contributions.name)
+        return quantities, {o.name: o.compute(given[o.needs]) for o in ordered}
+
+    def _contributions(self, raw_scores: Any, origin: Origin, values: Values, rows: Rows) -> Any:
+        """Every row's must add up to its raw score, which another kernel computed."""
+        contributions = self._quantities.compute("contributions", values)
+        if difference := self._quantities.first_wrong_sum(contributions, raw_scores[rows]):
+            file, row = origin(int(np.arange(len(raw_scores))[rows][difference.row]))
+            device = self._quantities.device_of("contributions")
+            raise WrongScoreError(
+                f"{file}, row {row}, on device {device}: the contributions come to "
+                f"{difference.words}; run again on another device or machine, and report this",
+                device=device,
+                file=file,
+                row=row,
+                column=Contributions.name,
+            )
+        return contributions
 
     def score(self, batch: Batch, binding: Binding, outputs: Sequence[Output]) -> Scored:
         features = batch_features(binding, batch)
-        quantities, computed = self.compute(features.values, outputs)
+        quantities, computed = self.compute(features.values, outputs, partial(_origin, batch))
+        if "raw_scores" not in quantities:
+            quantities["raw_scores"] = self._device.raw_scores(features.values)
         writable = {o.name: o.is_writable(computed[o.name]) for o in outputs}
         # Check the raw sums too: a link or a class can turn an overflow into an ordinary value.
         for name, quantity in quantities.items():

@@ -10,10 +10,16 @@ from silvic_ray.arrays import as_arrow, as_strings
 from silvic_ray.columns.decoding import take_rows
 from silvic_ray.errors import CheckError, WrongScoreError
 from silvic_ray.model.forest import Feature, Forest
+from silvic_ray.scoring.explained import Explained
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import Output, column_names
+from silvic_ray.scoring.outputs import Output, column_names, exact_needs
 from silvic_ray.verify import reference
-from silvic_ray.verify.compare import Difference, first_changed_value, first_difference
+from silvic_ray.verify.compare import (
+    Difference,
+    first_changed_value,
+    first_difference,
+    first_other_leaf,
+)
 from silvic_ray.verify.sample import Sample
 from silvic_ray.verify.values import feature_values
 
@@ -28,6 +34,8 @@ class Verifier:
     identity: Identity | None
     """None if only the outputs are written."""
     outputs: Sequence[Output]
+    explained_share: float = 1.0
+    """The share of the sampled rows whose contributions are worked out again."""
 
     def warm_up(self) -> None:
         """Load the compiled reference now, so that the first sample need not wait for it."""
@@ -60,14 +68,17 @@ class Verifier:
         """Each thing to check: its name, how a message calls it, and its first wrong row."""
         count = len(sample.positions)
         values = feature_values(self.forest, self.features, sample.columns, sample.untyped, count)
-        needs = {output.needs for output in self.outputs}
+        needs = exact_needs(self.outputs)
         expected = {need: getattr(reference, need)(self.forest, values) for need in needs}
         for need in sorted(needs & sample.quantities.keys()):
-            yield (
-                need,
-                "the device's result",
-                first_difference(sample.quantities[need], expected[need]),
-            )
+            compare = first_other_leaf if need == "leaves" else first_difference
+            yield need, "the device's result", compare(sample.quantities[need], expected[need])
+        expected["contributions"] = Explained(
+            values,
+            expected.get("raw_scores"),
+            lambda some, _: reference.contributions(self.forest, some),
+            self.explained_share,
+        )
         if identity := self.identity:
             read = sample.columns
             if identity.is_origin:

@@ -1,10 +1,12 @@
 """Find the first row whose computed or written value differs from the expected one."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from silvic_ray.arrays import beside, on_host
 
 
 class Difference(NamedTuple):
@@ -42,6 +44,63 @@ def first_written_difference(
         if row is None or len(row) != width or None in row:
             return Difference(number, f"{cells[number]}, but should be {want[number].tolist()}")
     return first_difference(np.array(rows, np.float32), want, ulps)
+
+
+def first_other_leaf(got: NDArray[np.int32], want: NDArray[np.int32]) -> Difference | None:
+    """Compare two (rows, trees) arrays."""
+    if not len(differing := np.argwhere(got != want)):
+        return None
+    row, tree = differing[0]
+    return Difference(
+        int(row), f"leaf {got[row, tree]} in tree {tree}, but should be {want[row, tree]}"
+    )
+
+
+def first_beyond(
+    got: NDArray[np.float32], want: NDArray[np.float64], tolerance: NDArray[np.float64]
+) -> Difference | None:
+    """Compare contributions, of shape (rows, outputs, features + 1). NaN is beyond any bound."""
+    if not len(differing := np.argwhere(~(np.abs(got - want) <= tolerance))):
+        return None
+    _, output, feature = cell = tuple(differing[0])
+    which = "the bias" if feature == got.shape[2] - 1 else f"feature {feature}"
+    if got.shape[1] > 1:
+        which += f" of output {output}"
+    right = f"{want[cell]:.9g} to within {tolerance[output, feature]:.2g}"
+    return Difference(int(cell[0]), f"{got[cell]!s} for {which}, but should be {right}")
+
+
+def first_wrong_sum(
+    contributions: Any, raw_scores: Any, tolerance: NDArray[np.float64]
+) -> Difference | None:
+    """The first row whose contributions do not add up to its raw score. Takes CuPy arrays too.
+
+    A row whose raw score overflowed is passed over, as it is a bad row.
+    """
+    with np.errstate(invalid="ignore"):
+        sums = contributions.sum(axis=2, dtype=np.float64)
+        is_wrong = ~(np.abs(sums - raw_scores) <= beside(sums, tolerance)) & np.isfinite(raw_scores)
+    if not is_wrong.any():
+        return None
+    row, output = np.argwhere(on_host(is_wrong))[0]
+    got, want = (on_host(array)[row, output] for array in (sums, raw_scores))
+    which = f" for output {output}" if sums.shape[1] > 1 else ""
+    return Difference(
+        int(row),
+        f"{got:.9g} in all{which}, but should be {want:.9g} to within {tolerance[output]:.2g}",
+    )
+
+
+def written_lists(
+    column: pa.ChunkedArray, shape: tuple[int, ...], dtype: type
+) -> NDArray[Any] | Difference:
+    """A written column of lists as an array, or else the first row that has not this `shape`."""
+    rows = column.to_pylist()
+    for number, row in enumerate(rows):
+        cells = np.array(row, object)
+        if cells.shape != shape or None in cells:
+            return Difference(number, f"not {' lists of '.join(map(str, shape))} numbers")
+    return np.array(rows, dtype).reshape(len(rows), *shape)
 
 
 def first_changed_value(written: pa.ChunkedArray, read: pa.ChunkedArray) -> Difference | None:

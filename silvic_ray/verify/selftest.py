@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,17 @@ from numpy.typing import NDArray
 from silvic_ray.errors import WrongScoreError
 from silvic_ray.model.forest import ZERO_BAND, Forest
 from silvic_ray.verify import reference
-from silvic_ray.verify.compare import first_difference
+from silvic_ray.verify.compare import Difference, first_beyond, first_difference, first_other_leaf
 from silvic_ray.verify.leaf_rows import leaf_rows
+from silvic_ray.verify.tolerance import contribution_tolerance
 
 _PROBE_ROWS = 97
 # Test rows are repeated to fill a tile of 1,024 rows and start another.
 _LEAST_BATCH_ROWS = 1101
 # On a batch this short, the walk kernel takes many trees at once, which needs its own test.
 _SHORT_BATCH_ROWS = 7
+# A row's contributions involve every node, so a few rows test much, and the reference is slow.
+_CONTRIBUTION_ROWS = 7
 
 # These bound the time and memory that the rows for leaves take.
 _MAX_LEAVES = 500_000
@@ -70,15 +74,8 @@ def self_test(
         for name, kernel in kernels.items():
             if difference := first_difference(kernel(batch), want[rows]):
                 row, words = difference
-                raise WrongScoreError(
-                    f"device {device} failed its self-test in kernel {name!r}: the raw score of "
-                    f"{batch.dtype} test row {row} is {words}; use another device or machine, "
-                    "and report this",
-                    device=device,
-                    file=None,
-                    row=None,
-                    column=None,
-                )
+                fault = f"the raw score of {batch.dtype} test row {row} is {words}"
+                raise _failure(device, name, fault)
 
     # The search for leaves releases the GIL, so it runs while the first calls load the kernels.
     with ThreadPoolExecutor(1) as pool:
@@ -96,6 +93,41 @@ def self_test(
     want = reference.raw_scores(forest, doubles)
     for values in (singles, doubles):
         check(values, want, _repeated_rows(values.shape[1]))
+
+
+def self_test_quantity(
+    forest: Forest, quantity: str, kernel: Callable[[Any], NDArray[Any]], device: str
+) -> None:
+    """Raise WrongScoreError unless a device gives the reference's leaves or contributions."""
+    compare: Callable[[Any, Any], Difference | None] = first_other_leaf
+    count = _PROBE_ROWS
+    if quantity == "contributions":
+        compare = partial(first_beyond, tolerance=contribution_tolerance(forest))
+        count = _CONTRIBUTION_ROWS
+    singles, doubles = (probe_values(forest, count, t) for t in (np.float32, np.float64))
+    want = getattr(reference, quantity)(forest, np.hstack([singles, doubles]))
+    for values, first, rows in (
+        (singles, 0, np.arange(_SHORT_BATCH_ROWS)),
+        (doubles, count, _repeated_rows(count)),
+    ):
+        got = kernel(values.take(rows, axis=1))
+        # Comparing takes several float64 copies, so it goes one repeat at a time.
+        for start in range(0, len(rows), count):
+            some = slice(start, start + count)
+            if difference := compare(got[some], want[first + rows[some]]):
+                row = f"{values.dtype} test row {start + difference.row}"
+                raise _failure(device, quantity, f"the result for {row} is {difference.words}")
+
+
+def _failure(device: str, kernel: str, fault: str) -> WrongScoreError:
+    return WrongScoreError(
+        f"device {device} failed its self-test in kernel {kernel!r}: {fault}; "
+        "use another device or machine, and report this",
+        device=device,
+        file=None,
+        row=None,
+        column=None,
+    )
 
 
 def _row_limit(forest: Forest) -> int:

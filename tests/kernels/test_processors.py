@@ -6,10 +6,15 @@ import subprocess
 import sys
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 from llvmlite import ir
-from silvic_ray.kernels.cpu.processor import shuffle_of
+from silvic_ray.kernels.cpu.processor import SHUFFLE, shuffle_of
 from silvic_ray.kernels.cpu.vectors import I64, emit_add_shuffled
+
+from silvic_ray.devices import cpu
+from silvic_ray.verify.selftest import probe_values
+from tests.forests import assert_same_bits, random_forest
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -46,11 +51,31 @@ def test_each_processor_gets_a_shuffle_that_it_can_run(triple, name, lanes, perm
     assert instruction in target.emit_assembly(llvm.parse_assembly(str(module)))
 
 
-@pytest.mark.parametrize(("name", "needs"), [("haswell", "avx2"), ("skylake-avx512", "avx512bw")])
-def test_the_device_suite_passes_on_an_older_processor(name, needs, tmp_path):
+def run_on(name, needs, tmp_path, *arguments):
     if platform.machine() != "x86_64" or not llvm.get_host_cpu_features().get(needs):
         pytest.skip(f"this processor has no {needs}")
     older = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", "tests/devices/test_devices.py", "-k", "cpu_"]
+    command = [sys.executable, *arguments]
     done = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:]
+    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+
+
+@pytest.mark.parametrize(("name", "needs"), [("haswell", "avx2"), ("skylake-avx512", "avx512bw")])
+def test_the_device_suite_passes_on_an_older_processor(name, needs, tmp_path):
+    run_on(
+        name, needs, tmp_path, "-m", "pytest", "-q", "tests/devices/test_devices.py", "-k", "cpu_"
+    )
+
+
+def save_contributions(path):
+    forest = random_forest(trees=30, leaves=(1, 80), categorical=2, outputs=2, uncovered=0.2)
+    np.save(path, cpu.load(forest).contributions(probe_values(forest, 700)))
+
+
+def test_contributions_have_the_same_bits_with_narrower_vectors(tmp_path):
+    if SHUFFLE.lanes < 64:
+        pytest.skip("this processor has no AVX-512")
+    script = f"import sys, {__name__} as tests; tests.save_contributions(sys.argv[1])"
+    run_on("haswell", "avx2", tmp_path, "-c", script, str(tmp_path / "narrow.npy"))
+    save_contributions(tmp_path / "wide.npy")
+    assert_same_bits(np.load(tmp_path / "narrow.npy"), np.load(tmp_path / "wide.npy"))

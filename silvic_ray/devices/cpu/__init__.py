@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import llvmlite.binding
 import numpy as np
@@ -11,14 +11,25 @@ from numpy.typing import NDArray
 
 from silvic_ray.devices.base import Kernel, Quantity, Values
 from silvic_ray.devices.codebook import build_codebook
-from silvic_ray.devices.cpu.programs import scan_program, walk_program
+from silvic_ray.devices.cpu.aligned import aligned_zeros
+from silvic_ray.devices.cpu.programs import leaves_from_left, scan_program, walk_program
 from silvic_ray.devices.encoder import Encoder, locate_columns
-from silvic_ray.kernels.cpu.scan import MAX_LEAVES, MAX_SLOTS, ScanProgram, scan
-from silvic_ray.kernels.cpu.vectors import LINE_BYTES, MASK_BYTES, TILE_ROWS
+from silvic_ray.kernels.cpu.scan import (
+    MAX_LEAVES,
+    MAX_SLOTS,
+    RECENT_TREES,
+    ScanLeaves,
+    ScanProgram,
+    scan,
+)
+from silvic_ray.kernels.cpu.vectors import MASK_BYTES, TILE_ROWS
 from silvic_ray.kernels.cpu.walk import PAIRS_AT_ONCE, WalkProgram, walk
 from silvic_ray.model.forest import Forest
 
-QUANTITIES: frozenset[Quantity] = frozenset({"raw_scores"})
+if TYPE_CHECKING:
+    from silvic_ray.devices.cpu.explainer import Explainer
+
+QUANTITIES: frozenset[Quantity] = frozenset({"raw_scores", "leaves", "contributions"})
 TAKES_CUPY = False
 
 # Rough costs in nanoseconds, for choosing a kernel. Both kernels give the same scores.
@@ -45,13 +56,6 @@ def load(forest: Forest) -> "CpuDevice":
     return CpuDevice(forest)
 
 
-def _aligned(shape: tuple[int, int], dtype: type) -> NDArray[Any]:
-    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
-    spare = np.zeros(size + 2 * LINE_BYTES, np.uint8)
-    start = -spare.ctypes.data % (2 * LINE_BYTES)
-    return spare[start : start + size].view(dtype).reshape(shape)
-
-
 class CpuDevice:
     """Holds the packed forest, and scratch memory for each thread that scores."""
 
@@ -59,6 +63,7 @@ class CpuDevice:
         self._forest, self._codebook = forest, build_codebook(forest)
         self._encoder = Encoder(self._codebook)
         self._local = threading.local()
+        self._first_use = threading.Lock()
         self.scan_min_rows = self._break_even_rows()
         """A batch of fewer rows than this goes to the walk kernel."""
 
@@ -84,32 +89,64 @@ class CpuDevice:
     def _walk_program(self) -> WalkProgram:
         return walk_program(self._forest, self._codebook)
 
+    @cached_property
+    def _leaves_from_left(self) -> NDArray[np.int32]:
+        return leaves_from_left(self._forest)
+
+    @cached_property
+    def _explainer(self) -> "Explainer":
+        # Imported here, so that a process that only scores does not pay for it.
+        from silvic_ray.devices.cpu.explainer import Explainer
+
+        return Explainer(self._forest, self._encoder, self._walk_program)
+
     def raw_scores(self, values: Values) -> NDArray[np.float32]:
-        return self._scan(values) if len(values[0]) >= self.scan_min_rows else self._walk(values)
+        return self._run_faster(values, None)
+
+    def leaves(self, values: Values) -> NDArray[np.int32]:
+        leaves = np.empty((len(values[0]), self._forest.tree_count), np.int32)
+        self._run_faster(values, leaves)
+        return leaves
+
+    def contributions(self, values: Values) -> NDArray[np.float32]:
+        # The tables are large, so threads that start together must not each build them.
+        with self._first_use:
+            explainer = self._explainer
+        return explainer.contributions(values)
 
     def kernels(self) -> Mapping[str, Kernel]:
         if self.scan_min_rows == np.inf:
             return {"walk": self._walk}
         return {"walk": self._walk, "scan": self._scan}
 
-    def _scan(self, values: Values) -> NDArray[np.float32]:
+    def _run_faster(self, values: Values, leaves: NDArray[np.int32] | None) -> NDArray[np.float32]:
+        """The raw scores. If `leaves` is given, the kernel fills it too."""
+        kernel = self._scan if len(values[0]) >= self.scan_min_rows else self._walk
+        return kernel(values, leaves)
+
+    def _scan(self, values: Values, leaves: NDArray[np.int32] | None = None) -> NDArray[np.float32]:
         columns, program = locate_columns(values), self._scan_program
         scores = np.empty((len(values[0]), self._forest.output_count), np.float32)
         if not hasattr(self._local, "buffers"):
             # In a partial tile, the spare rows keep earlier codes. Their scores are discarded.
             self._local.buffers = (
-                _aligned((self._encoder.plane_count, _SCAN_ROWS_AT_ONCE), np.uint8),
-                _aligned((program.slot_count, MASK_BYTES), np.uint8),
-                _aligned((self._forest.output_count, TILE_ROWS), np.float32),
+                aligned_zeros((self._encoder.plane_count, _SCAN_ROWS_AT_ONCE), np.uint8),
+                aligned_zeros((program.slot_count, MASK_BYTES), np.uint8),
+                aligned_zeros((self._forest.output_count, TILE_ROWS), np.float32),
             )
         planes, slots, sums = self._local.buffers
         for start in range(0, len(scores), _SCAN_ROWS_AT_ONCE):
             target = scores[start : start + _SCAN_ROWS_AT_ONCE]
             self._encoder.encode(columns, start, len(target), planes)
-            scan(planes, program, self._forest.base, slots, sums, target)
+            wanted = None if leaves is None else self._scan_leaves(leaves[start:][: len(target)])
+            scan(planes, program, self._forest.base, slots, sums, target, wanted)
         return scores
 
-    def _walk(self, values: Values) -> NDArray[np.float32]:
+    def _scan_leaves(self, reached: NDArray[np.int32]) -> ScanLeaves:
+        recent = aligned_zeros((TILE_ROWS, RECENT_TREES), np.int32)
+        return ScanLeaves(self._forest.leaf_starts, self._leaves_from_left, recent, reached)
+
+    def _walk(self, values: Values, leaves: NDArray[np.int32] | None = None) -> NDArray[np.float32]:
         columns, plane_count = locate_columns(values), self._encoder.plane_count
         scores = np.empty((len(values[0]), self._forest.output_count), np.float32)
         if not len(scores):
@@ -122,5 +159,6 @@ class CpuDevice:
         for start in range(0, len(scores), rows_at_once):
             target = scores[start : start + rows_at_once]
             self._encoder.encode(columns, start, len(target), planes)
-            walk(planes, self._walk_program, self._forest.base, scratch, target)
+            reached = None if leaves is None else leaves[start:][: len(target)]
+            walk(planes, self._walk_program, self._forest.base, scratch, target, reached)
         return scores

@@ -146,6 +146,19 @@ def _leaf_tables(
     return np.pad(values, ((0, 0), (0, TABLE_SIZE)))
 
 
+def leaves_from_left(forest: Forest) -> NDArray[np.int32]:
+    """Each tree's leaf numbers, in the order in which the scan kernel counts its leaves."""
+    trees = np.zeros(forest.tree_count, scan.TREE)
+    trees["leaf_count"] = np.diff(forest.leaf_starts)
+    steps = np.zeros((4, len(forest.feature)), np.int64)
+    place = np.empty(len(forest.leaf_values), np.int64)
+    scan.order_trees(forest.split_starts, forest.left, forest.right, trees, steps, place)
+    first_leaf = np.repeat(forest.leaf_starts[:-1], trees["leaf_count"])
+    numbers = np.empty(len(place), np.int32)
+    numbers[first_leaf + place] = np.arange(len(place)) - first_leaf
+    return numbers
+
+
 def walk_program(forest: Forest, codebook: Codebook) -> WalkProgram:
     sizes = np.diff(forest.split_starts)
     first_split = np.repeat(forest.split_starts[:-1].astype(np.int32), sizes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.outputs.base import Output
@@ -9,7 +10,7 @@ from silvic_ray.scoring.outputs.classes import Class
 from silvic_ray.scoring.outputs.scores import RawScore, Score
 from silvic_ray.spec import Scoring
 
-__all__ = ["OUTPUTS", "Output", "check_names", "column_names", "make_outputs"]
+__all__ = ["OUTPUTS", "Output", "check_names", "column_names", "exact_needs", "make_outputs"]
 
 OUTPUTS: dict[str, Callable[[Forest, Scoring], Output]] = {
     Score.name: Score.of,
@@ -29,6 +30,11 @@ def check_names(names: Sequence[str]) -> None:
 def make_outputs(forest: Forest, options: Scoring) -> tuple[Output, ...]:
     check_names(options.outputs)
     return tuple(OUTPUTS[name](forest, options) for name in options.outputs)
+
+
+def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
+    """What is computed for every row, and compared bit for bit. Contributions need raw scores."""
+    return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 
 
 def column_names(outputs: Sequence[Output]) -> list[str]:

@@ -22,7 +22,7 @@ class Output(Protocol):
 
     @property
     def needs(self) -> Quantity:
-        """What the device must give it."""
+        """What the device must give it. Contributions come as an `Explained`."""
 
     def compute(self, quantity: Any) -> Any:
         """Its values, from what the device gave."""

@@ -104,7 +104,9 @@ def test_leaf_numbers_and_covers_are_xgboosts(name, syntax, iterations):
     for tree, text in enumerate(booster.get_dump(with_stats=True)):
         dumped = np.array(sorted((int(n), float(c)) for n, c in re.findall(LEAF_LINE, text)))
         own = slice(*forest.leaf_starts[tree : tree + 2])
-        np.testing.assert_array_equal(forest.leaf_numbers[own], dumped[:, 0])
+        ours = np.zeros((len(dumped), forest.tree_count), np.int32)
+        ours[:, tree] = np.arange(len(dumped))
+        np.testing.assert_array_equal(forest.library_leaves(ours)[:, tree], dumped[:, 0])
         np.testing.assert_array_equal(covers.leaves[own], dumped[:, 1].astype(np.float32))
     shap = booster.predict(matrix(name, rows[:1]), pred_contribs=True)
     np.testing.assert_allclose(mean_scores(forest), shap[..., -1].ravel(), 1e-5, 1e-5)

@@ -1,0 +1,78 @@
+"""Compute contributions on the CPU, a range of trees and a tile of rows at a time."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.devices.base import Values
+from silvic_ray.devices.cpu.aligned import aligned_zeros
+from silvic_ray.devices.encoder import Encoder, locate_columns
+from silvic_ray.devices.quadrature import CELL_BYTES, build_quadrature
+from silvic_ray.kernels.cpu.explain import (
+    EXPLAIN_ROWS,
+    WORD_ROWS,
+    ExplainProgram,
+    explain,
+    order_visits,
+)
+from silvic_ray.kernels.cpu.walk import WalkProgram
+from silvic_ray.model.forest import Forest
+
+# Larger tables than this are not kept. Each call then makes them again, a range at a time.
+_KEPT_TABLE_BYTES = 256 << 20
+_RANGE_TABLE_BYTES = 32 << 20
+
+
+class Explainer:
+    """Holds the kernel's program and tables. Safe to share between threads."""
+
+    def __init__(self, forest: Forest, encoder: Encoder, walk_program: WalkProgram) -> None:
+        self._quadrature = quadrature = build_quadrature(forest)
+        self._encoder, self._row_shape = encoder, (forest.output_count, len(forest.features) + 1)
+        split_count = len(forest.feature)
+        visits, frame = np.empty(2 * split_count, np.int32), np.empty(split_count, np.int32)
+        order_visits(forest.split_starts, forest.left, forest.right, visits, frame)
+        self._program = ExplainProgram(
+            plane_starts=walk_program.plane_starts,
+            split_starts=forest.split_starts,
+            tree_output=forest.tree_output,
+            point_counts=quadrature.point_counts,
+            tests=walk_program.nodes[1:],
+            goes_right=walk_program.goes_right,
+            feature=forest.feature,
+            left=forest.left,
+            right=forest.right,
+            earlier_edge=quadrature.earlier_edge,
+            visits=visits,
+            frame=frame,
+            leaf_values=quadrature.leaf_values,
+        )
+        self._kept = []
+        if CELL_BYTES * quadrature.cell_starts[-1] <= _KEPT_TABLE_BYTES:
+            trees = range(forest.tree_count)
+            self._kept = [(trees, quadrature.tables(trees))]
+
+    def _tables(self) -> Iterable[tuple[range, NDArray[np.float32]]]:
+        ranges = self._quadrature.tree_ranges(_RANGE_TABLE_BYTES)
+        return self._kept or ((trees, self._quadrature.tables(trees)) for trees in ranges)
+
+    def contributions(self, values: Values) -> NDArray[np.float32]:
+        result = np.zeros((len(values[0]), *self._row_shape), np.float32)
+        if not len(result):
+            return result
+        result[:, :, -1] = self._quadrature.bias
+        columns = locate_columns(values)
+        tile_rows = min(EXPLAIN_ROWS, -(-len(result) // WORD_ROWS) * WORD_ROWS)
+        planes = aligned_zeros((self._encoder.plane_count, tile_rows), np.uint8)
+        sums = aligned_zeros((*self._row_shape, tile_rows), np.float32)
+        for trees, tables in self._tables():
+            for start in range(0, len(result), tile_rows):
+                target = result[start : start + tile_rows].transpose(1, 2, 0)
+                rows = target.shape[2]
+                self._encoder.encode(columns, start, rows, planes)
+                # The kernel goes on from the sums so far, so the ranges cannot change a bit.
+                sums[:, :, :rows] = target
+                explain(planes, rows, self._program, (trees.start, trees.stop), tables, sums)
+                target[...] = sums[:, :, :rows]
+        return result

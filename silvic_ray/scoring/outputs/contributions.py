@@ -1,0 +1,83 @@
+"""The output `contributions`: SHAP values of the raw score, with the bias last."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from silvic_ray.arrays import as_lists
+from silvic_ray.devices.base import Quantity
+from silvic_ray.model.forest import Forest
+from silvic_ray.scoring.explained import Explained
+from silvic_ray.spec import Scoring
+from silvic_ray.verify.compare import Difference, first_beyond, first_wrong_sum, written_lists
+from silvic_ray.verify.tolerance import contribution_tolerance, sum_tolerance
+
+
+def library_divisor(forest: Forest) -> int:
+    """SHAP values of scikit-learn's forests are of the trees' mean; LightGBM's are of their sum."""
+    return forest.link.divisor if forest.format == "scikit-learn" else 1
+
+
+class _Expected(NamedTuple):
+    sums: NDArray[np.float64]
+    """For every row."""
+    rows: NDArray[np.int64]
+    contributions: NDArray[np.float64]
+    """For `rows` only."""
+
+
+@dataclass(frozen=True, eq=False)
+class Contributions:
+    """A list of float32, or one such list for each of the model's outputs."""
+
+    name: ClassVar[str] = "contributions"
+    needs: ClassVar[Quantity] = "contributions"
+    divisor: int
+    tolerance: NDArray[np.float64]
+    """Shape (outputs, features + 1)."""
+    sum_tolerance: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, forest: Forest, options: Scoring) -> Self:
+        forest.required_covers()
+        divisor = library_divisor(forest)
+        return cls(
+            divisor, contribution_tolerance(forest) / divisor, sum_tolerance(forest) / divisor
+        )
+
+    @property
+    def _row_shape(self) -> tuple[int, ...]:
+        return self.tolerance.shape if len(self.tolerance) > 1 else self.tolerance.shape[1:]
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        one = pa.list_(pa.float32())
+        return [pa.field(self.name, pa.list_(one) if len(self.tolerance) > 1 else one)]
+
+    def compute(self, quantity: Explained) -> Any:
+        table = quantity.of_all()
+        return table if self.divisor == 1 else table / np.float32(self.divisor)
+
+    def is_writable(self, computed: Any) -> NDArray[np.bool_]:
+        # The scorer has seen them add up, so they are finite wherever the raw score is.
+        return np.ones(len(computed), np.bool_)
+
+    def arrays(self, computed: Any) -> list[pa.Array]:
+        return [as_lists(computed.reshape(len(computed), *self._row_shape))]
+
+    def reference(self, quantity: Explained) -> _Expected:
+        sums = quantity.raw_scores.astype(np.float64) / self.divisor
+        rows = quantity.rows_to_check(np.arange(len(sums)))
+        return _Expected(sums, rows, quantity.of(rows) / self.divisor)
+
+    def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:
+        got = written_lists(written[self.name], self._row_shape, np.float32)
+        if isinstance(got, Difference):
+            return got
+        got = got.reshape(len(got), *self.tolerance.shape)
+        if difference := first_beyond(got[expected.rows], expected.contributions, self.tolerance):
+            return difference._replace(row=int(expected.rows[difference.row]))
+        return first_wrong_sum(got, expected.sums, self.sum_tolerance)

@@ -1,0 +1,48 @@
+"""The output `leaves`: the leaf reached in each tree, as the training library numbers it."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from silvic_ray.arrays import as_lists
+from silvic_ray.devices.base import Quantity
+from silvic_ray.model.extras import library_leaves
+from silvic_ray.model.forest import Forest
+from silvic_ray.spec import Scoring
+from silvic_ray.verify.compare import Difference, first_other_leaf, written_lists
+
+
+@dataclass(frozen=True, eq=False)
+class Leaves:
+    name: ClassVar[str] = "leaves"
+    needs: ClassVar[Quantity] = "leaves"
+    leaf_starts: NDArray[np.int64]
+    numbers: NDArray[Any] | None
+    """None if the library numbers its leaves as we do."""
+
+    @classmethod
+    def of(cls, forest: Forest, options: Scoring) -> Self:
+        return cls(forest.leaf_starts, forest.leaf_numbers)
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        return [pa.field(self.name, pa.list_(pa.int32()))]
+
+    def compute(self, quantity: Any) -> Any:
+        return library_leaves(quantity, self.leaf_starts, self.numbers)
+
+    def is_writable(self, computed: Any) -> NDArray[np.bool_]:
+        return np.ones(len(computed), np.bool_)
+
+    def arrays(self, computed: Any) -> list[pa.Array]:
+        return [as_lists(computed)]
+
+    def reference(self, quantity: Any) -> Any:
+        return self.compute(quantity)
+
+    def compare(self, written: pa.Table, expected: Any) -> Difference | None:
+        got = written_lists(written[self.name], expected.shape[1:], np.int32)
+        return got if isinstance(got, Difference) else first_other_leaf(got, expected)
