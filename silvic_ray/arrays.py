@@ -19,6 +19,11 @@ def as_arrow(numbers: NDArray[Any]) -> pa.Array:
     )
 
 
+def as_nullable(numbers: NDArray[Any], is_there: NDArray[np.bool_]) -> pa.Array:
+    plain, bits = as_arrow(numbers), pa.py_buffer(np.packbits(is_there, bitorder="little"))
+    return pa.Array.from_buffers(plain.type, len(plain), [bits, plain.buffers()[1]])
+
+
 def as_strings(texts: Sequence[str]) -> pa.Array:
     encoded = [text.encode(errors="replace") for text in texts]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)

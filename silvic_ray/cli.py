@@ -69,7 +69,19 @@ def commands() -> None:
 @click.option("--engine", type=click.Choice(["auto", "ray", "inline"]), help="inline needs no Ray.")
 @_ADDRESS
 @click.option(
-    "--outputs", metavar="NAMES", help="Some of score (default), raw_score, class.", **_LIST
+    "--outputs",
+    metavar="NAMES",
+    help="Some of score (default), raw_score, class, reasons, contributions, leaves.",
+    **_LIST,
+)
+@click.option("--reasons", type=int, metavar="K", help="How many reasons for each row (default 4).")
+@click.option(
+    "--reasons-toward",
+    type=click.Choice(["high", "low"]),
+    help="Reasons raise the score (high, the default) or lower it.",
+)
+@click.option(
+    "--reasons-beyond", type=float, metavar="X", help="Only for scores past X in that direction."
 )
 @click.option(
     "--transform", metavar="CHAIN", help="Applied after the link, such as expm1,round.", **_LIST

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from silvic_ray.model.forest import Feature, Level
 from silvic_ray.scoring.outputs import Output
 from silvic_ray.scoring.outputs.contributions import Contributions
 from silvic_ray.scoring.outputs.leaves import Leaves
+from silvic_ray.scoring.outputs.reasons import Reasons
 from silvic_ray.scoring.outputs.scores import RawScore, Score
 from silvic_ray.scoring.scorer import Scorer
 from silvic_ray.scoring.verifier import Verifier
@@ -59,6 +60,10 @@ class Predictor:
         missing: A number that stood for a missing value in training.
         verify_rate: The share of each call's rows to check against the reference.
         storage: fsspec options by protocol, for a model behind a URI.
+        reasons: How many reasons `reasons` gives for each row; by default 4.
+        reasons_toward: Whether they raise the score (high, the default) or lower it.
+        reasons_beyond: Give reasons only for scores past this in that direction.
+        reason_groups: Columns whose contributions are added up, by the name of their reason.
     """
 
     def __init__(
@@ -73,6 +78,10 @@ class Predictor:
         missing: float | None = None,
         verify_rate: float = 0,
         storage: Mapping[str, Any] | None = None,
+        reasons: int | None = None,
+        reasons_toward: Literal["high", "low"] | None = None,
+        reasons_beyond: float | None = None,
+        reason_groups: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads is {threads}; it must be 1 or more")
@@ -89,6 +98,16 @@ class Predictor:
         self._bound: tuple[Frame, Binding, list[int]] | None = None
         options = Scoring(model=forest)
         self._score, self._raw_score = Score.of(forest, options), RawScore.of(forest, options)
+        self._explaining = Scoring.parse(
+            {
+                "model": "",
+                "outputs": Reasons.name,
+                "reasons": reasons,
+                "reasons_toward": reasons_toward,
+                "reasons_beyond": reasons_beyond,
+                "reason_groups": reason_groups,
+            }
+        )
         self._scorer = Scorer(forest, device, test=is_accelerator or verify_rate > 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,6 +118,7 @@ class Predictor:
             features=self._features,
             categories=self._categories,
             verify_rate=self._verify_rate,
+            **self._explaining.reason_options,
         )
         return rebuild, (self.forest, self.device)
 
@@ -126,7 +146,7 @@ class Predictor:
 
     def leaves(self, rows: Any) -> Any:
         """The leaf reached in each tree, as the training library numbers it: int32 (n, trees)."""
-        return self._run(rows, Leaves.of(self.forest, Scoring(model=self.forest)))
+        return self._run(rows, Leaves.of(self.forest, self._explaining))
 
     def contributions(self, rows: Any) -> Any:
         """Float32 SHAP values of the raw score, in the order of `feature_names`, and then the bias.
@@ -136,9 +156,25 @@ class Predictor:
         values = self._run(rows, self._contributions)
         return values[:, 0] if values.shape[1] == 1 else values
 
+    def reasons(self, rows: Any) -> pa.Table:
+        """The columns `reason_1`, `reason_1_value`, `reason_2` and so on, as a job writes them."""
+        if isinstance(rows, np.ndarray | list | tuple) or is_a(rows, "cupy", "ndarray"):
+            output = self._reasons.with_columns(self.feature_names)
+            ranked = self._run(rows, output)
+        else:
+            frame = as_frame(rows, self._names.find)
+            names = frame.table.column_names
+            output = self._reasons.with_columns([names[at] for at in self._names.find(names)])
+            ranked = self._compute_in_slices(self._table_rows(frame), output)
+        return pa.Table.from_arrays(output.arrays(ranked), schema=pa.schema(output.fields))
+
     @cached_property
     def _contributions(self) -> Contributions:
-        return Contributions.of(self.forest, Scoring(model=self.forest))
+        return Contributions.of(self.forest, self._explaining)
+
+    @cached_property
+    def _reasons(self) -> Reasons:
+        return Reasons.of(self.forest, self._explaining)
 
     def _run(self, rows: Any, output: Output) -> Any:
         if is_a(rows, "cupy", "ndarray"):

@@ -16,6 +16,7 @@ from silvic_ray.errors import InputError
 from silvic_ray.redaction import remember
 
 _LIST_OPTIONS = ("keep", "outputs", "transform", "categories", "features")
+_REASON_OPTIONS = ("reasons", "reasons_toward", "reasons_beyond", "reason_groups")
 _DATE = re.compile(r"\{date([+-]\d{1,4})?(?::([^{}]+))?\}")
 
 # A description completes "it must be ...", in the message about a bad value.
@@ -24,6 +25,10 @@ _Names = Annotated[tuple[str, ...], Meta(description="a list of names, or one te
 _Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
 _Positive = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 _Amount = Annotated[float, Meta(ge=0, description="a number, 0 or more")]
+_Groups = Annotated[
+    dict[Annotated[str, Meta(min_length=1)], Annotated[tuple[str, ...], Meta(min_length=1)]],
+    Meta(description="a table of NAME = [columns], with a column or more in each"),
+]
 _Switch = Annotated[bool, Meta(description="true or false")]
 
 
@@ -39,6 +44,12 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         tuple[str, ...], Meta(min_length=1, description="one name or more, such as 'score,class'")
     ] = ("score",)
     transform: _Names = ()
+    reasons: Annotated[int, Meta(ge=1, le=1000, description="from 1 to 1000")] | None = None
+    reasons_toward: Annotated[Literal["high", "low"], Meta(description="high or low")] | None = None
+    reasons_beyond: Annotated[float, Meta(ge=-1e300, le=1e300, description="a number")] | None = (
+        None
+    )
+    reason_groups: _Groups | None = None
     iterations: _Positive | None = None
     missing: Annotated[float, Meta(description="a number")] | None = None
     features: Annotated[
@@ -61,9 +72,16 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError(f"the output would have two columns named {twice[0]!r}; drop one")
         if self.transform and "score" not in self.outputs:
             raise ValueError("a transform changes only `score`; add that to the outputs")
+        for name in () if "reasons" in self.outputs else self.reason_options:
+            raise ValueError(f"option `{name}` changes only `reasons`; add that to the outputs")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"  # Storage options may hold secrets.
+
+    @property
+    def reason_options(self) -> dict[str, Any]:
+        """Those that were given."""
+        return {n: value for n in _REASON_OPTIONS if (value := getattr(self, n)) is not None}
 
     @property
     def devices(self) -> tuple[str, ...]:

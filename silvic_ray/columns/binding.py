@@ -38,6 +38,8 @@ class Binding:
     """The column names that came from the user (`--features`), and not from the model."""
     named: bool
     """False if the model was trained without feature names, so that it has ones such as f0."""
+    spellings: tuple[str, ...] = ()
+    """Each feature's column as the bound table spells it. Empty until `bind`."""
 
     @cached_property
     def kinds(self) -> list[set[ValueKind]]:
@@ -216,6 +218,6 @@ def bind(
     features = [
         replace(f, levels=pairing[i]) if i in pairing else f for i, f in enumerate(binding.features)
     ]
-    binding = replace(binding, features=tuple(features))
+    binding = replace(binding, features=tuple(features), spellings=tuple(f.name for f in fields))
     binding.locate(schema, declared)
     return binding

@@ -13,7 +13,7 @@ from silvic_ray.job.survey import bind_to_files
 from silvic_ray.model.forest import Forest
 from silvic_ray.report import words
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import make_outputs
+from silvic_ray.scoring.outputs import make_outputs, values_out, with_columns
 from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.folder.names import MANIFEST, PAGE, REPORT, SUCCESS, is_read_as_data
@@ -62,8 +62,9 @@ def audit(
     if unchanged:
         binding = bind_to_files(forest, job, source, sorted(scored & present))
         identity = Identity(job.keep, manifest.options.get("in_path", {}))
-        verifier = Verifier(forest, binding.features, identity, make_outputs(forest, job))
-        request = request_for(binding, job.keep, forest.output_count)
+        outputs = with_columns(make_outputs(forest, job), binding.spellings)
+        verifier = Verifier(forest, binding.features, identity, outputs)
+        request = request_for(binding, job.keep, values_out(forest, outputs))
         rechecker = Rechecker(verifier, source, request, place, seed)
         chosen = [unchanged[i] for i in draw_rows(generator("audit", seed), len(unchanged), shards)]
         checked = _check_scores(rechecker, chosen, rows)
@@ -151,6 +152,7 @@ def _row_count_faults(contents: Contents, manifest: Manifest) -> list[str]:
 def _job(place: Location, manifest: Manifest, model: str | None, storage: Mapping[str, Any]) -> Job:
     options: dict[str, Any] = manifest.options | {"output": str(place), "storage": storage}
     options.pop("in_path", None)
+    options.pop("extras_digest", None)
     if model is not None:
         options["model"] = model
     if "model" in options and options["model"] is None:
@@ -175,6 +177,11 @@ def _forest(job: Job, place: Location, manifest: Manifest) -> Forest:
         raise ModelError(
             f"{Location.parse(job.model, job.storage)} is a different model: its fingerprint is "
             f"{forest.fingerprint[:12]}, not {manifest.model_fingerprint[:12]}; {remedy}"
+        )
+    if forest.extras_digest != manifest.options.get("extras_digest"):
+        raise ModelError(
+            f"{Location.parse(job.model, job.storage)} gives the same scores, but has other "
+            f"covers, float64 values or leaf numbers; {remedy}"
         )
     return forest
 

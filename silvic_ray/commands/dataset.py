@@ -1,7 +1,7 @@
 """`silvic_ray.score_dataset`: score any Ray Dataset."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Never
+from typing import Any, Literal, Never
 
 import ray.data
 
@@ -14,7 +14,7 @@ from silvic_ray.engines.ray.dataset import schema_of, score_and_verify
 from silvic_ray.engines.ray.pools import find_pools, is_in_cluster
 from silvic_ray.errors import InputError, hiding_secrets
 from silvic_ray.job.prepare import load_model
-from silvic_ray.scoring.outputs import column_names, make_outputs
+from silvic_ray.scoring.outputs import column_names, make_outputs, with_columns
 from silvic_ray.spec import Scoring
 
 
@@ -25,6 +25,10 @@ def score_dataset(
     keep: Names | None = None,
     outputs: Names | None = None,
     transform: Names | None = None,
+    reasons: int | None = None,
+    reasons_toward: Literal["high", "low"] | None = None,
+    reasons_beyond: float | None = None,
+    reason_groups: Mapping[str, Sequence[str]] | None = None,
     iterations: int | None = None,
     features: Names | Mapping[str, str] | None = None,
     categories: Names | None = None,
@@ -69,5 +73,7 @@ def _score(dataset: ray.data.Dataset, options: Scoring) -> ray.data.Dataset:
     needs = {output.needs for output in outputs}
     kinds = devices.choose(options.devices, forest, needs, is_in_cluster)
     (pool,) = find_pools(kinds[:1], options.wait_for_devices, options.max_workers)
-    work = BatchWork(binding, keep, outputs, options.verify_rate, options.seed)
+    work = BatchWork(
+        binding, keep, with_columns(outputs, binding.spellings), options.verify_rate, options.seed
+    )
     return score_and_verify(dataset, forest, work, pool)

@@ -51,6 +51,15 @@ def label(name: str) -> str:
     return f"{name} ({backend(name).describe()})"
 
 
+def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> str:
+    """A clause for a job's plan, on each of these kinds that leaves a quantity to its host."""
+    return "".join(
+        f"; {name} has no kernel for {' or '.join(sorted(lacking))}, so its host's cores do that"
+        for name in names
+        if (lacking := set(needs) - backend(name).QUANTITIES)
+    )
+
+
 def is_here(kind: Kind) -> bool:
     """Whether this process has such a device."""
     try:

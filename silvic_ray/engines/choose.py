@@ -21,7 +21,7 @@ def open_engine(
     job: Job, forest: Forest, instructions: Instructions, shards: Sequence[Shard]
 ) -> Iterator[Engine]:
     """Fails at once if a device is absent."""
-    needs = {output.needs for output in instructions.outputs}
+    needs = instructions.needs
     has_cluster = named_cluster(job.address) is not None or ray_is_running()
     is_small = sum(shard.size for shard in shards) <= _MOST_INLINE_BYTES
     is_alone = not has_cluster and not job.address and len(job.devices) < 2

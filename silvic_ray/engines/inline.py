@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import as_completed
 from functools import partial
 
-from silvic_ray.devices import Kind
+from silvic_ray.devices import Kind, describe_host_work
 from silvic_ray.engines.base import Results
 from silvic_ray.machine import usable_cores
 from silvic_ray.model.forest import Forest
@@ -29,7 +29,8 @@ class InlineEngine:
 
     def describe(self) -> str:
         threads = "1 thread" if self._threads == 1 else f"{self._threads} threads"
-        return f"{self._device} in this process, with {threads}"
+        on_host = describe_host_work([self._device], self._instructions.needs)
+        return f"{self._device} in this process, with {threads}{on_host}"
 
     def waiting_for(self) -> str:
         return "the shards that are being scored"

@@ -12,7 +12,7 @@ from silvic_ray.job.survey import bind_to_files, survey_files
 from silvic_ray.model import load_forest
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import make_outputs
+from silvic_ray.scoring.outputs import Output, extras_for, make_outputs, reasons_among, with_columns
 from silvic_ray.scoring.outputs.scores import Score
 from silvic_ray.scoring.statistics import profile_share
 from silvic_ray.sinks.staging import Staging
@@ -37,7 +37,7 @@ def load_model(options: Scoring) -> Forest:
         iterations=options.iterations,
         missing=options.missing,
         storage=options.storage,
-    ).without_extras()
+    ).without_extras(but=extras_for(options.outputs))
 
 
 def input_files(job: Job, output: Location) -> list[InputFile]:
@@ -54,6 +54,7 @@ def instructions_for(
 ) -> Instructions:
     outputs, source = make_outputs(forest, job), FileSource(Location.parse(job.input, job.storage))
     binding = bind_to_files(forest, job, source, files)
+    outputs = with_columns(outputs, binding.spellings)
     rows = max(survey_files(source, files, request_for(binding, job.keep)), 1)
     keys = {fold(name): value for name, value in own_keys(staging.output.path).items()}
     return Instructions(
@@ -63,7 +64,7 @@ def instructions_for(
         identity=Identity(job.keep, {n: keys[fold(n)] for n in job.keep if fold(n) in keys}),
         outputs=outputs,
         score=Score.of(forest, job),
-        key=reuse_key(forest, binding, job),
+        key=reuse_key(forest, binding, job, outputs),
         max_bad_rows=job.max_bad_rows,
         seed=job.seed,
         verify_rate=job.verify_rate,
@@ -72,18 +73,33 @@ def instructions_for(
     )
 
 
-def reuse_key(forest: Forest, binding: Binding, options: Scoring) -> str:
+def reuse_key(forest: Forest, binding: Binding, options: Scoring, outputs: Sequence[Output]) -> str:
     """Stored outputs hold this key. Hash a new option only when it is set, so old keys match."""
     columns = [(feature.name, feature.levels) for feature in binding.features]
-    shaping = [forest.fingerprint, columns, options.keep, options.outputs, options.transform]
+    shaping: list[object] = [
+        forest.fingerprint,
+        columns,
+        options.keep,
+        options.outputs,
+        options.transform,
+    ]
+    if forest.extras_digest:
+        shaping.append(forest.extras_digest)
+    if reasons := reasons_among(outputs):
+        shaping.append(
+            [reasons.count, reasons.toward, reasons.beyond, reasons.groups, reasons.names]
+        )
     return sha256(msgspec.json.encode(shaping))
 
 
-def stored_options(job: Job, identity: Identity) -> dict[str, Any]:
+def stored_options(job: Job, forest: Forest, identity: Identity) -> dict[str, Any]:
     """What an audit needs. Storage options are left out, because they may hold secrets."""
     names = ("keep", "outputs", "transform", "iterations", "features", "categories")
     is_file = isinstance(job.model, str)
+    extras = {"extras_digest": forest.extras_digest} if forest.extras_digest else {}
     return {name: getattr(job, name) for name in names} | {
+        **job.reason_options,
+        **extras,
         "missing": None if job.missing is None else repr(job.missing),
         "model": str(Location.parse(job.model, job.storage)) if is_file else None,
         "input": str(Location.parse(job.input, job.storage)),

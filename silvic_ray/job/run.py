@@ -26,6 +26,7 @@ from silvic_ray.job.survey import no_rows
 from silvic_ray.job.waiting import when_ready
 from silvic_ray.report.build import build_report
 from silvic_ray.report.drift import compare
+from silvic_ray.report.explanation import build_explanation
 from silvic_ray.report.page import render_page
 from silvic_ray.report.schema import Inputs, Report
 from silvic_ray.report.summary import summarise
@@ -157,13 +158,14 @@ def _score_and_commit(job: Job, sink: FolderSink, started: float) -> Report:
     size = sum(file.size for file in files)
     inputs = Inputs(str(instructions.source.location), len(files), size, len(receipts), len(reused))
     report = build_report(job, forest, instructions.binding, inputs, receipts, engine_name, started)
+    report.explanation = build_explanation(instructions.binding, instructions.outputs, receipts)
     report.warnings += unportable(schema)
     _pass_gate(job, report, baseline, sink)
     manifest = Manifest(
         format_version=MANIFEST_VERSION,
         key=instructions.key,
         model_fingerprint=forest.fingerprint,
-        options=stored_options(job, instructions.identity),
+        options=stored_options(job, forest, instructions.identity),
         rows=report.rows,
         shards=receipts,
     )

@@ -140,3 +140,14 @@ FOREST = Encoding(
         "_arrays",
     ),
 )
+EXTRAS = Encoding(
+    label="Extras",
+    original={},
+    added={
+        "float64_base": _array("<f8"),
+        "float64_leaf_values": _array("<f8"),
+        "split_covers": _array("<f8"),
+        "leaf_covers": _array("<f8"),
+        "leaf_numbers": _array("<i8"),
+    },
+)

@@ -1,7 +1,7 @@
 """`Forest`: the immutable form that a model of any format is converted to."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -205,6 +205,12 @@ class Forest:
         """Identifies the model, whatever file or object it came from."""
         return fingerprint.FOREST.digest(self)
 
+    @cached_property
+    def extras_digest(self) -> str | None:
+        """Identifies the extras, which the fingerprint leaves out. None if there are none."""
+        has_some = any(getattr(self, name) is not None for name in extras.DEPENDS_ON)
+        return fingerprint.EXTRAS.digest(self) if has_some else None
+
     @property
     def exact_base(self) -> NDArray[np.float64]:
         """`base` before it was rounded to float32."""
@@ -235,9 +241,9 @@ class Forest:
     def library_leaves(self, leaves: Any) -> Any:
         return extras.library_leaves(leaves, self.leaf_starts, self.leaf_numbers)
 
-    def without_extras(self) -> "Forest":
-        """A smaller forest with the same fingerprint, for workers that only add in float32."""
-        dropped: dict[str, Any] = dict.fromkeys(extras.DEPENDS_ON)
+    def without_extras(self, but: Collection[str] = ()) -> "Forest":
+        """A smaller forest with the same fingerprint, for workers that need few extras or none."""
+        dropped: dict[str, Any] = {name: None for name in extras.DEPENDS_ON if name not in but}
         return replace(self, **dropped)
 
     def categories(self, index: int) -> NDArray[np.int64]:

@@ -10,6 +10,7 @@ import jinja2
 
 from silvic_ray.report import charts, words
 from silvic_ray.report.drift import shift_threshold, shifted
+from silvic_ray.report.explanation import beside_baseline
 from silvic_ray.report.schema import Feature, Report, Scores
 
 T = TypeVar("T", Feature, Scores)
@@ -18,6 +19,7 @@ _MOST_FEATURE_CHARTS = 9
 _MOST_EMPTY_CHARTS = 3
 _MOST_SCORE_CHARTS = 6
 _MOST_TABLE_ROWS = 100
+_MOST_FACTOR_BARS = 10
 _STEPS = {
     "read": "Reading",
     "score": "Scoring",
@@ -106,6 +108,8 @@ def render_page(report: Report, baseline: Report | None) -> str:
         charted_scores=scores[:_MOST_SCORE_CHARTS],
         features=features[:_MOST_TABLE_ROWS],
         charted_features=_worth_charting(features),
+        factors=beside_baseline(report, baseline)[:_MOST_TABLE_ROWS],
+        most_factor_bars=_MOST_FACTOR_BARS,
         steps=steps,
         longest_step=max(steps, key=lambda step: step[1]),
         work_s=sum(seconds for _, seconds in steps) or 1e-3,

@@ -92,7 +92,25 @@ class Drift(Struct):
     features: dict[str, float]
 
 
-class Report(Struct, kw_only=True):
+class Factor(Struct):
+    """A column, or a group of them."""
+
+    name: str
+    mean_absolute: float
+    first_share: float | None
+    """How often it is the first reason. None in a job without reasons."""
+
+
+class Explanation(Struct):
+    """Means and shares are of the `rows` whose contributions were computed."""
+
+    rows: int
+    toward: str | None
+    beyond: float | None
+    factors: list[Factor]
+
+
+class Report(Struct, kw_only=True, omit_defaults=True):
     format_version: int
     status: str
     """`committed`, or `held` if drift stopped the commit."""
@@ -115,6 +133,7 @@ class Report(Struct, kw_only=True):
     drift: Drift | None
     scores: list[Scores]
     features: list[Feature]
+    explanation: Explanation | None = None
 
 
 def decode_report(data: bytes, place: str) -> Report:

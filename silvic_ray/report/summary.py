@@ -23,6 +23,9 @@ def summarise(report: Report) -> str:
         f"Scored {rows} on {', '.join(report.devices)} in {seconds:.1f} s{rate}",
         f"Verified {verified} against the reference, bit for bit",
     ]
+    if report.explanation:
+        explained = words.count(report.explanation.rows, "row")
+        lines.append(f"Explained {explained}, whose contributions all add up to their raw scores")
     if report.rows_rejected:
         rejected = words.count(report.rows_rejected, "bad row")
         lines.append(f"Set {rejected} aside in {report.output}/_rejected")

@@ -5,10 +5,12 @@ chooses the rows, and how many of them it holds at once.
 """
 
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,6 +21,31 @@ Rows = slice | NDArray[np.int64]
 _LEAST_ROWS_CHECKED = 4
 
 
+class Influence(NamedTuple):
+    """Totals for the report, with an item for each possible reason or else for each feature."""
+
+    rows: int
+    magnitudes: NDArray[np.float64]
+    """The sums of the absolute contributions."""
+    firsts: NDArray[Any]
+    """How often each was the first reason. Empty without reasons."""
+
+    def plus(self, other: "Influence | None") -> "Influence":
+        if other is None:
+            return self
+        magnitudes, firsts = self.magnitudes + other.magnitudes, self.firsts + other.firsts
+        return Influence(self.rows + other.rows, magnitudes, firsts)
+
+    def encode(self) -> bytes:
+        arrays = (array.astype("<f8").tobytes() for array in (self.magnitudes, self.firsts))
+        return zlib.compress(msgspec.msgpack.encode([self.rows, *arrays]), 1)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Influence":
+        rows, magnitudes, firsts = msgspec.msgpack.decode(zlib.decompress(data))
+        return cls(rows, np.frombuffer(magnitudes, "<f8"), np.frombuffer(firsts, "<f8"))
+
+
 @dataclass
 class Explained:
     """What an output is given if it needs contributions."""
@@ -27,8 +54,12 @@ class Explained:
     raw_scores: Any
     compute: Callable[[Values, Rows], Any]
     """The contributions of these values, which are those of these rows."""
+    good: NDArray[np.int64]
+    """The rows that will be written."""
     checked_share: float = 1.0
     """For the verifier: the share of its rows whose contributions it can afford."""
+    influence: Influence | None = field(default=None, init=False)
+    """Left here by an output that does not keep the contributions that it saw."""
     _of_all: Any = field(default=None, init=False)
 
     def of_all(self) -> Any:
@@ -37,7 +68,11 @@ class Explained:
             self._of_all = self.compute(self.values, slice(None))
         return self._of_all
 
-    def of(self, rows: Rows) -> Any:
+    def of(self, chosen: NDArray[np.int64]) -> Any:
+        """As `of_all`, for rows in ascending order."""
+        rows: Rows = chosen
+        if len(chosen) and chosen[-1] - chosen[0] == len(chosen) - 1:
+            rows = slice(int(chosen[0]), int(chosen[-1]) + 1)
         if self._of_all is not None:
             return self._of_all[rows]
         values: Any = self.values

@@ -15,10 +15,10 @@ from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.batches import Features, batch_features
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.decoding import take_rows
-from silvic_ray.devices.base import Values
+from silvic_ray.devices.base import Quantity, Values
 from silvic_ray.errors import WrongScoreError
 from silvic_ray.model.forest import Forest
-from silvic_ray.scoring.explained import Explained, Rows
+from silvic_ray.scoring.explained import Explained, Influence, Rows
 from silvic_ray.scoring.outputs import Output, exact_needs
 from silvic_ray.scoring.outputs.contributions import Contributions
 from silvic_ray.scoring.quantities import Quantities
@@ -47,6 +47,7 @@ class Scored:
     bad: list[BadCells]
     good: NDArray[np.int64]
     """The other rows, which are the ones to write."""
+    influence: Influence | None
 
     def table(self, identity: pa.Table, outputs: Sequence[Output]) -> pa.Table:
         """The good rows: the columns of `identity`, then those of the outputs."""
@@ -123,14 +124,35 @@ class Scorer:
         self, values: Values, outputs: Sequence[Output], origin: Origin
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The device's exact quantities, each computed once, and each output's values."""
-        needs = exact_needs(outputs)
+        quantities, computed = self._exact(values, outputs, exact_needs(outputs))
+        if len(computed) < len(outputs):
+            rows = np.arange(len(raw_scores := quantities["raw_scores"]))
+            computed |= self._explain(values, raw_scores, rows, outputs, origin)[0]
+        return quantities, computed
+
+    def _exact(
+        self, values: Values, outputs: Sequence[Output], needs: set[Quantity]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         quantities: dict[str, Any] = {n: self._quantities.compute(n, values) for n in needs}
-        raw_scores = quantities.get("raw_scores")
-        explain = partial(self._contributions, raw_scores, origin)
-        given = quantities | {"contributions": Explained(values, raw_scores, explain)}
+        return quantities, {
+            o.name: o.compute(quantities[o.needs]) for o in outputs if o.needs in needs
+        }
+
+    def _explain(
+        self,
+        values: Values,
+        raw_scores: Any,
+        good: NDArray[np.int64],
+        outputs: Sequence[Output],
+        origin: Origin,
+    ) -> tuple[dict[str, Any], Influence | None]:
+        """The values of the outputs that need contributions."""
+        compute = partial(self._contributions, raw_scores, origin)
+        explained = Explained(values, raw_scores, compute, good)
         # The table of all contributions comes first, so that other outputs can read it.
         ordered = sorted(outputs, key=lambda output: output.name != Contributions.name)
-        return quantities, {o.name: o.compute(given[o.needs]) for o in ordered}
+        computed = {o.name: o.compute(explained) for o in ordered if o.needs == "contributions"}
+        return computed, explained.influence
 
     def _contributions(self, raw_scores: Any, origin: Origin, values: Values, rows: Rows) -> Any:
         """Every row's must add up to its raw score, which another kernel computed."""
@@ -150,10 +172,9 @@ class Scorer:
 
     def score(self, batch: Batch, binding: Binding, outputs: Sequence[Output]) -> Scored:
         features = batch_features(binding, batch)
-        quantities, computed = self.compute(features.values, outputs, partial(_origin, batch))
-        if "raw_scores" not in quantities:
-            quantities["raw_scores"] = self._device.raw_scores(features.values)
-        writable = {o.name: o.is_writable(computed[o.name]) for o in outputs}
+        needs: set[Quantity] = {"raw_scores", *exact_needs(outputs)}
+        quantities, computed = self._exact(features.values, outputs, needs)
+        writable = {o.name: o.is_writable(computed[o.name]) for o in outputs if o.needs in needs}
         # Check the raw sums too: a link or a class can turn an overflow into an ordinary value.
         for name, quantity in quantities.items():
             writable[name] = np.isfinite(quantity).reshape(batch.rows, -1).all(axis=1)
@@ -163,4 +184,9 @@ class Scorer:
                 bad.append(BadCells(name, np.flatnonzero(~mask), "comes out NaN or infinite"))
         if bad:
             good = np.delete(good, np.concatenate([cells.rows for cells in bad]))
-        return Scored(batch, features, quantities, computed, bad, good)
+        explanations, influence = self._explain(
+            features.values, quantities["raw_scores"], good, outputs, partial(_origin, batch)
+        )
+        if influence is None and explanations:
+            influence = Contributions.influence(explanations[Contributions.name], good)
+        return Scored(batch, features, quantities, computed | explanations, bad, good, influence)

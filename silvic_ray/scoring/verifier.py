@@ -34,8 +34,11 @@ class Verifier:
     identity: Identity | None
     """None if only the outputs are written."""
     outputs: Sequence[Output]
-    explained_share: float = 1.0
-    """The share of the sampled rows whose contributions are worked out again."""
+    explained_rate: float = 1.0
+    """The share of all rows whose contributions are worked out again, as far as the sample goes.
+
+    It leaves out the rows that a small job adds to its sample, because that reference is slow.
+    """
 
     def warm_up(self) -> None:
         """Load the compiled reference now, so that the first sample need not wait for it."""
@@ -51,7 +54,8 @@ class Verifier:
             found = ", ".join(f"{field.name} ({field.type})" for field in written.schema)
             raise CheckError(f"the output has other columns than it should: {found}")
         rows = take_rows(written, np.array(sample.positions, np.int64))
-        for column, what, difference in self._comparisons(sample, rows):
+        explained_share = self.explained_rate * len(written) / len(rows)
+        for column, what, difference in self._comparisons(sample, rows, explained_share):
             if difference:
                 file, row = sample.files[difference.row], sample.rows[difference.row]
                 raise WrongScoreError(
@@ -63,7 +67,7 @@ class Verifier:
                 )
 
     def _comparisons(
-        self, sample: Sample, written: pa.Table
+        self, sample: Sample, written: pa.Table, explained_share: float
     ) -> Iterator[tuple[str, str, Difference | None]]:
         """Each thing to check: its name, how a message calls it, and its first wrong row."""
         count = len(sample.positions)
@@ -77,7 +81,8 @@ class Verifier:
             values,
             expected.get("raw_scores"),
             lambda some, _: reference.contributions(self.forest, some),
-            self.explained_share,
+            np.arange(count),
+            explained_share,
         )
         if identity := self.identity:
             read = sample.columns

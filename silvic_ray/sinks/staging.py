@@ -15,7 +15,7 @@ from silvic_ray.state.scratch import Scratch
 from silvic_ray.storage import Listing, Location
 
 # Dictionaries and compression cost much and gain little on scores.
-_UNCOMPRESSED = (pa.float32(), pa.list_(pa.float32()))
+_UNCOMPRESSED = (pa.float32(), pa.list_(pa.float32()), pa.list_(pa.list_(pa.float32())))
 _HASHED_BYTES = 8 << 20
 
 

@@ -66,6 +66,8 @@ class Receipt(Struct):
     retries: int = 0
     seconds: dict[str, float] = {}
     profile: bytes = b""
+    influence: bytes = b""
+    """Empty unless an output needs contributions."""
 
     @property
     def rows(self) -> int:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from silvic_ray.columns.batches import request_for
 from silvic_ray.columns.binding import Binding
+from silvic_ray.devices.base import Quantity
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import Output
+from silvic_ray.scoring.outputs import Output, values_out
 from silvic_ray.scoring.outputs.scores import Score
 from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sinks.staging import Staging
@@ -32,11 +33,17 @@ class Instructions:
     """The share to draw. In a small job it is above the rate, to reach enough rows."""
     profile_share: float
 
+    @property
+    def needs(self) -> set[Quantity]:
+        return {output.needs for output in self.outputs}
+
     def request(self, forest: Forest) -> Request:
-        return request_for(self.binding, self.identity.keep, forest.output_count)
+        return request_for(self.binding, self.identity.keep, values_out(forest, self.outputs))
 
     def verifier(self, forest: Forest) -> Verifier:
-        return Verifier(forest, self.binding.features, self.identity, self.outputs)
+        return Verifier(
+            forest, self.binding.features, self.identity, self.outputs, self.verify_rate
+        )
 
     def threads_for(self, cores: int) -> int:
         """A second thread on each core scores while the first waits for an object store."""

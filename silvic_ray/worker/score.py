@@ -52,6 +52,7 @@ class ShardScorer:
         rng = generator("profile", first.file.uri, first.index)
         profiler = Profiler(self._bins, instructions.profile_share, rng)
         batches = instructions.source.batches(shard.pieces, self._request, receipt.extents.append)
+        influence = None
         while True:
             check_cutoff()
             with timed(receipt, "read"):
@@ -59,6 +60,7 @@ class ShardScorer:
             if batch is None:
                 with timed(receipt, "profile"):
                     receipt.profile = profiler.finish().encode()
+                    receipt.influence = influence.encode() if influence else b""
                 return writer.finish()
             with timed(receipt, "score"):
                 scored = self._scorer.score(batch, instructions.binding, instructions.outputs)
@@ -67,6 +69,8 @@ class ShardScorer:
                 if scores is None:
                     scores = instructions.score.compute(scored.quantities[instructions.score.needs])
                 profiler.add(scored.features.values, scored.features.columns, scores, scored.good)
+                if scored.influence:
+                    influence = scored.influence.plus(influence)
             writer.add(scored)
             on_batch()
 

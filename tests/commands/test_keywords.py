@@ -21,8 +21,9 @@ def test_each_option_is_a_flag_a_typed_keyword_and_documented():
     options, manual = set(Job.__struct_fields__), (ROOT / "docs/options.md").read_text()
     assert keywords(silvic_ray.score) == options | {"config"}
     assert keywords(silvic_ray.score_dataset) == set(Scoring.__struct_fields__)
-    assert {flag.name for flag in cli.score.params} == options - {"storage"} | {"job_file"}
-    assert [n for n in options - {"storage"} if f"| `--{n.replace('_', '-')}" not in manual] == []
+    flags = options - {"storage", "reason_groups"}
+    assert {flag.name for flag in cli.score.params} == flags | {"job_file"}
+    assert [n for n in flags if f"| `--{n.replace('_', '-')}" not in manual] == []
 
 
 @pytest.mark.parametrize("name", sorted(set(Job.__struct_fields__) - {"model"}))

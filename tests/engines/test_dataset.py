@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 import ray
 
-from silvic_ray import InputError, WrongScoreError, score_dataset
+from silvic_ray import InputError, Predictor, WrongScoreError, score_dataset
 from silvic_ray.commands import dataset as command
 from silvic_ray.engines.ray.session import ray_session
 from silvic_ray.scoring.outputs.scores import RawScore
@@ -49,6 +49,16 @@ def test_pandas_blocks_keep_all_columns_by_default():
     got = collect(score_dataset(dataset, model=MODEL, outputs="raw_score", verify_rate=1))
     assert got.column_names == [*rows.column_names, "raw_score"]
     assert_same_bits(got.sort_by("id")["raw_score"].to_numpy(), raw_scores(rows)[:, 0])
+
+
+def test_reasons_contributions_and_leaves():
+    rows, reasons = make_rows(300), {"reasons": 2, "reasons_toward": "low", "reasons_beyond": 0.5}
+    outputs, predictor = "reasons,contributions,leaves", Predictor(MODEL, **reasons)
+    dataset = ray.data.from_blocks([rows])
+    got = collect(score_dataset(dataset, model=MODEL, keep="id", outputs=outputs, **reasons))
+    assert got.select(range(1, 5)) == predictor.reasons(rows)
+    assert got["contributions"].to_pylist() == predictor.contributions(rows).tolist()
+    assert got["leaves"].to_pylist() == predictor.leaves(rows).tolist()
 
 
 def test_a_wrong_bit_reaches_the_consumer_as_a_check_error(monkeypatch):

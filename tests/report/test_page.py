@@ -78,15 +78,23 @@ def test_names_stay_text_and_nothing_is_fetched(tmp_path):
     forest = random_forest(features=3, categorical=1, outputs=2)
     forest = replace(forest, features=features, classes=(HOSTILE, "<b>"), objective=HOSTILE)
     first, second = tmp_path / "<img src=x>", tmp_path / "<iframe>"
-    run(first, pa.table([["b"] * 500, [1.0] * 500, [1.0] * 500], names), model=forest)
+    reasons = {"outputs": "score,reasons", "reason_groups": {"<b>all</b>": names[2:]}}
+    run(first, pa.table([["b"] * 500, [1.0] * 500, [1.0] * 500], names), model=forest, **reasons)
     table = pa.table([[HOSTILE] * 500, [None] * 500, [None] * 500], names)
-    report = run(second, table, model=forest, baseline=first / "out")
+    report = run(second, table, model=forest, baseline=first / "out", **reasons)
 
     html, page = (second / "out/_report.html").read_text(encoding="utf-8"), page_of(second)
     assert not page.tags & {"script", "img", "iframe", "b", "link", "a"}
     assert not page.attributes & {"src", "href"}
     assert not re.search(r"url\(|@import|https?:", html)
-    for shown in (HOSTILE, f"score[{HOSTILE}]", "<img src=x>", "<iframe>", r"red\x1b[31m\u202e"):
+    for shown in (
+        HOSTILE,
+        f"score[{HOSTILE}]",
+        "<img src=x>",
+        "<iframe>",
+        "<b>all</b>",
+        r"red\x1b[31m\u202e",
+    ):
         assert shown in page.text
     for text in (html, summarise(msgspec.convert(report, schema.Report))):
         assert not re.search("\x1b|\u202e|n{200}", text)

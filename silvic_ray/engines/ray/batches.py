@@ -73,7 +73,9 @@ class BatchWork:
         return score
 
     def verifying(self, forest: Forest) -> Step:
-        verifier = Verifier(forest, self.binding.features, Identity(self.keep), self.outputs)
+        verifier = Verifier(
+            forest, self.binding.features, Identity(self.keep), self.outputs, self.verify_rate
+        )
         verifier.warm_up()
 
         def verify(block: pa.Table) -> pa.Table:

@@ -9,6 +9,7 @@ from silvic_ray.engines.ray.batches import BatchWork
 from silvic_ray.engines.ray.pools import Pool, request_without_cpu, verifier_count
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
+from silvic_ray.scoring.outputs import values_out
 from silvic_ray.sources.sizing import batch_rows
 
 _ROWS_THAT_TELL_TYPES = 1024
@@ -33,7 +34,7 @@ def score_and_verify(
     scored = dataset.map_batches(
         ScorerActor,
         fn_constructor_args=(shipped, work, pool.kind),
-        batch_size=batch_rows(1, forest.output_count),
+        batch_size=batch_rows(1, values_out(forest, work.outputs)),
         batch_format=None,
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=pool.size),
         **request_without_cpu(pool.kind),

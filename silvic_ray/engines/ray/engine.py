@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray.util.metrics import Counter
 
+from silvic_ray.devices import describe_host_work
 from silvic_ray.engines.base import Results
 from silvic_ray.engines.ray.actors import ShippedForest
 from silvic_ray.engines.ray.pipeline import Pipeline
@@ -57,7 +58,9 @@ class RayEngine:
 
     def describe(self) -> str:
         pools = " and ".join(f"{pool.size} x {pool.kind.name}" for pool in self._pools)
-        return f"{pools}, on {'an embedded Ray' if self._is_embedded else 'the Ray cluster'}"
+        place = "an embedded Ray" if self._is_embedded else "the Ray cluster"
+        on_host = describe_host_work([p.kind.name for p in self._pools], self._instructions.needs)
+        return f"{pools}, on {place}{on_host}"
 
     def waiting_for(self) -> str:
         total, free = ray.cluster_resources(), ray.available_resources()

@@ -7,17 +7,43 @@ from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.outputs.base import Output
 from silvic_ray.scoring.outputs.classes import Class
+from silvic_ray.scoring.outputs.contributions import Contributions
+from silvic_ray.scoring.outputs.leaves import Leaves
+from silvic_ray.scoring.outputs.reasons import Reasons
 from silvic_ray.scoring.outputs.scores import RawScore, Score
 from silvic_ray.spec import Scoring
 
-__all__ = ["OUTPUTS", "Output", "check_names", "column_names", "exact_needs", "make_outputs"]
+__all__ = [
+    "OUTPUTS",
+    "Output",
+    "check_names",
+    "column_names",
+    "exact_needs",
+    "extras_for",
+    "make_outputs",
+    "reasons_among",
+    "values_out",
+    "with_columns",
+]
 
 OUTPUTS: dict[str, Callable[[Forest, Scoring], Output]] = {
     Score.name: Score.of,
     RawScore.name: RawScore.of,
     Class.name: Class.of,
+    Reasons.name: Reasons.of,
+    Contributions.name: Contributions.of,
+    Leaves.name: Leaves.of,
 }
 """Each makes its output for a model, or raises InputError if the model has no such thing."""
+
+_SHAP_EXTRAS = ("float64_base", "float64_leaf_values", "split_covers", "leaf_covers")
+_EXTRAS = {
+    Reasons.name: _SHAP_EXTRAS,
+    Contributions.name: _SHAP_EXTRAS,
+    Leaves.name: ("leaf_numbers",),
+}
+# Reasons take little room but much time. Counting them so keeps a batch to seconds.
+_VALUES_FOR_REASONS = 64
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -29,7 +55,35 @@ def check_names(names: Sequence[str]) -> None:
 
 def make_outputs(forest: Forest, options: Scoring) -> tuple[Output, ...]:
     check_names(options.outputs)
-    return tuple(OUTPUTS[name](forest, options) for name in options.outputs)
+    outputs = tuple(OUTPUTS[name](forest, options) for name in options.outputs)
+    if twice := set(options.keep) & set(column_names(outputs)):
+        raise InputError(f"the output would have two columns named {min(twice)!r}; drop one")
+    return outputs
+
+
+def with_columns(outputs: Sequence[Output], columns: Sequence[str]) -> tuple[Output, ...]:
+    """The outputs, with reasons that name each feature by its column in the input."""
+    return tuple(o.with_columns(columns) if isinstance(o, Reasons) else o for o in outputs)
+
+
+def reasons_among(outputs: Sequence[Output]) -> Reasons | None:
+    return next((output for output in outputs if isinstance(output, Reasons)), None)
+
+
+def extras_for(names: Sequence[str]) -> set[str]:
+    """The forest's extras that these outputs read."""
+    return {extra for name in names for extra in _EXTRAS.get(name, ())}
+
+
+def values_out(forest: Forest, outputs: Sequence[Output]) -> int:
+    """About how many values are held for each row of a batch."""
+    reasons = reasons_among(outputs)
+    widths = {
+        Reasons.name: max(_VALUES_FOR_REASONS, reasons.count if reasons else 0),
+        Contributions.name: forest.output_count * (len(forest.features) + 1),
+        Leaves.name: forest.tree_count,
+    }
+    return max(forest.output_count, sum(widths.get(output.name, 0) for output in outputs))
 
 
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:

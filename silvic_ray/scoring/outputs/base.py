@@ -28,7 +28,7 @@ class Output(Protocol):
         """Its values, from what the device gave."""
 
     def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        """One bool for each row. False makes it a bad row."""
+        """One bool for each row. False makes it a bad row. Not asked if it needs contributions."""
 
     def arrays(self, computed: Any) -> list[pa.Array]:
         """Its values as the columns `fields`."""

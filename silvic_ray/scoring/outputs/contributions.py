@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_lists
 from silvic_ray.devices.base import Quantity
 from silvic_ray.model.forest import Forest
-from silvic_ray.scoring.explained import Explained
+from silvic_ray.scoring.explained import Explained, Influence
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_beyond, first_wrong_sum, written_lists
 from silvic_ray.verify.tolerance import contribution_tolerance, sum_tolerance
@@ -61,8 +61,14 @@ class Contributions:
         table = quantity.of_all()
         return table if self.divisor == 1 else table / np.float32(self.divisor)
 
+    @staticmethod
+    def influence(computed: NDArray[np.float32], good: NDArray[np.int64]) -> Influence:
+        """A feature's absolute contributions are added over the model's outputs too."""
+        table = computed if len(good) == len(computed) else computed[good]
+        magnitudes = np.abs(table).sum(axis=(0, 1), dtype=np.float64)[:-1]
+        return Influence(len(good), magnitudes, np.zeros(0))
+
     def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        # The scorer has seen them add up, so they are finite wherever the raw score is.
         return np.ones(len(computed), np.bool_)
 
     def arrays(self, computed: Any) -> list[pa.Array]:
@@ -70,7 +76,7 @@ class Contributions:
 
     def reference(self, quantity: Explained) -> _Expected:
         sums = quantity.raw_scores.astype(np.float64) / self.divisor
-        rows = quantity.rows_to_check(np.arange(len(sums)))
+        rows = quantity.rows_to_check(quantity.good)
         return _Expected(sums, rows, quantity.of(rows) / self.divisor)
 
     def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:

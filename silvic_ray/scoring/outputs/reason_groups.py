@@ -1,0 +1,50 @@
+"""Decide which features add up to each possible reason."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from silvic_ray.errors import InputError
+from silvic_ray.sources.names import fold
+
+
+class Group(NamedTuple):
+    name: str | None
+    """None for a feature that stands alone, under its column's name."""
+    features: tuple[int, ...]
+
+
+def group_features(columns: Sequence[str], given: Mapping[str, Sequence[str]]) -> tuple[Group, ...]:
+    """Every feature is in one group. Groups are in the order of their first features."""
+    owners: dict[int, str] = {}
+    for name, members in given.items():
+        for member in members:
+            if owners.setdefault(feature := _find(member, columns, name), name) != name:
+                raise InputError(
+                    f"the column {member!r} is in the reason groups {owners[feature]!r} and "
+                    f"{name!r}; leave it in one"
+                )
+    alone = [feature for feature in range(len(columns)) if feature not in owners]
+    taken = {fold(columns[feature]) for feature in alone}
+    if clashing := [name for name in given if fold(name) in taken]:
+        raise InputError(
+            f"the reason group {clashing[0]!r} has the name of a column that is not in it; "
+            "add that column, or rename the group"
+        )
+    groups = [Group(name, tuple(sorted(f for f in owners if owners[f] == name))) for name in given]
+    groups += [Group(None, (feature,)) for feature in alone]
+    return tuple(sorted(groups, key=lambda group: group.features))
+
+
+def _find(member: str, columns: Sequence[str], group: str) -> int:
+    """As for the input's columns, an exact name wins, and otherwise just one must be alike."""
+    if member in columns:
+        return columns.index(member)
+    alike = [feature for feature, column in enumerate(columns) if fold(column) == fold(member)]
+    if len(alike) != 1:
+        close = get_close_matches(member, columns, n=1)
+        hint = f"is {close[0]!r} meant?" if close else "see `silvic-ray inspect`"
+        raise InputError(
+            f"the reason group {group!r} lists {member!r}, which the model does not read; {hint}"
+        )
+    return alike[0]

@@ -1,0 +1,172 @@
+"""The output `reasons`: the columns that move a row's raw score most in one direction."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from silvic_ray.arrays import as_nullable, as_strings, on_host
+from silvic_ray.devices.base import Quantity
+from silvic_ray.errors import InputError
+from silvic_ray.model.forest import Forest
+from silvic_ray.scoring.explained import Explained, Influence
+from silvic_ray.scoring.outputs.contributions import Contributions
+from silvic_ray.scoring.outputs.ranking import NO_GROUP, RANKED, rank_groups
+from silvic_ray.scoring.outputs.reason_groups import Group, group_features
+from silvic_ray.scoring.outputs.scores import Score
+from silvic_ray.spec import Scoring
+from silvic_ray.verify.compare import Difference
+from silvic_ray.verify.reasons import Reason, fault_in_form, fault_in_ranking
+
+_DEFAULT_COUNT = 4
+# Contributions are held for a tile of rows at a time: as many as have this many values, in steps
+# that fill the kernels' own tiles.
+_TILE_VALUES = 1 << 21
+_TILE_STEP_ROWS = 512
+
+
+class _Expected(NamedTuple):
+    outputs: NDArray[np.int64]
+    may_have_reasons: NDArray[np.bool_]
+    contributions: dict[int, NDArray[np.float64]]
+    """For some of the rows that must have reasons, by their place in the sample."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reasons:
+    """The columns `reason_1`, `reason_1_value`, `reason_2` and so on."""
+
+    name: ClassVar[str] = "reasons"
+    needs: ClassVar[Quantity] = "contributions"
+    count: int
+    toward: str
+    beyond: float | None
+    given_groups: Mapping[str, Sequence[str]]
+    score: Score
+    contributions: Contributions
+    columns: tuple[str, ...] = ()
+    """Each feature's column. `with_columns` must set this and `groups` before any row is seen."""
+    groups: tuple[Group, ...] = ()
+
+    @classmethod
+    def of(cls, forest: Forest, options: Scoring) -> Self:
+        score = Score.of(forest, options)
+        if forest.output_count > 1 and forest.classes is None:
+            raise InputError(
+                f"the model has {forest.output_count} outputs that are not classes, so no one of "
+                "them is the one to give reasons for; use --outputs contributions"
+            )
+        if options.reasons_beyond is not None and score.width != forest.output_count:
+            raise InputError(
+                f"the score of {forest.objective} is a class's number, so it cannot be beyond a "
+                "limit; drop --reasons-beyond"
+            )
+        return cls(
+            count=options.reasons or _DEFAULT_COUNT,
+            toward=options.reasons_toward or "high",
+            beyond=options.reasons_beyond,
+            given_groups=options.reason_groups or {},
+            score=score,
+            contributions=Contributions.of(forest, options),
+        )
+
+    def with_columns(self, columns: Sequence[str]) -> Self:
+        groups = group_features(columns, self.given_groups)
+        return replace(self, columns=tuple(columns), groups=groups)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every possible reason."""
+        return [group.name or self.columns[group.features[0]] for group in self.groups]
+
+    @property
+    def _sign(self) -> int:
+        return 1 if self.toward == "high" else -1
+
+    @cached_property
+    def _tolerance(self) -> NDArray[np.float64]:
+        """Shape (outputs, groups). A value within it of 0 may have either sign, so is no reason."""
+        return self._by_group(self.contributions.tolerance)
+
+    def _by_group(self, by_feature: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.column_stack([by_feature[:, g.features].sum(axis=1) for g in self.groups])
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        return [
+            pa.field(f"reason_{place + 1}{suffix}", data_type)
+            for place in range(self.count)
+            for suffix, data_type in (("", pa.string()), ("_value", pa.float32()))
+        ]
+
+    def _is_beyond(self, raw_scores: Any, outputs: Any, shift_ulps: int = 0) -> NDArray[np.bool_]:
+        """Which rows need reasons, once each score has been moved further in the direction."""
+        if self.beyond is None:
+            return np.ones(len(raw_scores), np.bool_)
+        scores = self._sign * self.score.compute(raw_scores)[np.arange(len(outputs)), outputs]
+        for _ in range(abs(shift_ulps)):
+            scores = np.nextafter(scores, np.float32(shift_ulps * np.inf))
+        return np.asarray(scores.astype(np.float64) > self._sign * self.beyond)
+
+    def compute(self, quantity: Explained) -> NDArray[Any]:
+        """Shape (rows, count), of the type RANKED."""
+        raw_scores = on_host(quantity.raw_scores)
+        outputs = raw_scores.argmax(axis=1)
+        rows = quantity.good[self._is_beyond(raw_scores, outputs)[quantity.good]]
+        group_of = np.empty(len(self.columns), np.int64)
+        for number, group in enumerate(self.groups):
+            group_of[list(group.features)] = number
+        ranked = np.zeros((len(raw_scores), self.count), RANKED)
+        ranked["group"] = NO_GROUP
+        magnitudes = np.zeros(len(self.groups))
+        rules = group_of, self.contributions.divisor, self._sign, self._tolerance
+        step = max(_TILE_VALUES // self.contributions.tolerance.size, 1)
+        step -= step % _TILE_STEP_ROWS if step > _TILE_STEP_ROWS else 0
+        for start in range(0, len(rows), step):
+            tile = rows[start : start + step]
+            best = np.empty((len(tile), self.count), RANKED)
+            rank_groups(on_host(quantity.of(tile)), outputs[tile], *rules, best, magnitudes)
+            ranked[tile] = best
+        firsts = np.bincount(ranked["group"][:, 0] - NO_GROUP, minlength=len(self.groups) + 1)
+        quantity.influence = Influence(len(rows), magnitudes, firsts[1:])
+        return ranked
+
+    def is_writable(self, computed: Any) -> NDArray[np.bool_]:
+        return np.ones(len(computed), np.bool_)
+
+    def arrays(self, computed: Any) -> list[pa.Array]:
+        names, arrays = as_strings(self.names), []
+        for place in computed.T:
+            is_there = place["group"] != NO_GROUP
+            arrays.append(names.take(as_nullable(place["group"], is_there)))
+            arrays.append(as_nullable(place["value"], is_there))
+        return arrays
+
+    def reference(self, quantity: Explained) -> _Expected:
+        raw_scores = quantity.raw_scores
+        outputs = np.array([row.index(max(row)) for row in raw_scores.tolist()])
+        # The scorer's machine may have rounded a score to the other side of the limit.
+        must, may = (self._is_beyond(raw_scores, outputs, n * Score.ulps) for n in (-1, 1))
+        rows = quantity.rows_to_check(np.flatnonzero(must))
+        own = quantity.of(rows)[np.arange(len(rows)), outputs[rows]] / self.contributions.divisor
+        return _Expected(outputs, may, dict(zip(rows.tolist(), self._by_group(own))))
+
+    def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:
+        columns = [written[field.name].to_pylist() for field in self.fields]
+        tolerances = [dict(zip(self.names, some)) for some in self._tolerance.tolist()]
+        for row, cells in enumerate(zip(*columns)):
+            reasons = list(map(Reason, cells[::2], cells[1::2]))
+            tolerance = tolerances[expected.outputs[row]]
+            fault = fault_in_form(reasons, self._sign, tolerance)
+            if not fault and not expected.may_have_reasons[row] and reasons[0].name is not None:
+                fault = f"the score is not beyond {self.beyond}"
+            if not fault and row in expected.contributions:
+                right = dict(zip(self.names, expected.contributions[row].tolist()))
+                fault = fault_in_ranking(reasons, self._sign, right, tolerance)
+            if fault:
+                return Difference(row, f"{list(map(tuple, reasons))}, but {fault}")
+        return None
