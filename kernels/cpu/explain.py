@@ -42,6 +42,7 @@ EXPLAIN_ROWS = 512
 """The rows in a tile of this kernel, whose masks each take one cache line."""
 PASS_ROWS = 128
 WORD_ROWS = 64
+ANSWER_BYTES = 5 * EXPLAIN_ROWS
 _MASK_BYTES = EXPLAIN_ROWS // 8
 _VECTOR_BYTES = 4 * LANES
 # A cell has three factors and then two weights, for the left edge and then for the right.
@@ -93,11 +94,32 @@ def order_visits(split_starts: Any, left: Any, right: Any, visits: Any, frame: A
                     pending_count += 1
 
 
+class Test(NamedTuple):
+    """A split's test, and the address of the codes that it reads."""
+
+    codes: int
+    plane_count: int
+    stride: int
+    wraps: int
+    rank: int
+
+
+@njit(inline="always")
+def locate_test(program: ExplainProgram, split: int, planes: Any) -> Test:
+    column, rank = program.tests[split, 0], program.tests[split, 1]
+    channel, starts, stride = column >> 1, program.plane_starts, planes.strides[0]
+    codes = np.int64(planes.ctypes.data) + starts[channel] * stride
+    plane_count = starts[channel + 1] - starts[channel]
+    return Test(codes, plane_count, stride, column & 1, rank)
+
+
 @njit
-def _test_rows(
-    codes: int, plane_count: int, stride: int, wraps: int, rank: int, table: int, rows: int, to: int
-) -> None:
-    """Write a byte for each row, which is 1 if it goes right. This takes any kind of split."""
+def answer_test(test: Test, table: int, rows: int, to: int) -> None:
+    """Write a byte for each row, which is 1 if it goes right. This takes any kind of split.
+
+    `table` is the address of the program's `goes_right`, and `to` that of ANSWER_BYTES.
+    """
+    codes, plane_count, stride, wraps, rank = test
     planes, answers = pointer(codes, np.uint8), pointer(to, np.uint8)
     goes_right = pointer(table + ~rank, np.uint8)
     if rank < 0 and plane_count == 1:
@@ -207,17 +229,14 @@ def _come_up(split: _Split, is_leaf: Any, values: Any, sums: int) -> None:
 def _mark_tree(
     program: ExplainProgram, tree: int, planes: Any, rows: int, answers: int, masks: int
 ) -> None:
-    first, tests, starts = program.split_starts[tree], program.tests, program.plane_starts
-    stride, table = planes.strides[0], np.int64(program.goes_right.ctypes.data)
+    first, table = program.split_starts[tree], np.int64(program.goes_right.ctypes.data)
     for split in program.visits[2 * first : 2 * program.split_starts[tree + 1]]:
         if split >= 0:
-            column, rank = np.int64(tests[first + split, 0]), np.int64(tests[first + split, 1])
-            channel, wraps = column >> 1, column & 1
-            source = np.int64(planes.ctypes.data) + starts[channel] * stride
-            plane_count = starts[channel + 1] - starts[channel]
-            if rank < 0 or plane_count > 1:
-                _test_rows(source, plane_count, stride, wraps, rank, table, rows, answers)
-                source, wraps, rank = answers, np.int64(0), np.int64(0)
+            test = locate_test(program, first + split, planes)
+            source, wraps, rank = test.codes, test.wraps, test.rank
+            if rank < 0 or test.plane_count > 1:
+                answer_test(test, table, rows, answers)
+                source, wraps, rank = answers, 0, 0
             earlier = _mask_of(masks, program.earlier_edge[first + split])
             _mark_edges(source, wraps, rank, rows, earlier, _mask_of(masks, 2 * split))
 
@@ -294,11 +313,11 @@ def _compile(digest: str) -> Any:
             most_splits = max(most_splits, starts[tree + 1] - starts[tree])
             for frame in program.frame[starts[tree] : starts[tree + 1]]:
                 most_frame_points = max(most_frame_points, (frame + 1) * point_counts[tree])
-        answer_bytes, mask_bytes = 5 * EXPLAIN_ROWS, (2 * most_splits + 1) * _MASK_BYTES
+        mask_bytes = (2 * most_splits + 1) * _MASK_BYTES
         frame_bytes = 4 * PASS_ROWS * most_frame_points
-        scratch = np.empty(LINE_BYTES + answer_bytes + mask_bytes + frame_bytes, np.uint8)
+        scratch = np.empty(LINE_BYTES + ANSWER_BYTES + mask_bytes + frame_bytes, np.uint8)
         answers = np.int64(scratch.ctypes.data) + LINE_BYTES - 1 & -LINE_BYTES
-        masks, frames = answers + answer_bytes, answers + answer_bytes + mask_bytes
+        masks, frames = answers + ANSWER_BYTES, answers + ANSWER_BYTES + mask_bytes
         for word in range(_MASK_BYTES // 8):
             pointer(_mask_of(masks, -1), np.int64)[word] = -1
 

@@ -64,6 +64,53 @@ def test_contributions_are_shapley_values(device, shape):
     assert_within(got, brute_force(forest, values), contribution_tolerance(forest))
 
 
+def symmetric_forest(depth, is_spoiled=False, **shape):
+    """Full trees with one test for each depth, except perhaps at the last split of all."""
+    forest = random_forest(depth, trees=4, leaves=2**depth, **shape)
+    splits = np.arange(2**depth - 1)
+    level, children = np.frexp(splits + 1)[1] - 1, 2 * splits + [[1], [2]]
+    children = np.where(children < len(splits), children, ~(children - len(splits)))
+    copied = (forest.split_starts[:-1, None] + level).ravel()
+    copied[-1] = 0 if is_spoiled else copied[-1]
+    names = ("feature", "threshold", "missing_left", "zero_is_missing", "category_set")
+    leaf_covers = forest.covers().leaves.reshape(4, -1)
+    covers = [leaf_covers.reshape(4, 2**d, -1).sum(axis=2) for d in range(depth)]
+    left, right = np.tile(children, 4)
+    return replace(
+        forest,
+        left=left,
+        right=right,
+        split_covers=np.hstack(covers).ravel(),
+        leaf_covers=leaf_covers.ravel(),
+        **{name: getattr(forest, name)[copied] for name in names},
+    )
+
+
+@pytest.mark.parametrize(
+    ("depth", "shape", "is_looked_up"),
+    [
+        (1, {}, True),
+        (3, {"is_spoiled": True}, False),
+        (5, {"categorical": 2, "categories": 700, "zero_missing": 0.5}, True),
+        (6, {"uncovered": 0.6, "outputs": 4, "leaf_width": 2}, True),
+        (10, {}, True),
+        (11, {}, False),
+    ],
+    ids=str,
+)
+def test_symmetric_trees(device, depth, shape, is_looked_up, monkeypatch):
+    def spy(*arguments, look_up=explainer.look_up, **named):
+        calls.append(look_up(*arguments, **named))
+
+    forest, calls = symmetric_forest(depth, **shape), []
+    monkeypatch.setattr(explainer, "look_up", spy)
+    kernel, values = kernel_of(device, "contributions", forest), probe_values(forest, 40)
+    got = kernel(values)
+    assert_within(got, reference.contributions(forest, values), contribution_tolerance(forest))
+    assert_same_bits(kernel(np.tile(values, 15))[-40:], got)
+    assert bool(calls) == (is_looked_up and device == "cpu")
+
+
 @BOTH
 def test_a_row_does_not_depend_on_its_batch_layout_or_thread(device, quantity):
     forest = random_forest(trees=20, categorical=1, outputs=2)

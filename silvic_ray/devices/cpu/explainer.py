@@ -1,12 +1,14 @@
 """Compute contributions on the CPU, a range of trees and a tile of rows at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.devices.base import Values
 from silvic_ray.devices.cpu.aligned import aligned_zeros
+from silvic_ray.devices.cpu.patterns import pattern_tables
 from silvic_ray.devices.encoder import Encoder, locate_columns
 from silvic_ray.devices.quadrature import CELL_BYTES, build_quadrature
 from silvic_ray.kernels.cpu.explain import (
@@ -16,12 +18,16 @@ from silvic_ray.kernels.cpu.explain import (
     explain,
     order_visits,
 )
+from silvic_ray.kernels.cpu.patterns import look_up
 from silvic_ray.kernels.cpu.walk import WalkProgram
 from silvic_ray.model.forest import Forest
 
 # Larger tables than this are not kept. Each call then makes them again, a range at a time.
 _KEPT_TABLE_BYTES = 256 << 20
 _RANGE_TABLE_BYTES = 32 << 20
+
+_Step = Callable[..., None]
+"""A kernel, with its tables for some of the trees."""
 
 
 class Explainer:
@@ -48,14 +54,15 @@ class Explainer:
             frame=frame,
             leaf_values=quadrature.leaf_values,
         )
-        self._kept = []
-        if CELL_BYTES * quadrature.cell_starts[-1] <= _KEPT_TABLE_BYTES:
-            trees = range(forest.tree_count)
-            self._kept = [(trees, quadrature.tables(trees))]
+        self._kept: list[_Step] = []
+        if (patterns := pattern_tables(self._program, quadrature)) is not None:
+            self._kept = [partial(look_up, program=self._program, tables=patterns)]
+        elif CELL_BYTES * quadrature.cell_starts[-1] <= _KEPT_TABLE_BYTES:
+            self._kept = [self._step(range(forest.tree_count))]
 
-    def _tables(self) -> Iterable[tuple[range, NDArray[np.float32]]]:
-        ranges = self._quadrature.tree_ranges(_RANGE_TABLE_BYTES)
-        return self._kept or ((trees, self._quadrature.tables(trees)) for trees in ranges)
+    def _step(self, trees: range) -> _Step:
+        bounds, tables = (trees.start, trees.stop), self._quadrature.tables(trees)
+        return partial(explain, program=self._program, trees=bounds, tables=tables)
 
     def contributions(self, values: Values) -> NDArray[np.float32]:
         result = np.zeros((len(values[0]), *self._row_shape), np.float32)
@@ -66,13 +73,13 @@ class Explainer:
         tile_rows = min(EXPLAIN_ROWS, -(-len(result) // WORD_ROWS) * WORD_ROWS)
         planes = aligned_zeros((self._encoder.plane_count, tile_rows), np.uint8)
         sums = aligned_zeros((*self._row_shape, tile_rows), np.float32)
-        for trees, tables in self._tables():
+        for step in self._kept or map(self._step, self._quadrature.tree_ranges(_RANGE_TABLE_BYTES)):
             for start in range(0, len(result), tile_rows):
                 target = result[start : start + tile_rows].transpose(1, 2, 0)
                 rows = target.shape[2]
                 self._encoder.encode(columns, start, rows, planes)
                 # The kernel goes on from the sums so far, so the ranges cannot change a bit.
                 sums[:, :, :rows] = target
-                explain(planes, rows, self._program, (trees.start, trees.stop), tables, sums)
+                step(planes, rows, sums=sums)
                 target[...] = sums[:, :, :rows]
         return result
