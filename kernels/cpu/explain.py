@@ -33,6 +33,7 @@ from .lanes import (
     load_floats,
     multiply,
     multiply_add,
+    opaque,
     spread,
     store_floats,
 )
@@ -40,7 +41,7 @@ from .vectors import LINE_BYTES, SOURCE_DIGEST, pointer
 
 EXPLAIN_ROWS = 512
 """The rows in a tile of this kernel, whose masks each take one cache line."""
-PASS_ROWS = 128
+PASS_ROWS = 256
 WORD_ROWS = 64
 ANSWER_BYTES = 5 * EXPLAIN_ROWS
 _MASK_BYTES = EXPLAIN_ROWS // 8
@@ -104,7 +105,7 @@ class Test(NamedTuple):
     rank: int
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def locate_test(program: ExplainProgram, split: int, planes: Any) -> Test:
     column, rank = program.tests[split, 0], program.tests[split, 1]
     channel, starts, stride = column >> 1, program.plane_starts, planes.strides[0]
@@ -140,13 +141,13 @@ def answer_test(test: Test, table: int, rows: int, to: int) -> None:
             answers[row] = np.uint32(whole[row] - wraps) > np.uint32(rank)
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _mask_of(masks: int, edge: int) -> int:
     """The address of the mask of the rows that follow an edge. Edge -1 has all rows."""
     return masks + (edge + 1) * _MASK_BYTES
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _mark_edges(source: int, wraps: int, rank: int, rows: int, earlier: int, left: int) -> None:
     """Make a split's two masks, the first at `left`, from a byte for each row."""
     follows_earlier, follows = pointer(earlier, np.uint64), pointer(left, np.uint64)
@@ -156,13 +157,15 @@ def _mark_edges(source: int, wraps: int, rank: int, rows: int, earlier: int, lef
         follows[word + _MASK_BYTES // 8] = follows_earlier[word] & goes_right
 
 
-@njit(inline="always")
-def _factor(numbers: Any, at: int, follows: Any, follows_earlier: Any) -> Any:
-    otherwise = choose(follows_earlier, spread(numbers[at + 1]), spread(numbers[at + 2]))
+@njit(forceinline=True)
+def _factor(numbers: Any, at: int, follows: Any, follows_earlier: Any, has_earlier: bool) -> Any:
+    otherwise = spread(numbers[at + 1])
+    if has_earlier:
+        otherwise = choose(follows_earlier, otherwise, spread(numbers[at + 2]))
     return choose(follows, spread(numbers[at]), otherwise)
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _weight(numbers: Any, at: int, follows: Any) -> Any:
     return choose(follows, spread(numbers[at + _WEIGHTS]), spread(numbers[at + _WEIGHTS + 1]))
 
@@ -180,52 +183,77 @@ class _Split(NamedTuple):
     vector_count: int
 
 
-@njit(inline="always")
-def _go_down(split: _Split, side: int) -> None:
+@njit(forceinline=True)
+def _go_down(split: _Split, has_earlier: bool, side: int) -> None:
     numbers = pointer(split.numbers + 4 * _EDGE_NUMBERS * side, np.float32)
     target, floor = split.child_frames[side], spread(np.float32(_FLOOR))
+    offset = 0
     for vector in range(split.vector_count):
         follows_earlier = load_flags(split.earlier_mask + vector * (LANES // 8))
         follows = load_flags(split.left_mask + side * _MASK_BYTES + vector * (LANES // 8))
-        for point in range(split.point_count):
-            offset = (vector * split.point_count + point) * _VECTOR_BYTES
-            factor = _factor(numbers, point * _CELL_NUMBERS, follows, follows_earlier)
+        at = 0
+        while at < split.point_count * _CELL_NUMBERS:
+            factor = _factor(numbers, at, follows, follows_earlier, has_earlier)
             product = multiply_add(load_floats(split.frame + offset), factor, floor)
             store_floats(target + offset, product)
+            # There are few points, so an unrolled loop would spend its time getting started.
+            offset, at = offset + _VECTOR_BYTES, opaque(at + _CELL_NUMBERS)
 
 
-@njit(inline="always")
-def _come_up(split: _Split, is_leaf: Any, values: Any, sums: int) -> None:
+@njit(forceinline=True)
+def _come_up(split: _Split, has_earlier: bool, is_leaf: Any, values: Any, sums: int) -> None:
     """Replace the split's products by its totals, and add to its feature's contributions."""
     numbers, zero = pointer(split.numbers, np.float32), spread(np.float32(0))
+    offset = 0
     for vector in range(split.vector_count):
         follows_earlier = load_flags(split.earlier_mask + vector * (LANES // 8))
         follows_left = load_flags(split.left_mask + vector * (LANES // 8))
         follows_right = load_flags(split.left_mask + _MASK_BYTES + vector * (LANES // 8))
         left_gain = right_gain = zero
-        for point in range(split.point_count):
-            offset = (vector * split.point_count + point) * _VECTOR_BYTES
-            left_at, right_at = point * _CELL_NUMBERS, point * _CELL_NUMBERS + _EDGE_NUMBERS
+        left_at = 0
+        while left_at < split.point_count * _CELL_NUMBERS:
+            right_at = left_at + _EDGE_NUMBERS
             product = load_floats(split.frame + offset)
             if is_leaf[0]:
-                factor = _factor(numbers, left_at, follows_left, follows_earlier)
+                factor = _factor(numbers, left_at, follows_left, follows_earlier, has_earlier)
                 left = multiply(multiply(product, factor), spread(values[0]))
             else:
                 left = load_floats(split.child_frames[0] + offset)
             if is_leaf[1]:
-                factor = _factor(numbers, right_at, follows_right, follows_earlier)
+                factor = _factor(numbers, right_at, follows_right, follows_earlier, has_earlier)
                 right = multiply(multiply(product, factor), spread(values[1]))
             else:
                 right = load_floats(split.child_frames[1] + offset)
             store_floats(split.frame + offset, add(left, right))
             left_gain = multiply_add(left, _weight(numbers, left_at, follows_left), left_gain)
             right_gain = multiply_add(right, _weight(numbers, right_at, follows_right), right_gain)
+            offset, left_at = offset + _VECTOR_BYTES, opaque(left_at + _CELL_NUMBERS)
         gain = choose(follows_earlier, add(left_gain, right_gain), zero)
         cell = sums + vector * _VECTOR_BYTES
         store_floats(cell, add(load_floats(cell), gain))
 
 
-@njit(inline="always")
+@njit(forceinline=True)
+def _visit(
+    split: _Split, has_earlier: bool, is_going_down: bool, is_leaf: Any, values: Any, sums: int
+) -> None:
+    """Each case is inlined with constants, which keeps its tests out of the loop over points."""
+    if is_going_down:
+        if not is_leaf[0]:
+            _go_down(split, has_earlier, 0)
+        if not is_leaf[1]:
+            _go_down(split, has_earlier, 1)
+    elif is_leaf[0] and is_leaf[1]:
+        _come_up(split, has_earlier, (True, True), values, sums)
+    elif is_leaf[0]:
+        _come_up(split, has_earlier, (True, False), values, sums)
+    elif is_leaf[1]:
+        _come_up(split, has_earlier, (False, True), values, sums)
+    else:
+        _come_up(split, has_earlier, (False, False), values, sums)
+
+
+@njit(forceinline=True)
 def _mark_tree(
     program: ExplainProgram, tree: int, planes: Any, rows: int, answers: int, masks: int
 ) -> None:
@@ -241,7 +269,7 @@ def _mark_tree(
             _mark_edges(source, wraps, rank, rows, earlier, _mask_of(masks, 2 * split))
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _visit_splits(
     program: ExplainProgram,
     tree: int,
@@ -273,26 +301,15 @@ def _visit_splits(
             point_count,
             (rows + LANES - 1) // LANES,
         )
-        if visit >= 0:
-            if left >= 0:
-                _go_down(split, 0)
-            if right >= 0:
-                _go_down(split, 1)
-            continue
         values = (
             leaf_values[np.uint64(first + tree + max(~left, 0)), column],
             leaf_values[np.uint64(first + tree + max(~right, 0)), column],
         )
         target = sums + program.feature[index] * sums_stride
-        # Each case is compiled apart, which keeps these tests out of the loop over points.
-        if left < 0 and right < 0:
-            _come_up(split, (True, True), values, target)
-        elif left < 0:
-            _come_up(split, (True, False), values, target)
-        elif right < 0:
-            _come_up(split, (False, True), values, target)
+        if program.earlier_edge[index] >= 0:
+            _visit(split, True, visit >= 0, (left < 0, right < 0), values, target)
         else:
-            _come_up(split, (False, False), values, target)
+            _visit(split, False, visit >= 0, (left < 0, right < 0), values, target)
 
 
 def _compile(digest: str) -> Any:

@@ -115,3 +115,13 @@ def bytes_above(_: Any, address: Any, minus: Any, limit: Any) -> Any:
         return builder.bitcast(above, I64)
 
     return _emitting(types.uint64(types.int64, types.uint8, types.uint8), emit)
+
+
+@intrinsic
+def opaque(_: Any, number: Any) -> Any:
+    """The same number, but LLVM cannot see that. It keeps a loop from being unrolled."""
+
+    def emit(builder: Any, number: Any) -> Any:
+        return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [number], side_effect=False)
+
+    return _emitting(types.int64(types.int64), emit)
