@@ -91,16 +91,21 @@ def first_wrong_sum(
     )
 
 
-def written_lists(
-    column: pa.ChunkedArray, shape: tuple[int, ...], dtype: type
-) -> NDArray[Any] | Difference:
+def written_lists(column: pa.ChunkedArray, shape: tuple[int, ...]) -> NDArray[Any] | Difference:
     """A written column of lists as an array, or else the first row that has not this `shape`."""
-    rows = column.to_pylist()
-    for number, row in enumerate(rows):
-        cells = np.array(row, object)
-        if cells.shape != shape or None in cells:
-            return Difference(number, f"not {' lists of '.join(map(str, shape))} numbers")
-    return np.array(rows, dtype).reshape(len(rows), *shape)
+    cells, per_row = column.combine_chunks(), 1
+    wrong: Any
+    for width in (*shape, None):
+        if cells.null_count:
+            wrong = [cells.is_valid().to_pylist().index(False)]
+        else:
+            wrong = np.flatnonzero(np.diff(cells.offsets.to_tensor()) != width) if width else []
+        if len(wrong):
+            wanted = " lists of ".join(map(str, shape))
+            return Difference(int(wrong[0]) // per_row, f"not {wanted} numbers")
+        if width:
+            cells, per_row = cells.flatten(), per_row * width
+    return np.asarray(cells.to_tensor()).reshape(len(column), *shape)
 
 
 def first_changed_value(written: pa.ChunkedArray, read: pa.ChunkedArray) -> Difference | None:

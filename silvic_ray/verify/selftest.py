@@ -108,7 +108,7 @@ def self_test_quantity(
     want = getattr(reference, quantity)(forest, np.hstack([singles, doubles]))
     for values, first, rows in (
         (singles, 0, np.arange(_SHORT_BATCH_ROWS)),
-        (doubles, count, _repeated_rows(count)),
+        (doubles, count, _repeated_rows(count)[: max(_MAX_CELLS // want[0].size, count)]),
     ):
         got = kernel(values.take(rows, axis=1))
         # Comparing takes several float64 copies, so it goes one repeat at a time.

@@ -15,6 +15,7 @@ from silvic_ray.job import finish
 from silvic_ray.model.forest import InputRules
 from silvic_ray.scoring.outputs import reasons as reasons_output
 from silvic_ray.verify import reference
+from silvic_ray.verify.compare import written_lists
 from tests import customers
 from tests.commandline import command
 from tests.nights import MODEL, Night, example_forest, forge_last_part, make_rows
@@ -168,6 +169,16 @@ def test_reasons_for_a_row_that_is_not_beyond_the_limit_fail_the_job(night, monk
     )
     with pytest.raises(WrongScoreError, match=r"the score is not beyond 0\.9"):
         night.run(outputs="reasons", reasons_beyond=0.9)
+
+
+@pytest.mark.parametrize(
+    "row", [None, [[1, 2]], [[1, 2], None], [[1, 2], [3]], [[1, 2], [3, None]]]
+)
+def test_a_written_list_of_another_shape_is_a_difference(row):
+    whole = [[1, 2], [3, 4]]
+    column = pa.chunked_array([[whole, whole], [row]], pa.list_(pa.list_(pa.int32())))
+    assert written_lists(column, (2, 2)) == (2, "not 2 lists of 2 numbers")
+    assert written_lists(column[1:2], (2, 2)).tolist() == [whole]
 
 
 @pytest.mark.parametrize(("rate", "rows"), [(1e-4, 4), (0.01, 20), (1, 2000)])

@@ -80,7 +80,7 @@ class Contributions:
         return _Expected(sums, rows, quantity.of(rows) / self.divisor)
 
     def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:
-        got = written_lists(written[self.name], self._row_shape, np.float32)
+        got = written_lists(written[self.name], self._row_shape)
         if isinstance(got, Difference):
             return got
         got = got.reshape(len(got), *self.tolerance.shape)

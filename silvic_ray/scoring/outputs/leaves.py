@@ -44,5 +44,5 @@ class Leaves:
         return self.compute(quantity)
 
     def compare(self, written: pa.Table, expected: Any) -> Difference | None:
-        got = written_lists(written[self.name], expected.shape[1:], np.int32)
+        got = written_lists(written[self.name], expected.shape[1:])
         return got if isinstance(got, Difference) else first_other_leaf(got, expected)
