@@ -79,6 +79,12 @@ def seconds_of(action: Action) -> float:
     return time.perf_counter() - began
 
 
+def cpu_seconds_of(action: Action) -> float:
+    began = time.process_time()
+    action()
+    return time.process_time() - began
+
+
 def race(actions: Mapping[str, Action], rounds: int = 3, least_s: float = 0.1) -> dict[str, float]:
     """The best time of each action. They take turns, so that a noisy spell hits them all."""
     times: dict[str, list[float]] = {name: [] for name in actions}

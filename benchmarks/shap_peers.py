@@ -1,0 +1,144 @@
+"""The other libraries' SHAP values, each on one thread.
+
+A peer is a function of a model file, a float32 matrix and our contributions for its first rows. It
+checks that it agrees with those, and gives its CPU seconds for each row.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.files import scratch_folder
+from benchmarks.measure import check_agreement, cpu_seconds_of
+from benchmarks.peers import TRAINERS, load_trained
+from benchmarks.workloads import Matrix
+from benchmarks.xgboost_trees import as_xgboost
+from silvic_ray import Predictor
+from silvic_ray.model import load_forest
+
+Peer = Callable[[Path, Matrix, Matrix], float]
+
+CHECKED_ROWS = 256
+_SPELL_S = 2.0
+# WOODELF pays much for each tree, whatever the rows. So it gets all the rows, on some of the trees.
+_WOODELF_TREES = 20
+_WOODELF_CHECKED_TREES = 3
+
+_XGBOOST_SCRIPT = """
+import sys, time, numpy, xgboost
+if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 4):
+    sys.exit("this is " + xgboost.__version__ + "; set SILVIC_BENCH_XGBOOST_PYTHON")
+booster = xgboost.Booster({"nthread": 1}, model_file="model.json")
+rows = xgboost.DMatrix(numpy.load("rows.npy"), feature_types=booster.feature_types, nthread=1)
+seconds = []
+for _ in range(2):
+    began = time.process_time()
+    values = booster.predict(rows, pred_contribs=True)
+    seconds.append(time.process_time() - began)
+numpy.save("values.npy", values)
+print(min(seconds))
+"""
+
+
+def _timed(name: str, explain: Callable[[Matrix], Any], rows: Matrix, ours: Matrix) -> float:
+    """A slow peer gets only as many of the rows as it explains in a short spell."""
+    rows = np.ascontiguousarray(rows)
+    trial_s = cpu_seconds_of(lambda: check_agreement(name, explain(rows[: len(ours)]), ours))
+    some = rows[: max(int(len(ours) * _SPELL_S / trial_s), len(ours))]
+    return min(cpu_seconds_of(lambda: explain(some)) / len(some), trial_s / len(ours))
+
+
+def trainer(path: Path, rows: Matrix, ours: Matrix) -> float:
+    import catboost
+    import xgboost
+
+    model, name = load_trained(path), TRAINERS[path.suffix]
+    if name == "CatBoost":
+        # It works out a table for each tree at every call, so it gets all the rows.
+        pool, values = catboost.Pool(rows), []
+        explain = model.get_feature_importance
+        seconds = cpu_seconds_of(lambda: values.append(explain(pool, "ShapValues", thread_count=1)))
+        check_agreement(name, values[0][: len(ours)], ours)
+        return seconds / len(rows)
+    if name == "XGBoost":
+        return _timed(
+            name, lambda x: model.predict(xgboost.DMatrix(x), pred_contribs=True), rows, ours
+        )
+    return _timed(name, lambda x: model.predict(x, pred_contrib=True, num_threads=1), rows, ours)
+
+
+def onedal(path: Path, rows: Matrix, ours: Matrix) -> float:
+    import daal4py
+    import xgboost
+
+    daal4py.daalinit(1)
+    forest = load_forest(path)
+    if len(forest.set_words):
+        raise NotImplementedError("it has no categorical splits")
+    if not forest.required_covers().leaves.all():
+        raise NotImplementedError("it disagrees on forests with nodes that have no cover")
+    # As a regressor of XGBoost's, which is the kind of model that it explains most widely.
+    booster = xgboost.Booster(model_file=bytearray(json.dumps(as_xgboost(forest)).encode()))
+    model = daal4py.mb.convert_model(booster)
+    return _timed("oneDAL", lambda x: model.predict(x, pred_contribs=True), rows, ours)
+
+
+def new_xgboost(path: Path, rows: Matrix, ours: Matrix) -> float:
+    """On the same trees. It needs Python 3.12, so it may run in another interpreter."""
+    python = os.environ.get("SILVIC_BENCH_XGBOOST_PYTHON", sys.executable)
+    some = rows[: 4 * len(ours)]
+    with scratch_folder() as folder:
+        (folder / "model.json").write_text(json.dumps(as_xgboost(load_forest(path))))
+        np.save(folder / "rows.npy", some)
+        done = subprocess.run([python, "-c", _XGBOOST_SCRIPT], cwd=folder, capture_output=True)
+        if done.returncode:
+            raise NotImplementedError(done.stderr.decode().strip().splitlines()[-1])
+        check_agreement("XGBoost 3.4", np.load(folder / "values.npy")[: len(ours)], ours)
+    return float(done.stdout) / len(some)
+
+
+def woodelf(path: Path, rows: Matrix, ours: Matrix) -> float:
+    """The time of evenly spaced trees, scaled up to all of them."""
+    import pandas as pd
+    from woodelf import WoodelfExplainer
+    from woodelf.core.trees.decision_trees_ensemble import DecisionTreesEnsemble
+    from woodelf.core.trees.parse_models import load_decision_tree_ensemble_model
+
+    if len(load_forest(path).set_words):
+        raise NotImplementedError("it has no categorical splits")
+    frame = pd.DataFrame(rows).add_prefix("f")
+    trees = load_decision_tree_ensemble_model(load_trained(path), list(frame)).trees
+
+    def explain(some_trees: list[Any], some_rows: Any) -> Any:
+        explainer = WoodelfExplainer(DecisionTreesEnsemble(some_trees))
+        return explainer.shap_values(some_rows, verbose=False)
+
+    first = Predictor(path, iterations=_WOODELF_CHECKED_TREES).contributions(rows[: len(ours)])
+    theirs = explain(trees[:_WOODELF_CHECKED_TREES], frame[: len(ours)])
+    check_agreement("WOODELF", theirs, first[:, :-1])
+    step = max(len(trees) // _WOODELF_TREES, 1)
+    timed = trees[step // 2 :: step]
+    return cpu_seconds_of(lambda: explain(timed, frame)) * len(trees) / len(timed) / len(rows)
+
+
+def time_peers(path: Path, rows: Matrix, ours: Matrix) -> dict[str, float]:
+    """Every peer that is installed and takes the model."""
+    peers: dict[str, Peer] = {
+        TRAINERS[path.suffix]: trainer,
+        "oneDAL": onedal,
+        "XGBoost 3.4": new_xgboost,
+        "WOODELF": woodelf,
+    }
+    seconds = {}
+    for name, peer in peers.items():
+        try:
+            seconds[name] = peer(path, rows, ours)
+        except (NotImplementedError, ModuleNotFoundError) as error:
+            print(f"{name} does not take {path.name}: {error}", file=sys.stderr)
+    return seconds
