@@ -1,27 +1,28 @@
-"""Cast NumPy and CuPy arrays with the same results.
+"""Cast NumPy and CuPy arrays with the same results."""
 
-CuPy's own casts flush subnormal float32 numbers to zero, so those are worked out from their bits.
-"""
-
+import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-_SIGN = np.int32(-(2**31))
-_LEAST_NORMAL_BITS = 1 << 23
-_LEAST = 2.0**-149
+# CuPy's own casts flush subnormal float32 numbers to zero. Inline assembly does not.
+_EXACT_CASTS = {
+    ("float32", "float64"): 'asm("cvt.f64.f32 %0, %1;" : "=d"(cast) : "f"(value))',
+    ("float64", "float32"): 'asm("cvt.rn.f32.f64 %0, %1;" : "=f"(cast) : "d"(value))',
+}
 
 
-def cast(array: Any, dtype: type, order: str = "K") -> Any:
+def cast(array: Any, dtype: type) -> Any:
+    if type(array).__module__.partition(".")[0] == "cupy":
+        names = array.dtype.name, np.dtype(dtype).name
+        if names in _EXACT_CASTS:
+            return _exact_cast(*names)(array, np.empty_like(array, dtype))
     with np.errstate(over="ignore"):
-        result = array.astype(dtype, order=order)
-    if type(array).__module__.partition(".")[0] != "cupy":
-        return result
-    if array.dtype == np.float32 and dtype is np.float64:
-        steps = array.view(np.int32) & ~_SIGN
-        np.copyto(result, np.copysign(steps * _LEAST, result), where=steps < _LEAST_NORMAL_BITS)
-    elif array.dtype == np.float64 and dtype is np.float32:
-        tiny = np.abs(array) < _LEAST_NORMAL_BITS * _LEAST
-        steps = np.rint(np.where(tiny, np.abs(array), 0) / _LEAST).astype(np.int32)
-        result.view(np.int32)[...] |= steps
-    return result
+        return array.astype(dtype)
+
+
+@cache
+def _exact_cast(old: str, new: str) -> Any:
+    kernel = sys.modules["cupy"].ElementwiseKernel
+    return kernel(f"{old} value", f"{new} cast", _EXACT_CASTS[old, new], "exact_cast")

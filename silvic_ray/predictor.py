@@ -144,7 +144,8 @@ class Predictor:
         if is_a(rows, "cupy", "ndarray"):
             if not devices.backend(self.device).TAKES_CUPY:
                 raise InputError(f"a CuPy array needs a GPU, but the device is {self.device!r}")
-            scores = self._compute(self._matrix_rows(rows), output, slice(0, len(rows)))
+            with rows.device:  # CuPy works on the GPU that is current for the thread.
+                scores = self._compute(self._matrix_rows(rows), output, slice(0, len(rows)))
         elif isinstance(rows, np.ndarray | list | tuple):
             scores = self._compute_in_slices(self._matrix_rows(as_matrix(rows)), output)
         elif self._stack and (matrix := self._stack(rows)) is not None:

@@ -7,7 +7,7 @@ import argparse
 import sys
 from importlib.metadata import distributions
 
-from benchmarks.gpu import forests, jobs
+from benchmarks.gpu import contributions, forests, jobs
 from benchmarks.lake import LAKE
 from benchmarks.measure import print_tables
 from benchmarks.workloads import WORKLOADS
@@ -37,7 +37,8 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=256, help="for `job`, of 250,000 rows each")
     options = parser.parse_args()
     workloads = forests.all_workloads(options.seed)
-    chosen = [workloads[name] for name in options.workloads or workloads]
+    usual = contributions.WORKLOAD_NAMES if options.part == "contributions" else workloads
+    chosen = [workloads[name] for name in options.workloads or usual]
     match options.part:
         case "host":
             print(describe_host())
@@ -48,6 +49,8 @@ def main() -> None:
             print_tables(forests.race_forests(chosen, options.rows))
         case "batches":
             print_tables(forests.race_batches())
+        case "contributions":
+            print_tables(contributions.race_contributions(chosen))
         case "job":
             print_tables(jobs.race_jobs(options.files))
 

@@ -26,6 +26,8 @@ class Kind:
     """The name under which Ray counts such devices on a node."""
     worth_in_cores: float
     """How many CPU cores one device equals. It decides how many verifiers a job starts."""
+    cores_per_actor: int | None = None
+    """How many cores one process can keep busy. None if processes cannot share a device."""
 
     @property
     def is_accelerator(self) -> bool:
@@ -33,7 +35,10 @@ class Kind:
 
 
 CPU = Kind("cpu", "CPU", 1)
-KINDS = {k.name: k for k in (CPU, Kind("cuda", "GPU", 200), Kind("neuron", "neuron_cores", 1))}
+KINDS = {
+    kind.name: kind
+    for kind in (CPU, Kind("cuda", "GPU", 200, 4), Kind("neuron", "neuron_cores", 1))
+}
 
 
 def kind_named(name: str) -> Kind:

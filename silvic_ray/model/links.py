@@ -1,12 +1,10 @@
-"""A link turns raw scores into predictions, in float64. It takes NumPy or CuPy arrays."""
+"""A link turns raw scores into predictions, in float64."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from silvic_ray.floats import cast
 
 
 def _softmax(z: Any) -> Any:
@@ -24,7 +22,7 @@ def _mean_variance(z: Any) -> Any:
     return z
 
 
-# Given a CuPy array, these NumPy functions call CuPy's own, so they also run on a GPU.
+# kernels/cuda/link.cu has each of these for a GPU.
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "identity": lambda z: z,
     "signed_square": lambda z: z * np.abs(z),
@@ -50,7 +48,7 @@ class Link:
     def __call__(self, raw: Any) -> Any:
         """Float64 predictions for raw scores of shape (rows, outputs). The caller rounds them."""
         # Column-major order makes a sum across outputs faster, because it adds whole columns.
-        z = cast(raw, np.float64, order="F")
+        z = raw.astype(np.float64, order="F")
         if self.divisor != 1:
             z /= self.divisor
         if self.scale != 1:

@@ -1,20 +1,23 @@
-"""GPUs' limits, and forests that take the CUDA kernel past each of its narrow formats."""
+"""GPUs' limits, and forests that take the CUDA kernels past each of their narrow formats."""
 
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from silvic_ray.devices.cuda.launch import GpuLimits
 from tests.forests import random_forest
 
 KIB = 1 << 10
 GPUS = {
-    "T4": GpuLimits(1024, 64 * KIB, 64 * KIB, 0),
-    "A10G": GpuLimits(1536, 100 * KIB, 99 * KIB, KIB),
-    "L4": GpuLimits(1536, 100 * KIB, 99 * KIB, KIB),
-    "H100": GpuLimits(2048, 228 * KIB, 227 * KIB, KIB),
+    name: {
+        "processor_threads": threads,
+        "processor_shared_bytes": shared * KIB,
+        "block_shared_bytes": (shared - reserved) * KIB,
+        "reserved_shared_bytes": reserved * KIB,
+    }
+    for name, threads, shared, reserved in [("T4", 1024, 64, 0), ("L4", 1536, 100, 1)]
 }
+"""Keywords for `cuda.pretend`, whose own limits are those of an H100."""
 
 
 def _many_classes():
@@ -50,6 +53,8 @@ _BUILDERS = {
         trees=20, leaves=60, features=2, thresholds=200, categorical=1, categories=4
     ),
     "many_chunks": lambda: random_forest(trees=150, leaves=63, features=30),
+    "many_bundles": lambda: random_forest(trees=700, leaves=(1, 9), features=9, outputs=2),
+    "leaves_128": lambda: random_forest(trees=9, leaves=(120, 128), features=4, thresholds=255),
     "divided_plane": _divided_plane,
     "leaves_50000": lambda: random_forest(trees=2, leaves=50_000, features=20, categorical=2),
     "thresholds_100000": lambda: random_forest(

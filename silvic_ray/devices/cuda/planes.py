@@ -1,8 +1,8 @@
-"""The tables by which the CUDA kernel turns feature values into codes.
+"""The tables by which `encode.cu` turns feature values into codes.
 
 Here a *plane* holds one whole code for each row, of 1, 2 or 4 bytes.
 
-The walk has no test for missing values, so codes here differ from the codebook's. A numeric code
+Trees have no test for missing values, so codes here differ from the codebook's. A numeric code
 is the number of the plane's cuts below the value, and a missing value gets one of those codes too.
 
 A numeric channel takes one plane if every split that sends missing values right has a lower cut
@@ -20,15 +20,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.devices.codebook import Channel, Codebook, round_down
+from silvic_ray.devices.cuda.runtime import WARP, Constants
 from silvic_ray.model.forest import ZERO_BAND, Forest
 
 GROUP = 4
 """Planes that the kernel searches at once. Their codes must fill whole words."""
 
-_INT32_FIELDS = "zero_band32 feature column search_depth missing_code first_cut first_class"
-PLANE = np.dtype(
-    [("zero_band64", "i8"), *((name, "i4") for name in _INT32_FIELDS.split())], align=True
-)
+_FIELDS = "zero_band missing_code first_cut first_class search_depth feature column padding"
+PLANE = np.dtype([(name, "i4") for name in _FIELDS.split()])
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +53,16 @@ class Planes:
     @property
     def row_bytes(self) -> int:
         return len(self.table) * self.code_bytes
+
+    @property
+    def places(self) -> NDArray[np.int64]:
+        """For each split, where a strip has the code that it tests."""
+        line, byte = np.divmod(self.plane * self.code_bytes, 4)
+        return np.asarray(4 * WARP * line + byte)
+
+    @property
+    def constants(self) -> Constants:
+        return {"CODE_TYPE": f"u{8 * self.code_bytes}"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +147,7 @@ def _tables(
     features, table["column"] = np.unique(table["feature"], return_inverse=True)
     table["missing_code"] = [plane.missing_code for plane in planes]
     banded = [plane.channel.zero_is_missing for plane in planes]
-    table["zero_band32"] = np.where(banded, np.float32(ZERO_BAND).view(np.int32), -1)
-    table["zero_band64"] = np.where(banded, np.float64(ZERO_BAND).view(np.int64), -1)
+    table["zero_band"] = np.where(banded, ZERO_BAND, -1).astype(np.float32).view(np.int32)
 
     classes = [np.zeros(0, np.intp) if p.classes is None else p.classes for p in planes]
     sizes = np.array([len(own) for own in classes])

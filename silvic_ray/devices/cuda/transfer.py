@@ -1,5 +1,6 @@
-"""Carry host rows to a GPU and their scores back, a tile at a time, through pinned memory."""
+"""Carry host rows to a GPU and their results back, a tile at a time, through pinned memory."""
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.devices.base import Values
+from silvic_ray.devices.cuda.encoder import GpuRows
 from silvic_ray.errors import DeviceError
 
 _TILE_ROWS = 1 << 15
@@ -17,15 +19,14 @@ _MAX_PAIRS = 32
 _COLUMN_BYTES = 24
 _LINE_BYTES = 128
 
-Launch = Callable[[int, int, int, int, int], None]
-"""Starts the kernel. It takes the address of the values, the address of the column table, the item
-size, the number of rows, and the address of the scores."""
+Queue = Callable[[GpuRows, Any, int], None]
+"""Queues a tile's kernels. It takes the rows, the array to fill, and the spare bytes to use."""
 
 
 class _Buffer:
     """Pinned host memory, GPU memory of the same size, and a stream.
 
-    Both memories hold the column table (`Column` in `score.cu`), then the values, then the scores.
+    Each memory holds the column table (`Column` in `encode.cu`), the values, and the results.
     """
 
     def __init__(self, cupy: Any, size: int) -> None:
@@ -45,19 +46,20 @@ class _Buffer:
 
 
 class HostTransfer:
-    """Scores host rows through a bounded pool of pairs of buffers, made on demand.
+    """Gets one quantity for host rows, through a bounded pool of pairs of buffers made on demand.
 
     A call takes a pair, or waits for one. It fills one buffer while the GPU works on the other.
     """
 
     def __init__(
-        self, cupy: Any, features: NDArray[np.int64], output_count: int, launch: Launch
+        self, cupy: Any, features: NDArray[np.int64], row_shape: tuple[int, ...], dtype: type
     ) -> None:
-        self._cupy, self._launch = cupy, launch
-        self._features, self._output_count = features, output_count
+        """Each row's result has `row_shape`, and a `dtype` of four bytes."""
+        self._cupy, self._features, self._row_shape, self._dtype = cupy, features, row_shape, dtype
+        self._result_bytes = 4 * math.prod(row_shape)
         self._values_at = -(-_COLUMN_BYTES * len(features) // _LINE_BYTES) * _LINE_BYTES
-        wanted = min(4 * (len(features) + output_count) * _TILE_ROWS, _MAX_BUFFER_BYTES)
-        least = self._values_at + 2 * (8 * len(features) + 4 * output_count)
+        wanted = min((4 * len(features) + self._result_bytes) * _TILE_ROWS, _MAX_BUFFER_BYTES)
+        least = self._values_at + 2 * (8 * len(features) + self._result_bytes)
         # CuPy rounds pinned allocations up to a power of two.
         self._size = 1 << (max(wanted, least) - 1).bit_length()
         pairs = min(max(_MAX_PINNED_BYTES // (2 * self._size), 1), _MAX_PAIRS)
@@ -67,56 +69,56 @@ class HostTransfer:
     def _new_pair(self) -> list[_Buffer]:
         return [_Buffer(self._cupy, self._size) for _ in range(2)]
 
-    def raw_scores(self, values: Values) -> NDArray[np.float32]:
+    def compute(self, values: Values, queue: Queue) -> NDArray[Any]:
         with self._permits:
             try:
                 pair = self._idle.pop()
             except IndexError:
                 pair = self._new_pair()
             try:
-                return self._score_tiles(pair, values)
+                return self._compute_tiles(pair, values, queue)
             finally:
                 self._idle.append(pair)
 
-    def _score_tiles(self, pair: list[_Buffer], values: Values) -> NDArray[np.float32]:
-        scores = np.empty((len(values[0]), self._output_count), np.float32)
+    def _compute_tiles(self, pair: list[_Buffer], values: Values, queue: Queue) -> NDArray[Any]:
+        results = np.empty((len(values[0]), *self._row_shape), self._dtype)
         if isinstance(values, np.ndarray):
             sizes = np.full(len(self._features), values.itemsize)
         else:
             sizes = np.array([values[feature].itemsize for feature in self._features])
-        row_bytes = int(sizes.sum()) + 4 * self._output_count
+        row_bytes = int(sizes.sum()) + self._result_bytes
         tile_rows = (self._size - self._values_at) // row_bytes // 2 * 2
-        running: list[tuple[_Buffer, NDArray[np.float32], NDArray[np.uint8]]] = []
+        running: list[tuple[_Buffer, NDArray[Any], NDArray[np.uint8]]] = []
 
         def finish_oldest() -> None:
             buffer, tile, pinned = running.pop(0)
             buffer.done.synchronize()
-            tile[:] = pinned.view(np.float32).reshape(tile.shape)
+            tile[:] = pinned.view(self._dtype).reshape(tile.shape)
 
-        for number, start in enumerate(range(0, len(scores), tile_rows)):
+        for number, start in enumerate(range(0, len(results), tile_rows)):
             if len(running) == len(pair):
                 finish_oldest()
-            buffer, tile = pair[number % len(pair)], scores[start : start + tile_rows]
-            running.append(
-                (buffer, tile, self._start_tile(buffer, values, sizes, start, len(tile)))
-            )
+            buffer, tile = pair[number % len(pair)], results[start : start + tile_rows]
+            buffer.stream.synchronize()  # A call that failed may have left work on the stream.
+            end = self._fill(buffer.host, values, sizes, start, len(tile))
+            at = buffer.device.data.ptr
+            rows = GpuRows(len(tile), at + self._values_at, int(sizes.max()), _by_rows(values), at)
+            running.append((buffer, tile, self._start_tile(buffer, rows, end, queue)))
         while running:
             finish_oldest()
-        return scores
+        return results
 
     def _start_tile(
-        self, buffer: _Buffer, values: Values, sizes: NDArray[np.int64], start: int, count: int
+        self, buffer: _Buffer, rows: GpuRows, end: int, queue: Queue
     ) -> NDArray[np.uint8]:
-        """Queue a tile's copies and kernel; return where its scores will arrive."""
-        buffer.stream.synchronize()  # A call that failed may have left work on the stream.
-        end = self._fill(buffer.host, values, sizes, start, count)
-        pinned = buffer.host[end : end + 4 * self._output_count * count]
+        """Queue the copies and kernels of a buffer filled up to `end`. Gives its results' place."""
+        pinned = buffer.host[end : end + self._result_bytes * rows.row_count]
         memory = buffer.device.data
+        results = self._cupy.ndarray((rows.row_count, *self._row_shape), self._dtype, memory + end)
         with buffer.stream:
             memory.copy_from_host_async(buffer.host.ctypes.data, end, buffer.stream)
-            values_at = memory.ptr + self._values_at
-            self._launch(values_at, memory.ptr, int(sizes.max()), count, memory.ptr + end)
-            (memory + end).copy_to_host_async(pinned.ctypes.data, len(pinned), buffer.stream)
+            queue(rows, results, 2 * self._size)
+            results.data.copy_to_host_async(pinned.ctypes.data, len(pinned), buffer.stream)
             buffer.done.record(buffer.stream)
         return pinned
 
@@ -128,7 +130,7 @@ class HostTransfer:
         room, before = host[self._values_at :], np.cumsum(sizes) - sizes
         # An even length keeps a float64 column aligned after a float32 one.
         length = count + count % 2
-        if isinstance(values, np.ndarray) and abs(values.strides[0]) < abs(values.strides[1]):
+        if isinstance(values, np.ndarray) and _by_rows(values):
             # The GPU transposes faster than the host can.
             columns[:, 0], columns[:, 1] = before, sizes.sum()
             rows = values.T[start : start + count]
@@ -144,3 +146,7 @@ class HostTransfer:
                 np.ndarray(count, column.dtype, room, offset)[:] = column
         columns[:, 2] = sizes
         return self._values_at + int(sizes.sum()) * length
+
+
+def _by_rows(values: Values) -> bool:
+    return isinstance(values, np.ndarray) and abs(values.strides[0]) < abs(values.strides[1])

@@ -1,4 +1,4 @@
-"""Pack trees into the records that the CUDA kernel walks. `score.cu` describes the format."""
+"""Pack trees into the records that the CUDA kernels walk. `trees.cuh` describes the format."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.devices.cuda.runtime import WARP, Constants
 from silvic_ray.errors import ModelError
 from silvic_ray.model.forest import Forest, starts_of
 
-WARP = 32
 QUAD_BYTES = 16
 MAX_CHUNK_BYTES = 1 << 31
 """The kernel's offsets within a chunk have 32 bits."""
@@ -26,17 +26,13 @@ class Trees:
     records: NDArray[np.uint8]
     starts: NDArray[np.int64]
     """Where each record starts, in bytes, and where the last ends."""
-    node_bytes: int
-    rank_bits: int
-    child_bits: int
+    record_starts: NDArray[np.int64]
+    """The same starts, in model order."""
     set_unit: int
     """The unit, in bytes, of the set offset in a node's rank field; 0 if there are no sets."""
-    leaf_rotation: int
-    """How many bits a leaf's word is rotated left."""
     leaves_inline: bool
     """Whether a leaf's word holds its value, rather than its number."""
-    mean_depth: float
-    """The mean, over all trees, of the depth of a tree's deepest leaf."""
+    constants: Constants
 
     @property
     def largest_bytes(self) -> int:
@@ -51,7 +47,8 @@ class Trees:
         return np.array(bounds, np.int64) // QUAD_BYTES
 
 
-def pack_trees(forest: Forest, planes: Planes) -> Trees:
+def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
+    """With `numbered`, a leaf's word holds its number even if its value would fit."""
     split_counts = np.diff(forest.split_starts)
     is_one_leaf = split_counts == 0
     node_counts = 2 * split_counts + 1 + is_one_leaf
@@ -90,15 +87,15 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
         words[header_at // 4 + field] = column
 
     left_index, split_index, leaf_index = _node_indexes(forest, tree)
-    word, byte = np.divmod(planes.plane * planes.code_bytes, 4)
     rank_field = (1 << rank_bits) - 1 - planes.index
     rank_field[set_splits] = 1 << flag_shift | set_offsets
-    split_words = (4 * WARP * word + byte) << place_shift | left_index << rank_bits | rank_field
+    split_words = planes.places << place_shift | left_index << rank_bits | rank_field
     nodes[first_node[tree] + split_index] = split_words
 
     leaf_tree = np.repeat(np.arange(forest.tree_count), split_counts + 1)
     leaf_rotation = (place_shift + 2 - _MARK_SHIFT) % (8 * node_bytes)
-    inline = forest.leaf_width == 1 and bool(np.abs(forest.leaf_values).max() < _LEAST_UNMARKED)
+    fits = forest.leaf_width == 1 and bool(np.abs(forest.leaf_values).max() < _LEAST_UNMARKED)
+    inline = fits and not numbered
     held = forest.leaf_values[:, 0] if inline else np.arange(len(leaf_tree), dtype=np.uint32)
     leaves = (~held.view(np.uint32)).astype(nodes.dtype)
     rotated = leaves << leaf_rotation | leaves >> -leaf_rotation % (8 * node_bytes)
@@ -111,9 +108,16 @@ def pack_trees(forest: Forest, planes: Planes) -> Trees:
     for plane, bits in planes.sets.items():
         mine = set_plane == plane
         records[set_at[mine, None] + np.arange(bits.shape[1])] = bits[set_index[mine]]
-    depths = np.maximum.reduceat(forest.leaf_depths, forest.leaf_starts[:-1])
-    formats = node_bytes, rank_bits, child_bits, set_unit, leaf_rotation, inline
-    return Trees(records, starts, *formats, float(depths.mean()))
+    constants: Constants = {
+        "NODE_TYPE": f"u{8 * node_bytes}",
+        "RANK_BITS": rank_bits,
+        "CHILD_BITS": child_bits,
+        "SETS": int(set_unit > 0),
+        "LEAF_WIDTH": forest.leaf_width,
+        "LEAF_ROTATION": leaf_rotation,
+        "LEAVES_INLINE": int(inline),
+    }
+    return Trees(records, starts, header_at, set_unit, inline, constants)
 
 
 def _record_order(forest: Forest) -> NDArray[np.intp]:

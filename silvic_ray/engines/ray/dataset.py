@@ -36,7 +36,7 @@ def score_and_verify(
         batch_size=batch_rows(1, forest.output_count),
         batch_format=None,
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=pool.size),
-        **request_without_cpu(pool.kind),
+        **request_without_cpu(pool.kind, pool.sharers),
     )
     most = verifier_count([pool], work.verify_rate) + pool.size // 8
     verified = scored.map_batches(

@@ -18,6 +18,8 @@ _CORES_FED_BY_ONE_DECODER = 2.5
 _REFERENCE_COST = 100
 # What a verifier spends on reading parts back, as a share of a core that scores them.
 _READ_BACK_COST = 0.03
+# Each takes about half a gigabyte of the device's memory.
+_MOST_ACTORS_A_DEVICE = 8
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +44,20 @@ def cores_per_device(kind: Kind, resources: dict[str, float]) -> int:
 
 
 def own_cores(kind: Kind) -> int:
-    """The cores that the calling actor may use."""
-    here = ray.get_runtime_context().get_node_id()
-    return cores_per_device(kind, next(n["Resources"] for n in ray.nodes() if n["NodeID"] == here))
+    """The cores that the calling actor may use: its share of those of its device."""
+    context = ray.get_runtime_context()
+    node = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == context.get_node_id())
+    share = context.get_assigned_resources().get(kind.ray_resource, 1)
+    return math.ceil(cores_per_device(kind, node) * share)
 
 
-def request_without_cpu(kind: Kind) -> dict[str, Any]:
-    """Ask Ray for one such device but for no CPU, so that no other work can block the asker."""
+def request_without_cpu(kind: Kind, sharers: int = 1) -> dict[str, Any]:
+    """Ask Ray for a share of a device but for no CPU, so that no other work can block the asker."""
     if not kind.is_accelerator:
         return {"num_cpus": 0}
     if kind.ray_resource == "GPU":
-        return {"num_cpus": 0, "num_gpus": 1}
+        # Ray counts in ten-thousandths. Rounding down lets all the shares fit.
+        return {"num_cpus": 0, "num_gpus": 10_000 // sharers / 10_000}
     return {"num_cpus": 0, "resources": {kind.ray_resource: 1}}
 
 
@@ -62,16 +67,21 @@ class Pool:
     size: int
     cores: int
     """For each actor."""
+    sharers: int = 1
+    """How many actors use each device."""
 
     @property
     def weight(self) -> float:
         """About how many cores' scoring the pool does, which decides how many verifiers start."""
-        return self.size * min(self.kind.worth_in_cores, _CORES_FED_BY_ONE_DECODER * self.cores)
+        worth = self.kind.worth_in_cores / self.sharers
+        return self.size * min(worth, _CORES_FED_BY_ONE_DECODER * self.cores)
 
     @property
     def request(self) -> dict[str, Any]:
         """What one of a job's actors asks Ray for."""
-        return request_without_cpu(self.kind) if self.kind.is_accelerator else {"num_cpus": 1}
+        if self.kind.is_accelerator:
+            return request_without_cpu(self.kind, self.sharers)
+        return {"num_cpus": 1}
 
 
 def find_pools(kinds: Sequence[Kind], wait_s: float, most: int | None) -> list[Pool]:
@@ -85,11 +95,21 @@ def find_pools(kinds: Sequence[Kind], wait_s: float, most: int | None) -> list[P
                 device=kind.name,
                 waited_s=wait_s,
             )
-        size = max(device_count(kind), 1)
+        count = max(device_count(kind), 1)
         hosts = [n["Resources"] for n in live_nodes() if device_count(kind, n["Resources"])]
         cores = min((cores_per_device(kind, resources) for resources in hosts), default=1)
-        pools.append(Pool(kind, min(size, most or size), cores))
+        pools.append(size_pool(kind, count, cores, most))
     return pools
+
+
+def size_pool(kind: Kind, devices: int, cores: int, most: int | None) -> Pool:
+    """Threads wait for the GIL, so a device with many `cores` gets several actors."""
+    sharers = min(-(-cores // (kind.cores_per_actor or cores)), _MOST_ACTORS_A_DEVICE)
+    if most:
+        # Ray fills one device before the next, so smaller shares would leave some unused.
+        sharers = min(sharers, max(most // devices, 1))
+    size = devices * sharers
+    return Pool(kind, min(size, most or size), -(-cores // sharers), sharers)
 
 
 def verifier_count(pools: Sequence[Pool], share: float) -> int:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_column
 from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
-from silvic_ray.floats import cast
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.links import Link
 from silvic_ray.scoring.outputs.transforms import TRANSFORMS
@@ -73,8 +72,13 @@ class Score(RawScore):
         return cls(width, forest.link, options.transform)
 
     def compute(self, quantity: Any) -> Any:
+        if not isinstance(quantity, np.ndarray):
+            # Only a Predictor has raw scores that stay on a GPU, and it takes no transforms.
+            from silvic_ray.devices.cuda.link import linked
+
+            return linked(self.link, quantity, self.width)
         scores = self.link(quantity)
         with np.errstate(all="ignore"):
             for name in self.transform:
                 scores = TRANSFORMS[name](scores)
-        return cast(scores, np.float32, order="C")
+            return scores.astype(np.float32, order="C")

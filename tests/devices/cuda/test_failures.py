@@ -3,26 +3,19 @@
 import os
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from silvic_ray.devices import cuda
-from silvic_ray.devices.cuda import trees
+from silvic_ray.devices.cuda import runtime, trees
 from silvic_ray.errors import DeviceError, InputError, ModelError, RunError
 from silvic_ray.verify.selftest import probe_values
 from tests.devices.cuda.test_scoring import check
 from tests.forests import random_forest
 from tests.rigs import cuda as rig
-from tests.rigs._cuda_forests import GPUS, hard_forest
-
-
-@pytest.fixture
-def cupy(monkeypatch):
-    rig.install(monkeypatch)
-    return import_module("cupy")
+from tests.rigs._cuda_forests import hard_forest
 
 
 def fail(error):
@@ -68,15 +61,15 @@ def test_no_nvrtc_gpu_or_driver(monkeypatch):
             cuda.describe()
 
     cupy = rig.pretend(monkeypatch)
-    runtime = cupy.cuda.runtime
+    cuda_runtime = cupy.cuda.runtime
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(cupy.cuda.nvrtc, "getVersion", fail(RuntimeError("not found")))
     refused(r"needs NVRTC.*\[ctk\]")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     refused("found no GPU")
-    monkeypatch.setattr(runtime, "getDeviceCount", fail(runtime.CUDARuntimeError(35)))
+    monkeypatch.setattr(cuda_runtime, "getDeviceCount", fail(cuda_runtime.CUDARuntimeError(35)))
     refused("needs a newer NVIDIA driver")
-    monkeypatch.setattr(runtime, "driverGetVersion", lambda: 0)
+    monkeypatch.setattr(cuda_runtime, "driverGetVersion", lambda: 0)
     refused("needs an NVIDIA driver")
 
 
@@ -125,22 +118,34 @@ def test_a_tree_past_the_kernels_offsets_is_refused(monkeypatch):
         cuda.check(random_forest(leaves=128))
 
 
-def test_the_rig_stops_an_endless_walk(monkeypatch):
+def break_source(monkeypatch, old, new):
+    source = runtime.source
+    monkeypatch.setattr(runtime, "source", lambda files: source(files).replace(old, new))
+
+
+def test_the_rig_stops_an_endless_walk(every_launch, monkeypatch):
     rig.pretend(monkeypatch, block_instructions=1 << 24)
-    endless = cuda.source().replace("while (moving)", "while (true)")
-    monkeypatch.setattr(cuda, "source", lambda: endless)
+    break_source(monkeypatch, "while (moving)", "while (true)")
     forest = random_forest()
     with pytest.raises(RunError, match="endless loop"):
-        cuda.load(forest).raw_scores(probe_values(forest, 5))
+        check(cuda.load(forest), forest, probe_values(forest, 5))
 
 
-@pytest.mark.parametrize("barrier", ["// No thread is still walking", "// The chunk is whole"])
-def test_the_rig_notices_a_missing_barrier(monkeypatch, barrier):
+@pytest.mark.parametrize(
+    ("name", "barrier"),
+    [
+        ("many_chunks", "No thread is still walking"),
+        ("many_chunks", "The chunk is whole"),
+        ("many_chunks", "The strips are whole"),
+        ("many_bundles", "The masks are whole"),
+        ("many_bundles", "The exits are whole"),
+    ],
+)
+def test_the_rig_notices_a_missing_barrier(every_launch, monkeypatch, name, barrier):
     rig.pretend(monkeypatch, block_instructions=1 << 28)
-    broken = cuda.source().replace(f"BARRIER();  {barrier}", "//")
-    monkeypatch.setattr(cuda, "source", lambda: broken)
-    forest = hard_forest("many_chunks")
-    device = cuda.CudaDevice(forest, GPUS["T4"])
+    break_source(monkeypatch, f"__syncthreads();  // {barrier}", "//")
+    forest = hard_forest(name)
+    device = cuda.load(forest)
     noticed = "Arrays are not equal|endless loop|misaligned|out-of-bounds"
     with pytest.raises((AssertionError, RunError), match=noticed):
         check(device, forest, probe_values(forest, 700))

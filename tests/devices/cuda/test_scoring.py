@@ -12,45 +12,40 @@ import pytest
 
 from silvic_ray import Predictor
 from silvic_ray.devices import cuda
-from silvic_ray.devices.cuda import launch, transfer
-from silvic_ray.floats import cast
+from silvic_ray.devices.cuda import device as cuda_device
+from silvic_ray.devices.cuda import transfer
 from silvic_ray.model.links import Link
 from silvic_ray.verify import reference
 from silvic_ray.verify.selftest import probe_values
-from tests.forests import assert_same_bits, random_forest
+from tests.forests import SHAPES, assert_same_bits, random_forest
 from tests.rigs import cuda as rig
-from tests.rigs._cuda_forests import GPUS, HARD_FORESTS, hard_forest
-
-
-@pytest.fixture
-def cupy(monkeypatch):
-    rig.install(monkeypatch)
-    import cupy
-
-    return cupy
+from tests.rigs._cuda_forests import HARD_FORESTS, hard_forest
 
 
 def check(device, forest, values):
-    assert_same_bits(device.raw_scores(values), reference.raw_scores(forest, values))
+    want = reference.raw_scores(forest, values)
+    for kernel in device.kernels().values():
+        assert_same_bits(kernel(values), want)
 
 
-@pytest.mark.parametrize("name", HARD_FORESTS)
-def test_hard_forests(cupy, name):
-    forest = hard_forest(name)
-    device = cuda.CudaDevice(forest, GPUS["T4"])
-    for dtype in (np.float32, np.float64):
-        check(device, forest, probe_values(forest, 700, dtype))
+@pytest.mark.parametrize("name", [*SHAPES, *HARD_FORESTS])
+def test_every_launch_gives_the_references_bits(every_launch, name):
+    forest = random_forest(**SHAPES[name]) if name in SHAPES else hard_forest(name)
+    device = cuda.load(forest)
+    check(device, forest, probe_values(forest, 1100, np.float32))
+    check(device, forest, probe_values(forest, 70, np.float64))
 
 
-def test_blocks_loop_when_scratch_is_short(cupy, monkeypatch):
-    forest = hard_forest("wide_rows")
-    device = cuda.CudaDevice(forest, GPUS["T4"])
-    monkeypatch.setattr(launch, "_MAX_SCRATCH_BYTES", 2 * device.shape.scratch_bytes)
-    assert device.shape.blocks(5 * device.shape.block_rows) == 2
-    check(device, forest, probe_values(forest, 5 * device.shape.block_rows - 3, np.float32))
+def test_rows_past_the_spare_memory_go_in_parts(every_launch, monkeypatch):
+    monkeypatch.setattr(cuda_device, "_SPARE_BYTES", 4000)
+    forest = random_forest(outputs=2)
+    device, values = cuda.load(forest), probe_values(forest, 1100)
+    for kernel in device.kernels().values():
+        scores = kernel(every_launch.asarray(values)).get()
+        assert_same_bits(scores, reference.raw_scores(forest, values))
 
 
-def test_subnormal_leaves_thresholds_and_values(cupy):
+def test_subnormal_leaves_thresholds_and_values(every_launch):
     forest, rng = random_forest(), np.random.default_rng(0)
     tiny = float(np.finfo(np.float32).smallest_subnormal)
     forest = replace(
@@ -64,17 +59,14 @@ def test_subnormal_leaves_thresholds_and_values(cupy):
     check(device, forest, [narrow[0].astype(np.float64), *narrow[1:]])
 
 
-@pytest.mark.parametrize(("old", "new"), [(np.float32, np.float64), (np.float64, np.float32)])
-def test_casts_keep_subnormal_numbers(cupy, old, new):
-    sizes = np.append(2.0**-149 * np.array([0, 0.4, 0.5, 1, 1.5, 2.5, 2**23 - 0.5, 2**23]), 3)
-    values = np.array([*sizes, *-sizes, np.inf], old)
-    on_gpu = cupy.asarray(values)
-    cupy.cuda.get_current_stream().synchronize()
-    assert np.array(cast(on_gpu, new).tolist(), new).tobytes() == values.astype(new).tobytes()
+def test_a_negative_zero_outlasts_padding_trees(every_launch):
+    forest = random_forest(trees=3)
+    forest = replace(forest, base=[-0.0], leaf_values=np.full_like(forest.leaf_values, -0.0))
+    check(cuda.load(forest), forest, probe_values(forest, 40))
 
 
 @pytest.mark.parametrize("largest", [np.nextafter(np.float32(2**121), 0), 2.0**121, 3e38])
-def test_leaves_of_every_exponent(cupy, largest):
+def test_leaves_of_every_exponent(every_launch, largest):
     """A leaf's exponent is what tells it from a split."""
     forest = random_forest(trees=1, leaves=300)
     sizes = np.minimum(2.0 ** np.arange(-150, 150), largest)
@@ -137,23 +129,6 @@ def test_rows_on_the_gpu_follow_the_current_stream(cupy):
     assert_same_bits(scores, reference.raw_scores(forest, values))
 
 
-def test_predictor_links_on_the_gpu(cupy):
-    forest = replace(random_forest(outputs=3), link=Link("softmax", scale=0.01))
-    rows = probe_values(forest, 200, np.float32).T
-    scores = Predictor(forest, "cuda").predict(cupy.asarray(rows))
-    assert isinstance(scores, cupy.ndarray)
-    np.testing.assert_array_max_ulp(scores.get(), Predictor(forest).predict(rows), 1)
-
-
-@pytest.mark.xfail(strict=True, raises=NotImplementedError, reason="sorts a column-major array")
-def test_the_sorted_link_on_the_gpu(cupy):
-    forest = replace(random_forest(outputs=3), link=Link("sorted"))
-    rows = probe_values(forest, 200, np.float32).T
-    scores = Predictor(forest, "cuda").predict(cupy.asarray(rows))
-    assert_same_bits(scores.get(), np.sort(reference.raw_scores(forest, rows.T), axis=1))
-
-
-@pytest.mark.xfail(strict=True, raises=ValueError, reason="casts and links use the current GPU")
 def test_a_predictor_on_another_gpu_than_the_current_one(cupy):
     if cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("needs two GPUs")

@@ -1,0 +1,52 @@
+// What every kernel shares. silvic_ray/devices/cuda puts this file before each of the others, and
+// makes their tables and the constants that they do not define. No kernel checks bounds.
+//
+// The kernels that read trees take rows as *codes*, which encode.cu writes. A *strip* holds the
+// codes of WARP rows, in lines of LINE_BYTES. Each line has one word of each row, so that every
+// thread of a warp has a memory bank to itself. A code's *place* is its offset in the strip for
+// the strip's first row.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int i32;
+typedef long long i64;
+
+#define KERNEL(most_threads) extern "C" __global__ void __launch_bounds__(most_threads, 1)
+#define FUNCTION __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+constexpr u32 WARP = 32, LINE_BYTES = 4 * WARP;
+
+struct alignas(16) Quad { u32 words[4]; };
+
+extern __shared__ Quad shared[];
+
+FUNCTION i64 global_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// CuPy always appends -ftz=true, which flushes subnormal numbers in every float32 operation that
+// the compiler writes. Inline assembly is exempt, so these three use it.
+FUNCTION float add_float32(float a, float b) {
+  float sum;
+  asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
+  return sum;
+}
+
+FUNCTION double widen(float narrow) {
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(narrow));
+  return wide;
+}
+
+FUNCTION float narrow(double wide) {
+  float narrow;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(wide));
+  return narrow;
+}
+
+// `start + scale * (byte number `byte` of word)`, in one instruction. `scale` must fit a byte.
+FUNCTION u32 index_by_byte(u32 word, int byte, u32 scale, u32 start) {
+  return __dp4a(word, scale << 8 * byte, start);
+}

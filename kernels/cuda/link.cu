@@ -1,0 +1,67 @@
+// Float32 raw scores to float32 predictions in one launch, with a thread for each row. Each
+// function is the one of that name in silvic_ray/model/links.py, and LINK names the one to use.
+
+struct Row {
+  const float* raw;
+  float* scores;
+  i64 count;
+  double scale, divisor;
+
+  // The intrinsic keeps the product from being fused with a later addition, as it is not in NumPy.
+  FUNCTION double operator[](i64 k) const { return __dmul_rn(widen(raw[k]) / divisor, scale); }
+
+  template <typename Function>
+  FUNCTION void each(Function function) const {
+    for (i64 k = 0; k < count; k++) scores[k] = narrow(function((*this)[k]));
+  }
+
+  // The first NaN if there is one, and otherwise the first of the largest.
+  FUNCTION i64 largest() const {
+    i64 best = 0;
+    for (i64 k = 1; k < count && !isnan((*this)[best]); k++)
+      if (!((*this)[k] <= (*this)[best])) best = k;
+    return best;
+  }
+};
+
+FUNCTION void identity(Row row) { row.each([](double z) { return z; }); }
+FUNCTION void signed_square(Row row) { row.each([](double z) { return z * fabs(z); }); }
+FUNCTION void sigmoid(Row row) { row.each([](double z) { return 1 / (1 + exp(-z)); }); }
+FUNCTION void exp(Row row) { row.each([](double z) { return exp(z); }); }
+FUNCTION void step(Row row) { row.each([](double z) { return double(z > 0); }); }
+FUNCTION void argmax(Row row) { row.scores[0] = narrow(row.largest()); }
+
+FUNCTION void softplus(Row row) {
+  row.each([](double z) { return fmax(z, 0.0) + log1p(exp(-fabs(z))); });
+}
+
+FUNCTION void softmax(Row row) {
+  const double top = row[row.largest()];
+  double total = 0;
+  for (i64 k = 0; k < row.count; k++) total += exp(row[k] - top);
+  row.each([=](double z) { return exp(z - top) / total; });
+}
+
+// An insertion sort, as quantiles are few and nearly in order. NaN goes last.
+FUNCTION void sorted(Row row) {
+  for (i64 k = 0; k < row.count; k++) {
+    const double z = row[k];
+    i64 at = k;
+    for (; at && !isnan(z) && !(widen(row.scores[at - 1]) <= z); at--)
+      row.scores[at] = row.scores[at - 1];
+    row.scores[at] = narrow(z);
+  }
+}
+
+FUNCTION void mean_variance(Row row) {
+  identity(row);
+  row.scores[1] = narrow(exp(2 * row[1]));
+}
+
+// `raw` has shape (row_count, output_count), and `scores` (row_count, width).
+KERNEL(256) link(const float* raw, float* scores, i64 row_count, i64 output_count, i64 width,
+                 double scale, double divisor) {
+  const i64 row = global_thread();
+  if (row < row_count)
+    LINK(Row{raw + row * output_count, scores + row * width, output_count, scale, divisor});
+}

@@ -1,0 +1,62 @@
+// Spread the trees over warps, for rows that are too few or too wide to fill the GPU by themselves.
+// `reach` notes each row's leaf in each tree, in any order. `total` then adds them in model order.
+
+// All the warps of a thread block take the same ROWS strips, and different trees. Blocks that
+// differ in y share the trees too. `reached`, of shape (tree_count, row_count), gets what each
+// leaf holds.
+KERNEL(1024) reach(const u8* __restrict__ strips, i64 row_count, u32* __restrict__ reached,
+                   const u8* __restrict__ records, const i64* __restrict__ record_starts,
+                   u32 row_bytes, u32 tree_count, u32 set_unit) {
+  const u32 warps = blockDim.x / WARP, lane = threadIdx.x % WARP, strip_bytes = WARP * row_bytes;
+  const i64 first_strip = i64(blockIdx.x) * ROWS;
+  RowCodes codes;
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    const u8* strip = find_strip(strips, first_strip + r, row_count, row_bytes);
+#if CODES_SHARED
+    u8* const copy = (u8*)shared + r * strip_bytes;
+    copy_quads(copy, strip, strip_bytes / sizeof(Quad), threadIdx.x, blockDim.x);
+    strip = copy;
+#endif
+    codes[r] = strip + 4 * lane;
+  }
+  __syncthreads();  // The strips are whole.
+
+  const u32 first_tree = blockIdx.y * warps + threadIdx.x / WARP;
+  NO_UNROLL for (u32 tree = first_tree; tree < tree_count; tree += gridDim.y * warps) {
+    u32 leaves[ROWS];
+    walk_tree(records + record_starts[tree], 0, set_unit, codes, leaves);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      const i64 row = (first_strip + r) * WARP + lane;
+      if (row < row_count) reached[tree * row_count + row] = leaves[r];
+    }
+  }
+}
+
+// A term of an output's sum: value `k` of a tree's leaf.
+struct alignas(8) Term { u32 tree, k; };
+
+// Loads that a thread has in flight. The additions must wait for each other, but the loads need not.
+constexpr int AT_ONCE = 32;
+
+// A thread for each row and output. Output o has terms[term_starts[o]:term_starts[o + 1]].
+KERNEL(256) total(const u32* __restrict__ reached, i64 row_count, float* __restrict__ scores,
+                  const Term* __restrict__ terms, const i64* __restrict__ term_starts,
+                  const float* __restrict__ leaf_values, const float* __restrict__ base,
+                  u32 output_count) {
+  const i64 output = global_thread() / row_count, row = global_thread() % row_count;
+  if (output >= output_count) return;
+  const auto value = [=](i64 at) {
+    const Term term = terms[at];
+    return leaf_value(reached[term.tree * row_count + row], term.k, leaf_values);
+  };
+  float sum = base[output];
+  i64 at = term_starts[output];
+  const i64 end = term_starts[output + 1];
+  NO_UNROLL for (; at + AT_ONCE <= end; at += AT_ONCE) {
+    float values[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; i++) values[i] = value(at + i);
+    UNROLL for (int i = 0; i < AT_ONCE; i++) sum = add_float32(sum, values[i]);
+  }
+  for (; at < end; at++) sum = add_float32(sum, value(at));
+  scores[row * output_count + output] = sum;
+}

@@ -1,0 +1,115 @@
+"""Cut trees into the chains of steps that `scan.cu` follows. That file describes the format."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.jit import cached_njit
+from silvic_ray.model.forest import Forest, starts_of
+
+PLANE_MASKS = 32
+STEP = np.dtype([("masks", "u2", 3), ("pop", "u1"), ("push", "u1")])
+
+_STEPS_AT_ONCE = 8
+_NO_ROWS_MASK = _LOW_MASKS_AFTER = 16
+_SLOT, _EXIT_IS_LEFT = 4, 0x80
+
+
+@dataclass(frozen=True, eq=False)
+class Chains:
+    """Each array has a row for each tree, and then one for a tree that changes no sum."""
+
+    steps: NDArray[Any]
+    """Shape (trees + 1, step count). No row takes the exit of a step that only pads."""
+    values: NDArray[np.float32]
+    """Shape (trees + 1, exits): the value of the leaf that each last exit leads to."""
+
+    def bundles(self, forest: Forest, teams: int) -> tuple[NDArray[Any], ...]:
+        """The kernel's `steps`, `values` and `bundle_starts`, for so many trees a bundle."""
+        counts = np.bincount(forest.tree_output, minlength=forest.output_count)
+        bundle_starts = starts_of(-(-counts // teams))
+        gaps = np.repeat(teams * bundle_starts[:-1] - starts_of(counts)[:-1], counts)
+        trees = np.full(teams * bundle_starts[-1], forest.tree_count)
+        trees[np.arange(forest.tree_count) + gaps] = np.argsort(forest.tree_output, kind="stable")
+        steps = self.steps[trees]
+        # Two teams may load in the same cycle, which is quicker from one even and one odd mask.
+        high = steps["masks"][:, :, :2]
+        swapped = high[:, :, 0] % 2 != np.arange(len(trees))[:, None] % 2
+        high[swapped] = high[swapped][:, ::-1]
+        pairs = steps.reshape(-1, teams, steps.shape[1] // 2, 2).swapaxes(1, 2)
+        return np.ascontiguousarray(pairs), self.values[trees], bundle_starts
+
+
+def build_chains(forest: Forest, planes: Planes) -> Chains:
+    """For numeric splits on codes of one byte, and for fewer than 256 splits a tree."""
+    sizes = np.diff(forest.split_starts)
+    largest = max(int(sizes.max()), _STEPS_AT_ONCE - 1)
+    step, pop, push = np.zeros((3, len(forest.feature)), np.int64)
+    leaves = np.zeros((forest.tree_count, 1 << largest.bit_length()), np.int64)
+    children = np.column_stack([forest.left, forest.right]).astype(np.int64)
+    _cut_trees(forest.split_starts, children, step, pop, push, leaves)
+
+    steps = np.zeros((forest.tree_count + 1, largest + -largest % _STEPS_AT_ONCE), STEP)
+    steps["masks"] = _NO_ROWS_MASK
+    high, low = np.divmod(planes.index + 1, 16)
+    # Every low half is 0 or more, as every high half is, so those two share mask 0.
+    masks = np.column_stack([high, high + 1, np.where(low > 0, _LOW_MASKS_AFTER + low, 0)])
+    at = np.repeat(np.arange(forest.tree_count), sizes), step
+    steps["masks"][at] = PLANE_MASKS * planes.plane[:, None] + masks
+    steps["pop"][at], steps["push"][at] = pop, push
+
+    values = np.full((forest.tree_count + 1, leaves.shape[1]), -0.0, np.float32)
+    values[:-1] = forest.leaf_values[forest.leaf_starts[:-1, None] + leaves, 0]
+    return Chains(steps, values)
+
+
+@cached_njit()
+def _cut_trees(
+    split_starts: Any, children: Any, step: Any, pop: Any, push: Any, leaves: Any
+) -> None:
+    """Fill in each split's step number and control bytes, and the leaf of each tree's exits.
+
+    A chain exits to a leaf if it can, and otherwise to the larger child. Each push then halves
+    what is left, so a tree of up to 256 leaves needs at most seven slots.
+    """
+    waiting = np.empty((leaves.shape[1], 2), np.int64)  # A split, and the exit that leads to it.
+    for tree in range(len(leaves)):
+        first, end = split_starts[tree], split_starts[tree + 1]
+        sizes = _subtree_sizes(children[first:end])
+        node, last_exit, height, popped = 0, -1, 0, 0
+        for number in range(end - first):
+            split = first + node
+            left, right = children[split]
+            exit_is_left = right >= 0 and (left < 0 or sizes[left] > sizes[right])
+            beside, node = (left, right) if exit_is_left else (right, left)
+            step[split], pop[split], popped = number, popped, 0
+            push[split] = _EXIT_IS_LEFT * exit_is_left
+            if beside < 0:
+                leaves[tree, number] = ~beside
+            else:
+                waiting[height] = beside, number
+                height += 1
+                push[split] += _SLOT * height
+            if node < 0:
+                leaves[tree, last_exit] = ~node
+                if height:
+                    popped, height = _SLOT * height, height - 1
+                    node, last_exit = waiting[height]
+
+
+@cached_njit()
+def _subtree_sizes(children: Any) -> Any:
+    """How many splits each split of one tree has below it."""
+    parent, sizes = np.full(len(children), -1), np.zeros(len(children), np.int64)
+    for split in range(len(children)):
+        for child in children[split]:
+            if child >= 0:
+                parent[child] = split
+    for above in parent:
+        while above >= 0:
+            sizes[above] += 1
+            above = parent[above]
+    return sizes

@@ -1,0 +1,119 @@
+"""Hold a forest on one GPU, and take rows through the encoder and a launch."""
+
+import threading
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.devices.base import Kernel, Quantity
+from silvic_ray.devices.codebook import build_codebook
+from silvic_ray.devices.cuda import tuning
+from silvic_ray.devices.cuda.encoder import Encoder, GpuRows
+from silvic_ray.devices.cuda.explainer import contributions_launch
+from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.planes import build_planes
+from silvic_ray.devices.cuda.runtime import Gpu, failures, import_cupy
+from silvic_ray.devices.cuda.scan import scan_launches
+from silvic_ray.devices.cuda.transfer import HostTransfer
+from silvic_ray.devices.cuda.walk import Walker
+from silvic_ray.errors import DeviceError, InputError, RunError
+from silvic_ray.model.forest import Forest
+from silvic_ray.verify.selftest import probe_values
+
+# The working memory of a call whose rows are on the GPU. More rows are taken a part at a time.
+_SPARE_BYTES = 256 << 20
+_PROBE_ROWS = 256
+
+
+class CudaDevice:
+    """Holds a forest on the GPU that is current when it is made.
+
+    Each quantity also takes a CuPy matrix, and then gives a CuPy array, made on the current stream.
+    """
+
+    def __init__(self, forest: Forest) -> None:
+        with failures(import_cupy(), DeviceError, "could not be set up"):
+            self._gpu, self._forest = Gpu(), forest
+            self._planes = build_planes(forest, build_codebook(forest))
+            self._encoder = Encoder(self._gpu, self._planes)
+            self._timings = tuning.useful(self._time_launches(), _SPARE_BYTES)
+            self._transfers = {"raw_scores": self._new_transfer("raw_scores")}
+        self._launches: dict[Quantity, Launch] = {}
+        self._first_use = threading.Lock()
+
+    def raw_scores(self, values: Any) -> Any:
+        return self._compute("raw_scores", None, values)
+
+    def leaves(self, values: Any) -> Any:
+        return self._compute("leaves", self._launch_for("leaves"), values)
+
+    def contributions(self, values: Any) -> Any:
+        return self._compute("contributions", self._launch_for("contributions"), values)
+
+    def kernels(self) -> Mapping[str, Kernel]:
+        launches = [timing.launch for timing in self._timings]
+        return {launch.name: partial(self._compute, "raw_scores", launch) for launch in launches}
+
+    def _time_launches(self) -> list[tuning.Timing]:
+        gpu, forest, planes = self._gpu, self._forest, self._planes
+        values = gpu.cupy.asarray(probe_values(forest, _PROBE_ROWS, np.float32, special=0.01))
+        probe = self._encoder.encode(GpuRows.of_matrix(values), 0, _PROBE_ROWS)
+        launches = (
+            *Walker(gpu, forest, planes).score_launches(),
+            *scan_launches(gpu, forest, planes),
+        )
+        outputs = forest.output_count
+        return [tuning.time_launch(gpu, each, probe, outputs, _SPARE_BYTES) for each in launches]
+
+    def _launch_for(self, quantity: Quantity) -> Launch:
+        gpu, forest, planes = self._gpu, self._forest, self._planes
+        with self._first_use:
+            if quantity not in self._launches:
+                with failures(gpu.cupy, DeviceError, "could not be set up"), gpu.current():
+                    self._transfers[quantity] = self._new_transfer(quantity)
+                    self._launches[quantity] = (
+                        Walker(gpu, forest, planes, numbered=True).leaves_launch()
+                        if quantity == "leaves"
+                        else contributions_launch(gpu, forest, planes)
+                    )
+        return self._launches[quantity]
+
+    def _row_type(self, quantity: Quantity) -> tuple[tuple[int, ...], type]:
+        forest = self._forest
+        if quantity == "leaves":
+            return (forest.tree_count,), np.int32
+        columns = (len(forest.features) + 1,) if quantity == "contributions" else ()
+        return (forest.output_count, *columns), np.float32
+
+    def _new_transfer(self, quantity: Quantity) -> HostTransfer:
+        return HostTransfer(self._gpu.cupy, self._planes.features, *self._row_type(quantity))
+
+    def _compute(self, quantity: Quantity, launch: Launch | None, values: Any) -> Any:
+        """With no `launch`, the fastest for the raw scores of so many rows is used."""
+        gpu, cupy = self._gpu, self._gpu.cupy
+        with failures(cupy, RunError, "failed while scoring"), gpu.current():
+            if not isinstance(values, cupy.ndarray):
+                return self._transfers[quantity].compute(values, partial(self._queue, launch))
+            if values.device.id != gpu.id:
+                raise InputError(
+                    f"the rows are on GPU {values.device.id}, but the model is on GPU "
+                    f"{gpu.id}; copy them there, or load the model on theirs"
+                )
+            row_shape, dtype = self._row_type(quantity)
+            results = cupy.empty((values.shape[1], *row_shape), dtype)
+            if len(results):
+                self._queue(launch, GpuRows.of_matrix(values), results, _SPARE_BYTES)
+                # Wait, so that a fault is raised here and no table is freed while in use.
+                gpu.wait()
+            return results
+
+    def _queue(self, launch: Launch | None, rows: GpuRows, results: Any, spare_bytes: int) -> None:
+        launch = launch or tuning.fastest(self._timings, rows.row_count, spare_bytes).launch
+        size = launch.rows_at_once(spare_bytes)
+        for first in range(0, rows.row_count, size):
+            part = results[first : first + size]
+            # It is safe to free working memory while a kernel runs: CuPy gives that memory only to
+            # later work on the same stream.
+            launch.queue(self._encoder.encode(rows, first, len(part)), part)

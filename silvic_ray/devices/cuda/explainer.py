@@ -1,0 +1,113 @@
+"""The tables and the launch of `explain.cu`, which finds contributions."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.devices.cuda.runtime import Gpu
+from silvic_ray.devices.quadrature import CELL_SHAPE, NO_EDGE, Quadrature, build_quadrature
+from silvic_ray.jit import cached_njit
+from silvic_ray.model.forest import Forest, starts_of
+
+_THREADS = 256
+_ENTER, _TURN, _LEAVE = range(3)
+_FRAME_BYTES = 40
+# The driver sets local memory aside for every thread that the GPU can hold, so the frames of a
+# deeper tree go in ordinary memory.
+_LOCAL_DEPTH = 32
+_UPLOAD_BYTES = 64 << 20
+
+
+def contributions_launch(gpu: Gpu, forest: Forest, planes: Planes) -> Launch:
+    cupy, quadrature = gpu.cupy, build_quadrature(forest)
+    depth, columns = int(forest.leaf_depths.max()), len(forest.features) + 1
+    local_depth = _LOCAL_DEPTH if depth <= _LOCAL_DEPTH else 0
+    constants = {"LEAF_WIDTH": forest.leaf_width, "LOCAL_DEPTH": local_depth, **planes.constants}
+    kernel = gpu.compile("explain", ["explain.cu"], constants)
+    cells = _upload_cells(gpu, quadrature)
+    *tables, bias = gpu.upload(
+        *_tables(forest, planes, quadrature), quadrature.leaf_values, quadrature.bias
+    )
+    sizes = np.array([planes.row_bytes, forest.tree_count, columns, depth], np.uint32)
+    frame_bytes = 0 if local_depth else depth * _FRAME_BYTES
+
+    def queue(strips: Any, contributions: Any) -> None:
+        rows = len(contributions)
+        # With rows last, a warp adds to neighbouring addresses.
+        sums = cupy.zeros((forest.output_count, columns, rows), np.float32)
+        frames = cupy.empty(rows * frame_bytes, np.uint8)
+        arguments = strips, rows, sums, frames, cells, *tables, *sizes
+        kernel((-(-rows // _THREADS),), (_THREADS,), arguments)
+        contributions[:] = sums.transpose(2, 0, 1)
+        contributions[:, :, -1] = bias.view(np.float32)
+
+    row_bytes = planes.row_bytes + 4 * forest.output_count * columns + frame_bytes
+    wave_rows = gpu.resident_blocks(kernel, _THREADS, 0) * _THREADS
+    return Launch("contributions", queue, wave_rows, row_bytes)
+
+
+def _upload_cells(gpu: Gpu, quadrature: Quadrature) -> Any:
+    """A range of trees at a time, so that the host never holds them all."""
+    starts = quadrature.cell_starts
+    cells = gpu.cupy.empty((int(starts[-1]), *CELL_SHAPE), np.float32)
+    for trees in quadrature.tree_ranges(_UPLOAD_BYTES):
+        cells[starts[trees.start] : starts[trees.stop]].set(quadrature.tables(trees))
+    return cells
+
+
+def _tables(forest: Forest, planes: Planes, quadrature: Quadrature) -> tuple[NDArray[Any], ...]:
+    """The kernel's `trees`, `moves`, `entries` and `sets`."""
+    children = np.column_stack([forest.left, forest.right])
+    leaves = np.where(children < 0, ~children, -1)
+    # Each split but a root adds one move to its parent.
+    sizes = np.diff(forest.split_starts)
+    move_starts = starts_of(np.maximum(2 * sizes - 1, 0))
+    kinds, splits = np.empty((2, move_starts[-1]), np.int64)
+    depths = np.empty(len(children), np.int64)
+    _list_moves(forest.split_starts, children, kinds, splits, depths)
+
+    first_split = np.repeat(forest.split_starts[:-1], sizes)
+    own_numbers = splits - first_split[splits]
+    moves = [4 * depths[splits] + kinds, own_numbers, forest.feature[splits], leaves[splits, 1]]
+    earlier = quadrature.earlier_edge
+    earlier_depths = np.where(earlier == NO_EDGE, -1, depths[first_split + earlier // 2])
+    tests, sets = _tests(planes)
+    entries = [planes.places, tests, earlier_depths, leaves[:, 0]]
+    trees = [move_starts[:-1], move_starts[1:], quadrature.cell_starts[:-1]]
+    trees += [quadrature.point_counts, forest.leaf_starts[:-1], forest.tree_output.astype(np.int64)]
+    narrow = [np.column_stack(fields).astype(np.int32) for fields in (moves, entries)]
+    return np.column_stack(trees), *narrow, sets
+
+
+def _tests(planes: Planes) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """Each split's `test`, and the bit sets that the negative ones locate."""
+    tests, sets, start = planes.index.copy(), [np.zeros(0, np.uint8)], 0
+    for plane, bits in planes.sets.items():
+        mine = planes.plane == plane
+        tests[mine] = ~(start + planes.index[mine] * bits.shape[1])
+        sets.append(bits.ravel())
+        start += bits.size
+    return tests, np.concatenate(sets)
+
+
+@cached_njit()
+def _list_moves(split_starts: Any, children: Any, kinds: Any, splits: Any, depths: Any) -> None:
+    """Fill in each move's kind and split, in the order of a visit, and each split's depth."""
+    waiting, count = np.empty((np.diff(split_starts).max() + 1, 2), np.int64), 0
+    for tree in range(len(split_starts) - 1):
+        first = split_starts[tree]
+        kind, split, depth = _ENTER, first, 0 if first < split_starts[tree + 1] else -1
+        while depth >= 0:
+            kinds[count], splits[count], depths[split] = kind, split, depth
+            count += 1
+            while kind != _LEAVE and children[split, kind] < 0:
+                kind += 1
+            if kind == _LEAVE:
+                depth -= 1
+                kind, split = waiting[depth]
+            else:
+                waiting[depth] = kind + 1, split
+                kind, split, depth = _ENTER, first + children[split, kind], depth + 1

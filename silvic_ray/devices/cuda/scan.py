@@ -1,0 +1,60 @@
+"""The launches of `scan.cu`. They suit numeric forests of small trees over few features."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.devices.cuda.chains import PLANE_MASKS, Chains, build_chains
+from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.devices.cuda.runtime import WARP, Gpu
+from silvic_ray.model.forest import Forest
+
+# The scan pays for every split of the largest tree, so it cannot beat the walk on larger trees.
+_MOST_LEAVES = 128
+# Threads in a team, and thread blocks on a multiprocessor.
+_SHAPES = ((8, 1), (4, 1), (4, 2), (2, 1), (2, 2))
+_MOST_WARPS = 16
+_LEAST_WARPS = 8
+_LANE_BYTES = 16
+_SLOTS = 8
+
+
+def scan_launches(gpu: Gpu, forest: Forest, planes: Planes) -> Iterator[Launch]:
+    leaf_count = int(np.diff(forest.leaf_starts).max())
+    if planes.sets or planes.code_bytes > 1 or forest.leaf_width > 1 or leaf_count > _MOST_LEAVES:
+        return
+    chains = cache(partial(build_chains, forest, planes))
+    exit_bits = max(leaf_count - 1, 7).bit_length()
+    for lanes, blocks in _SHAPES:
+        masks_bytes = planes.row_bytes * PLANE_MASKS * lanes * _LANE_BYTES
+        room_bytes = _SLOTS * WARP * _LANE_BYTES + (4 * WARP // lanes << exit_bits)
+        warps = min((gpu.shared_bytes(blocks) - masks_bytes) // room_bytes, _MOST_WARPS // blocks)
+        if warps >= max(_LEAST_WARPS // blocks, lanes):
+            kernel = gpu.compile("scan", ["scan.cu"], {"LANES": lanes, "EXIT_BITS": exit_bits})
+            shape = lanes, warps, masks_bytes + warps * room_bytes
+            yield _launch(gpu, forest, chains(), planes.row_bytes, kernel, *shape)
+
+
+def _launch(
+    gpu: Gpu,
+    forest: Forest,
+    chains: Chains,
+    row_bytes: int,
+    kernel: Any,
+    lanes: int,
+    warps: int,
+    shared_bytes: int,
+) -> Launch:
+    tables = gpu.upload(*chains.bundles(forest, WARP // lanes), forest.base)
+    fixed = *tables, *np.array([row_bytes, chains.steps.shape[1], forest.output_count], np.uint32)
+    threads, block_rows = warps * WARP, 8 * lanes * _LANE_BYTES
+
+    def queue(strips: Any, scores: Any) -> None:
+        blocks, arguments = -(-len(scores) // block_rows), (strips, len(scores), scores)
+        kernel((blocks,), (threads,), arguments + fixed, shared_mem=shared_bytes)
+
+    wave_rows = gpu.resident_blocks(kernel, threads, shared_bytes) * block_rows
+    return Launch(f"scan, {warps} warps, {block_rows} rows", queue, wave_rows, row_bytes)

@@ -1,0 +1,67 @@
+"""Time each launch briefly, and choose among them by the size of a batch.
+
+Every launch gives the same bits, so a poor timing can only cost speed.
+"""
+
+import logging
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.runtime import WARP, Gpu
+
+_TRIES = 3
+_BATCH_SIZES = [1 << bits for bits in range(5, 25)]
+
+log = logging.getLogger(__name__)
+
+
+class Timing(NamedTuple):
+    launch: Launch
+    least_ms: float
+    """For one strip."""
+    rows: int
+    """A wave, or less if memory allows no more."""
+    full_ms: float
+    """For `rows`."""
+
+    def estimate_ms(self, rows: int, spare_bytes: int) -> float:
+        parts = -(-rows // self.launch.rows_at_once(spare_bytes))
+        share = rows / parts / self.rows
+        return parts * max(
+            self.least_ms + share * (self.full_ms - self.least_ms), share * self.full_ms
+        )
+
+
+def fastest(timings: Iterable[Timing], rows: int, spare_bytes: int) -> Timing:
+    return min(timings, key=lambda timing: timing.estimate_ms(rows, spare_bytes))
+
+
+def useful(timings: list[Timing], spare_bytes: int) -> list[Timing]:
+    """Those that are the fastest for a batch of some size."""
+    return list(dict.fromkeys(fastest(timings, rows, spare_bytes) for rows in _BATCH_SIZES))
+
+
+def time_launch(gpu: Gpu, launch: Launch, probe: Any, outputs: int, spare_bytes: int) -> Timing:
+    """`probe` holds a few strips, which are repeated to fill the GPU."""
+    rows = min(launch.wave_rows, launch.rows_at_once(spare_bytes), spare_bytes // (4 * outputs))
+    rows = max(rows, WARP)
+    strips = gpu.cupy.tile(probe, (-(-rows // (WARP * len(probe))), 1))[: -(-rows // WARP)]
+    scores = gpu.cupy.empty((rows, outputs), np.float32)
+    least_ms = _best_ms(gpu, launch, strips[:1], scores[:WARP])
+    full_ms = _best_ms(gpu, launch, strips, scores)
+    log.debug("%s: %.3f ms at least, and %.3f ms for %d rows", launch.name, least_ms, full_ms, rows)
+    return Timing(launch, least_ms, rows, full_ms)
+
+
+def _best_ms(gpu: Gpu, launch: Launch, strips: Any, scores: Any) -> float:
+    cuda = gpu.cupy.cuda
+    marks = [cuda.Event() for _ in range(_TRIES + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
+        launch.queue(strips, scores)
+        mark.record()
+    marks[-1].synchronize()
+    return float(min(map(cuda.get_elapsed_time, marks, marks[1:])))

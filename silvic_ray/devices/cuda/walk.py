@@ -1,0 +1,140 @@
+"""The launches of `walk.cu` and `spread.cu`, which can score any forest."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.devices.cuda.runtime import WARP, Gpu
+from silvic_ray.devices.cuda.trees import MAX_CHUNK_BYTES, pack_trees
+from silvic_ray.model.forest import Forest, starts_of
+
+ROWS = 2
+"""Rows for each thread. While one row waits for a load, the other can proceed."""
+
+_MOST_WARPS = 32
+# Thread blocks on a multiprocessor, and KiB of trees in each. 0 leaves the trees in global memory.
+_WALK_SHAPES = ((1, 32), (2, 16), (4, 8), (2, 0))
+# Trees below this size are always best in shared memory.
+_SMALL_TREE_BYTES = 4 << 10
+_TOTAL_THREADS = 128
+
+
+class Walker:
+    """Holds a forest's packed trees on the GPU.
+
+    With `numbered`, every leaf holds its number, which `leaves_launch` needs.
+    """
+
+    def __init__(self, gpu: Gpu, forest: Forest, planes: Planes, numbered: bool = False) -> None:
+        self._gpu, self._forest, self._row_bytes = gpu, forest, planes.row_bytes
+        self._trees = trees = pack_trees(forest, planes, numbered)
+        self._constants = {"ROWS": ROWS, **planes.constants, **trees.constants}
+        vectors = forest.leaf_values[:0] if trees.leaves_inline else forest.leaf_values
+        self._records, self._record_starts, self._leaf_values, self._base = gpu.upload(
+            trees.records, trees.record_starts, vectors, forest.base
+        )
+        self._warp_bytes = ROWS * WARP * planes.row_bytes
+
+    def score_launches(self) -> Iterator[Launch]:
+        yield from self._walk_launches()
+        terms = self._upload_terms()
+        for codes_shared in self._places_for_codes():
+            yield self._spread_launch(codes_shared, terms)
+
+    def leaves_launch(self) -> Launch:
+        cupy, codes_shared = self._gpu.cupy, self._places_for_codes()[0]
+        reach, wave_rows = self._reach(codes_shared)
+        (first_leaves,) = self._gpu.upload(self._forest.leaf_starts[:-1].astype(np.int32))
+
+        def queue(strips: Any, leaves: Any) -> None:
+            cupy.subtract(reach(strips, len(leaves)).T, first_leaves.view(np.int32), out=leaves)
+
+        return Launch("leaves", queue, wave_rows, self._spread_row_bytes)
+
+    def _walk_launches(self) -> Iterator[Launch]:
+        largest, shapes = self._trees.largest_bytes, set()
+        for blocks, kib in _WALK_SHAPES:
+            chunk_bytes = kib and max(min(kib << 10, len(self._trees.records)), largest)
+            warps = (self._gpu.shared_bytes(blocks) - chunk_bytes) // self._warp_bytes
+            if warps >= 2 and (kib or largest > _SMALL_TREE_BYTES):
+                shapes.add((min(warps, _MOST_WARPS), chunk_bytes))
+        return (self._walk_launch(*shape) for shape in sorted(shapes))
+
+    def _walk_launch(self, warps: int, chunk_bytes: int) -> Launch:
+        gpu, trees, forest = self._gpu, self._trees, self._forest
+        varies = int(forest.tree_output.any())
+        constants = {
+            **self._constants,
+            "OUTPUT_VARIES": varies,
+            "TREES_SHARED": int(chunk_bytes > 0),
+        }
+        kernel = gpu.compile("walk", ["trees.cuh", "walk.cu"], constants)
+        chunk_starts = trees.chunk_starts(chunk_bytes or MAX_CHUNK_BYTES)
+        tables = self._records, *gpu.upload(chunk_starts), self._leaf_values, self._base
+        sizes = self._row_bytes, len(chunk_starts) - 1, chunk_bytes, trees.set_unit
+        fixed = *tables, *np.array([*sizes, forest.output_count], np.uint32)
+        threads, shared_bytes = warps * WARP, chunk_bytes + warps * self._warp_bytes
+
+        def queue(strips: Any, scores: Any) -> None:
+            blocks, arguments = -(-len(scores) // (threads * ROWS)), (strips, len(scores), scores)
+            kernel((blocks,), (threads,), arguments + fixed, shared_mem=shared_bytes)
+
+        wave_rows = gpu.resident_blocks(kernel, threads, shared_bytes) * threads * ROWS
+        name = f"walk, {warps} warps, {chunk_bytes} bytes of trees"
+        return Launch(name, queue, wave_rows, self._row_bytes)
+
+    def _places_for_codes(self) -> list[bool]:
+        """Whether `reach` may have the codes in shared memory, in global memory, or either."""
+        if self._warp_bytes > self._gpu.shared_bytes():
+            return [False]
+        return [True] if self._warp_bytes <= self._gpu.shared_bytes(8) else [True, False]
+
+    @property
+    def _spread_row_bytes(self) -> int:
+        return self._row_bytes + 4 * self._forest.tree_count
+
+    def _compile_spread(self, name: str, codes_shared: bool) -> Any:
+        constants = {**self._constants, "CODES_SHARED": int(codes_shared)}
+        return self._gpu.compile(name, ["trees.cuh", "spread.cu"], constants)
+
+    def _reach(self, codes_shared: bool) -> tuple[Any, int]:
+        """A function from strips and a row count to `reached`, and how many rows fill the GPU."""
+        gpu, tree_count = self._gpu, self._forest.tree_count
+        kernel = self._compile_spread("reach", codes_shared)
+        shared_bytes = self._warp_bytes * codes_shared
+        # Wide rows leave room for few thread blocks, so each then needs more warps.
+        warps = min(8 if shared_bytes <= gpu.shared_bytes(8) else _MOST_WARPS, tree_count)
+        resident = gpu.resident_blocks(kernel, warps * WARP, shared_bytes)
+        sizes = np.array([self._row_bytes, tree_count, self._trees.set_unit], np.uint32)
+        fixed = self._records, self._record_starts, *sizes
+
+        def reach(strips: Any, rows: int) -> Any:
+            reached, across = gpu.cupy.empty((tree_count, rows), np.int32), -(-len(strips) // ROWS)
+            grid = across, min(max(resident // across, 1), -(-tree_count // warps))
+            kernel(grid, (warps * WARP,), (strips, rows, reached, *fixed), shared_mem=shared_bytes)
+            return reached
+
+        return reach, resident * WARP * ROWS
+
+    def _upload_terms(self) -> list[Any]:
+        """Each output's `Term`s in model order, and where each output's start."""
+        forest = self._forest
+        outputs = (forest.tree_output[:, None] + np.arange(forest.leaf_width)).ravel()
+        terms = np.column_stack(np.divmod(np.argsort(outputs, kind="stable"), forest.leaf_width))
+        starts = starts_of(np.bincount(outputs, minlength=forest.output_count))
+        return self._gpu.upload(terms.astype(np.uint32), starts)
+
+    def _spread_launch(self, codes_shared: bool, terms: list[Any]) -> Launch:
+        reach, wave_rows = self._reach(codes_shared)
+        total = self._compile_spread("total", codes_shared)
+        fixed = *terms, self._leaf_values, self._base, np.uint32(self._forest.output_count)
+
+        def queue(strips: Any, scores: Any) -> None:
+            arguments = reach(strips, len(scores)), len(scores), scores, *fixed
+            total((-(-scores.size // _TOTAL_THREADS),), (_TOTAL_THREADS,), arguments)
+
+        name = f"spread, codes in {'shared' if codes_shared else 'global'} memory"
+        return Launch(name, queue, wave_rows, self._spread_row_bytes)
