@@ -54,7 +54,7 @@ def race_on_device(workload: Workload, count: int, target: float | None) -> Iter
     ours, (distinct, rows) = Predictor(workload.model_file, "cuda"), rows_on_gpu(workload, count)
     matrices = {"row-major": rows}
     if count > max(_BATCH_ROWS):
-        matrices["column-major"] = cupy.asfortranarray(rows)
+        matrices["column-major"] = rows.copy(order="F")
     (layout, chunk), theirs = tune_nvforest(treelite_model(workload), rows[:_TUNING_ROWS])
     peer = f"nvForest ({layout}, {chunk})"
 

@@ -2,8 +2,8 @@
 // makes their tables and the constants that they do not define. No kernel checks bounds.
 //
 // The kernels that read trees take rows as *codes*, which encode.cu writes. A *strip* holds the
-// codes of WARP rows, in lines of LINE_BYTES. Each line has one word of each row, so that every
-// thread of a warp has a memory bank to itself. A code's *place* is its offset in the strip for
+// codes of WARP rows, in lines. Each *line* has one word of each row, so that every thread of a warp
+// has a memory bank to itself. A code's *place* is its offset in the strip for
 // the strip's first row.
 
 typedef unsigned char u8;
@@ -13,12 +13,12 @@ typedef unsigned long long u64;
 typedef int i32;
 typedef long long i64;
 
-#define KERNEL(most_threads) extern "C" __global__ void __launch_bounds__(most_threads, 1)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define FUNCTION __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-constexpr u32 WARP = 32, LINE_BYTES = 4 * WARP;
+[[maybe_unused]] constexpr u32 WARP = 32;
 
 struct alignas(16) Quad { u32 words[4]; };
 
@@ -45,6 +45,21 @@ FUNCTION float narrow(double wide) {
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(wide));
   return narrow;
 }
+
+// Makes the compiler compute the value here, and not inside a branch on the condition that uses it.
+FUNCTION u32 eager(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// The address of `pointer` within shared memory. Every thread of the warp must call this. The
+// shuffle changes nothing, but the assembler would otherwise compute the address again at each use.
+FUNCTION u32 shared_address(const void* pointer) {
+  return __shfl_sync(~0u, u32(__cvta_generic_to_shared(pointer)), threadIdx.x);
+}
+
+template <typename T>
+FUNCTION T* shared_pointer(u32 address) { return (T*)__cvta_shared_to_generic(address); }
 
 // `start + scale * (byte number `byte` of word)`, in one instruction. `scale` must fit a byte.
 FUNCTION u32 index_by_byte(u32 word, int byte, u32 scale, u32 start) {

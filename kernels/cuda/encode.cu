@@ -48,19 +48,20 @@ FUNCTION void search(const Plane* group, const Key (&bits)[GROUP], const Key* cu
   constexpr Key INFINITE = Key(sizeof(Key) == 4 ? 0x7f800000 : 0x7ff0000000000000);
   Plane planes[GROUP];
   Key key[GROUP];
-  u32 at[GROUP];
+  u32 at[GROUP], to_right[GROUP];
   UNROLL for (int p = 0; p < GROUP; p++) {
     planes[p] = group[p];
     key[p] = bits[p] < 0 ? -(bits[p] & MAGNITUDE) : bits[p];
-    at[p] = 1;
+    at[p] = planes[p].first_cut + 1;
+    to_right[p] = eager(1 - planes[p].first_cut);
   }
   const int search_depth = planes[0].search_depth;
   NO_UNROLL for (int depth = 0; depth < search_depth; depth++)
     UNROLL for (int p = 0; p < GROUP; p++)
-      at[p] = 2 * at[p] + ((cuts + planes[p].first_cut)[at[p]] < key[p]);
+      at[p] = 2 * at[p] + (cuts[at[p]] < key[p] ? to_right[p] : -planes[p].first_cut);
   UNROLL for (int p = 0; p < GROUP; p++) {
     const Key size = bits[p] & MAGNITUDE;
-    codes[p] = at[p] - (1u << search_depth);
+    codes[p] = at[p] - planes[p].first_cut - (1u << search_depth);
     // Test for missing first: NaN sorts above the padding, so it would index past the classes.
     if (size > INFINITE || size <= bits_as<Key>(planes[p].zero_band))
       codes[p] = planes[p].missing_code;

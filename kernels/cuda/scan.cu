@@ -17,7 +17,7 @@
 
 constexpr u32 MASK_BYTES = LANES * sizeof(Quad), MASK_WORDS = MASK_BYTES / 4;
 constexpr u32 BLOCK_ROWS = 8 * MASK_BYTES, TEAMS = WARP / LANES, EXITS = 1 << EXIT_BITS;
-constexpr u32 PLANE_MASKS = 32, LOW_MASKS_AFTER = 16, STEPS_AT_ONCE = 8;
+constexpr u32 PLANE_MASKS = 32, LOW_MASKS_AFTER = 16, STEPS_AT_ONCE = 8, TESTS_AT_ONCE = 4;
 
 // A warp's shared memory. `slots` is first its teams' stacks, and then their rows' exits.
 struct Room {
@@ -30,6 +30,20 @@ struct Room {
 // a slot as 4, and are 0 for none. The top bit is set if the exit is on the left.
 typedef Quad StepPair;
 
+// Any function of three words, bit by bit, in one instruction. TABLE is its value for A, B and C.
+// The compiler, left to itself, takes a third more instructions.
+constexpr u32 A = 0xf0, B = 0xcc, C = 0xaa;
+template <u32 TABLE>
+FUNCTION u32 logic(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(a), "r"(b), "r"(c), "n"(TABLE & 0xff));
+  return result;
+}
+
+FUNCTION u32 choose(u32 mask, u32 where_set, u32 elsewhere) {
+  return logic<(A & B) | (~A & C)>(mask, where_set, elsewhere);
+}
+
 // Swap the lowest bits of each word's index with those of each bit's position.
 template <u32 COUNT, u32 DISTANCE = COUNT / 2>
 FUNCTION void transpose(u32 (&words)[COUNT]) {
@@ -37,8 +51,8 @@ FUNCTION void transpose(u32 (&words)[COUNT]) {
   UNROLL for (u32 i = 0; i < COUNT; i++) {
     if (i & DISTANCE) continue;
     const u32 first = words[i], second = words[i + DISTANCE];
-    words[i] = (first & LOW) | (second << DISTANCE & ~LOW);
-    words[i + DISTANCE] = (first >> DISTANCE & LOW) | (second & ~LOW);
+    words[i] = choose(LOW, first, second << DISTANCE);
+    words[i + DISTANCE] = choose(LOW, first >> DISTANCE, second);
   }
   if constexpr (DISTANCE > 1) transpose<COUNT, DISTANCE / 2>(words);
 }
@@ -55,7 +69,7 @@ FUNCTION void make_masks(const u8* strips, i64 row_count, u32 row_bytes) {
   for (u32 task = threadIdx.x; task < row_bytes / 4 * MASK_WORDS; task += blockDim.x) {
     const u32 line = task / MASK_WORDS, word = task % MASK_WORDS;
     const i64 strip = min(i64(blockIdx.x) * MASK_WORDS + word, (row_count - 1) / WARP);
-    const Quad* source = (const Quad*)(strips + strip * WARP * row_bytes + line * LINE_BYTES);
+    const Quad* source = (const Quad*)(strips + strip * WARP * row_bytes + line * 4 * WARP);
     u32 bits[32];
     UNROLL for (int q = 0; q < 8; q++) {
       const Quad quad = source[q];
@@ -71,24 +85,22 @@ FUNCTION void make_masks(const u8* strips, i64 row_count, u32 row_bytes) {
   }
 }
 
-FUNCTION Quad& shared_quad(u32 offset) { return *(Quad*)((u8*)shared + offset); }
-
 // The rows that would go right if they came to a step. `own` is the thread's part of mask 0.
 FUNCTION Quad test(u32 first, u32 second, u32 own) {
-  const Quad a = shared_quad(__dp2a_lo(first, MASK_BYTES, own));
-  const Quad b = shared_quad(__dp2a_lo(first, MASK_BYTES << 8, own));
-  const Quad c = shared_quad(__dp2a_lo(second, MASK_BYTES, own));
+  const Quad a = *shared_pointer<Quad>(__dp2a_lo(first, MASK_BYTES, own));
+  const Quad b = *shared_pointer<Quad>(__dp2a_lo(first, MASK_BYTES << 8, own));
+  const Quad c = *shared_pointer<Quad>(__dp2a_lo(second, MASK_BYTES, own));
   Quad right;
   UNROLL for (int w = 0; w < 4; w++)
-    right.words[w] = (a.words[w] & b.words[w]) | (c.words[w] & (a.words[w] | b.words[w]));
+    right.words[w] = logic<(A & B) | (A & C) | (B & C)>(a.words[w], b.words[w], c.words[w]);
   return right;
 }
 
 // Take one tree for each team of a warp. `room` gets a byte for each row: its last exit, or
 // EXITS - 1 if it took none.
 FUNCTION void follow(const StepPair* steps, u32 step_count, Room& room) {
-  const u32 lane = threadIdx.x % WARP, own_mask = lane % LANES * sizeof(Quad);
-  const u32 before_slots = u32((u8*)&room.slots[0][lane] - (u8*)shared) - sizeof(room.slots[0]);
+  const u32 lane = threadIdx.x % WARP, own_mask = shared_address(shared + lane % LANES);
+  const u32 before_slots = shared_address(&room.slots[0][lane] - WARP);
   constexpr u32 QUARTER_SLOT = sizeof(room.slots[0]) / 4;
   Quad on_chain = {~0u, ~0u, ~0u, ~0u};
   u32 last_exit[4][8];
@@ -97,35 +109,38 @@ FUNCTION void follow(const StepPair* steps, u32 step_count, Room& room) {
 
   steps += lane / LANES;
   NO_UNROLL for (u32 first = 0; first < step_count; first += STEPS_AT_ONCE) {
-    // All the tests come first, as the compiler may not move their loads past a push.
     Quad right[STEPS_AT_ONCE];
-    u32 control[STEPS_AT_ONCE];
-    UNROLL for (int s = 0; s < STEPS_AT_ONCE; s += 2, steps += TEAMS) {
-      const StepPair pair = *steps;
-      UNROLL for (int i = 0; i < 2; i++) {
-        control[s + i] = pair.words[2 * i + 1];
-        right[s + i] = test(pair.words[2 * i], control[s + i], own_mask);
-      }
-    }
-    u32 any_exit[4] = {};
+    u32 control[STEPS_AT_ONCE], any_exit[4] = {};
     UNROLL for (int s = 0; s < STEPS_AT_ONCE; s++) {
+      // Several tests are made at once, as the compiler may not move their loads past a push.
+      UNROLL for (int t = s; s % TESTS_AT_ONCE == 0 && t < s + TESTS_AT_ONCE; t += 2) {
+        const StepPair pair = steps[t / 2 * TEAMS];
+        UNROLL for (int i = 0; i < 2; i++) {
+          control[t + i] = pair.words[2 * i + 1];
+          right[t + i] = test(pair.words[2 * i], control[t + i], own_mask);
+        }
+      }
       const u32 pop = control[s] & 0xff0000, push = control[s] & 0x7f000000;
+      const u32 pop_at = eager(index_by_byte(pop, 2, QUARTER_SLOT, before_slots));
+      const u32 push_at = eager(index_by_byte(push, 3, QUARTER_SLOT, before_slots));
       const u32 exit_is_left = i32(control[s]) >> 31;
-      if (pop) on_chain = shared_quad(index_by_byte(pop, 2, QUARTER_SLOT, before_slots));
+      if (pop) on_chain = *shared_pointer<Quad>(pop_at);
       Quad exit;
       UNROLL for (int w = 0; w < 4; w++) {
-        const u32 rows = exit.words[w] = on_chain.words[w] & (right[s].words[w] ^ exit_is_left);
+        const u32 rows = logic<A & (B ^ C)>(on_chain.words[w], right[s].words[w], exit_is_left);
+        exit.words[w] = rows;
         on_chain.words[w] ^= rows;
         any_exit[w] |= rows;
         UNROLL for (int bit = 0; bit < 3; bit++)
           last_exit[w][bit] = s >> bit & 1 ? last_exit[w][bit] | rows : last_exit[w][bit] & ~rows;
       }
-      if (push) shared_quad(index_by_byte(push, 3, QUARTER_SLOT, before_slots)) = exit;
+      if (push) *shared_pointer<Quad>(push_at) = exit;
     }
+    steps += STEPS_AT_ONCE / 2 * TEAMS;
     UNROLL for (int bit = 3; bit < EXIT_BITS; bit++) {
       const u32 is_set = -(first >> bit & 1);
       UNROLL for (int w = 0; w < 4; w++)
-        last_exit[w][bit] = (last_exit[w][bit] & ~any_exit[w]) | (any_exit[w] & is_set);
+        last_exit[w][bit] = choose(any_exit[w], is_set, last_exit[w][bit]);
     }
   }
   UNROLL for (int w = 0; w < 4; w++) transpose(last_exit[w]);
@@ -136,7 +151,7 @@ FUNCTION void follow(const StepPair* steps, u32 step_count, Room& room) {
 // A *bundle* is the TEAMS trees that a warp takes at once. Output o has the bundles from
 // bundle_starts[o] up to bundle_starts[o + 1]. `steps` has shape (bundles, step_count / 2, TEAMS),
 // and `values` (bundles, TEAMS, EXITS). Shared memory holds the masks, then a Room for each warp.
-KERNEL(512) scan(const u8* __restrict__ strips, i64 row_count, float* __restrict__ scores,
+KERNEL(512, 1) scan(const u8* __restrict__ strips, i64 row_count, float* __restrict__ scores,
                  const StepPair* __restrict__ steps, const Quad* __restrict__ values,
                  const i64* __restrict__ bundle_starts, const float* __restrict__ base,
                  u32 row_bytes, u32 step_count, u32 output_count) {
@@ -156,20 +171,21 @@ KERNEL(512) scan(const u8* __restrict__ strips, i64 row_count, float* __restrict
       __syncthreads();  // The masks are whole, and no thread is still adding.
       if (const u64 bundle = first + warp; bundle < end) {
         constexpr u32 QUADS = sizeof(Room::values) / sizeof(Quad);
-        for (u32 i = lane; i < QUADS; i += WARP)
-          ((Quad*)rooms[warp].values)[i] = values[bundle * QUADS + i];
+        UNROLL for (u32 i = 0; i < QUADS; i += WARP)
+          if (i + lane < QUADS)
+            ((Quad*)rooms[warp].values)[i + lane] = values[bundle * QUADS + i + lane];
         follow(steps + bundle * (step_count / 2) * TEAMS, step_count, rooms[warp]);
       }
       __syncthreads();  // The exits are whole.
       const u32 filled = adds ? min(warps, end - first) : 0;
       NO_UNROLL for (u32 i = 0; i < filled; i++) {
-        const u32 first_value = (u8*)rooms[i].values - (u8*)shared;
+        const u32 first_value = __cvta_generic_to_shared(rooms[i].values);
         UNROLL for (u32 team = 0; team < TEAMS; team++) {
           const u32 exits = ((const u32*)rooms[i].slots[slot])[team * MASK_WORDS + word];
-          const u8* own = (const u8*)shared + team * sizeof(rooms->values[0]);
-          UNROLL for (int r = 0; r < 4; r++)
-            sums[r] = add_float32(
-                sums[r], *(const float*)(own + index_by_byte(exits, r, 4, first_value)));
+          UNROLL for (int r = 0; r < 4; r++) {
+            const float* value = shared_pointer<float>(index_by_byte(exits, r, 4, first_value));
+            sums[r] = add_float32(sums[r], value[team * EXITS]);
+          }
         }
       }
     }

@@ -15,9 +15,10 @@ KERNEL(1024) reach(const u8* __restrict__ strips, i64 row_count, u32* __restrict
 #if CODES_SHARED
     u8* const copy = (u8*)shared + r * strip_bytes;
     copy_quads(copy, strip, strip_bytes / sizeof(Quad), threadIdx.x, blockDim.x);
-    strip = copy;
-#endif
+    codes[r] = shared_pointer<u8>(shared_address(copy + 4 * lane));
+#else
     codes[r] = strip + 4 * lane;
+#endif
   }
   __syncthreads();  // The strips are whole.
 

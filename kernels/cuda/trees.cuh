@@ -46,12 +46,6 @@ typedef const u8* RowCodes[ROWS];
 
 FUNCTION bool is_split(Node node) { return !(node & LEAF_MARK); }
 
-// Makes the compiler compute the value here, and not inside a branch on the condition that uses it.
-FUNCTION u32 eager(u32 value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 FUNCTION u32 child_offset(const Tree tree, Node node) {
   if (sizeof(Node) == 4 && RANK_BITS == 8 && CHILD_BITS == 8)
     return index_by_byte(u32(node), 1, sizeof(Node), tree.nodes);
@@ -116,5 +110,6 @@ FUNCTION const u8* find_strip(const u8* strips, i64 strip, i64 row_count, u32 ro
 
 // One of `threads` threads' share of a copy.
 FUNCTION void copy_quads(void* target, const void* source, u32 quads, u32 thread, u32 threads) {
-  for (u32 i = thread; i < quads; i += threads) ((Quad*)target)[i] = ((const Quad*)source)[i];
+  NO_UNROLL for (u32 i = thread; i < quads; i += threads)
+    ((Quad*)target)[i] = ((const Quad*)source)[i];
 }

@@ -20,7 +20,7 @@ KERNEL(1024) walk(const u8* __restrict__ strips, i64 row_count, float* __restric
     u8* const copy = (u8*)shared + (chunk_bytes + (warp * ROWS + r) * strip_bytes);
     const u8* source = find_strip(strips, strip, row_count, row_bytes);
     copy_quads(copy, source, strip_bytes / sizeof(Quad), lane, WARP);
-    codes[r] = copy + 4 * lane;
+    codes[r] = shared_pointer<u8>(shared_address(copy + 4 * lane));
     out[r] = row < row_count ? scores + row * output_count : nullptr;
     NO_UNROLL for (u32 k = 0; out[r] && k < output_count; k++) out[r][k] = base[k];
   }
@@ -40,11 +40,13 @@ KERNEL(1024) walk(const u8* __restrict__ strips, i64 row_count, float* __restric
     __syncthreads();  // No thread is still walking the last chunk.
     copy_quads(shared, source, quads, threadIdx.x, blockDim.x);
     __syncthreads();  // The chunk is whole.
-    const u8* chunk = (const u8*)shared;
+    const u8* chunk = shared_pointer<u8>(0);
+    const u32 first = shared_address(shared);
 #else
     const u8* chunk = (const u8*)source;
+    const u32 first = 0;
 #endif
-    NO_UNROLL for (u32 at = 0; at < quads * u32(sizeof(Quad));) {
+    NO_UNROLL for (u32 at = first; at < first + quads * u32(sizeof(Quad));) {
       const Header& header = *(const Header*)(chunk + at);
       if (OUTPUT_VARIES && header.output != output) {
         UNROLL for (int r = 0; r < ROWS; r++) {
