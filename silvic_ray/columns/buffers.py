@@ -43,6 +43,18 @@ def numbers(column: pa.Array) -> NDArray[Any]:
     return np.frombuffer(data, dtype, len(column), column.offset * dtype.itemsize)
 
 
+def unscaled(column: pa.Array) -> NDArray[Any] | None:
+    """The digits of decimals, as integers. None unless float64 holds every one of them exactly."""
+    width = column.type.byte_width
+    dtype = np.dtype(f"i{min(width, 8)}")
+    data = memoryview(column.buffers()[1]).toreadonly()
+    words = np.frombuffer(data, dtype, len(column) * width // dtype.itemsize, column.offset * width)
+    lowest, *higher = words.reshape(len(column), -1).T
+    lowest = np.ascontiguousarray(lowest)
+    is_small = -(2**53) <= int(lowest.min()) and int(lowest.max()) <= 2**53
+    return lowest if is_small and all(np.array_equal(h, lowest >> 63) for h in higher) else None
+
+
 def nulls(column: pa.Array) -> NDArray[np.bool_]:
     # A column with no nulls, or only nulls, may have no validity bitmap.
     if column.null_count in (0, len(column)):

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from silvic_ray.arrays import as_arrow
 from silvic_ray.columns import buffers
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
@@ -16,6 +17,8 @@ from silvic_ray.columns.levels import LevelIndex
 from silvic_ray.errors import InputError
 from silvic_ray.floats import cast
 from silvic_ray.model.forest import Forest, InputRules
+
+_MOST_EXACT_POWER_OF_TEN = 22
 
 
 def table_values(
@@ -118,6 +121,10 @@ def _from_decimals(column: pa.Array, as_integers: bool) -> pa.Array:
     for whole in (pa.int64(), pa.uint64()) if as_integers else ():
         with suppress(pa.ArrowInvalid):
             return column.cast(whole)
+    unscaled, scale = buffers.unscaled(column), column.type.scale
+    if unscaled is not None and 0 <= scale <= _MOST_EXACT_POWER_OF_TEN:
+        # Both numbers are exact in float64, so their quotient is the nearest float64.
+        return as_arrow(buffers.nulls_as_nan(column, unscaled / 10.0**scale))
     # Arrow's direct cast often misses the nearest float64.
     return column.cast(pa.string()).cast(pa.float64())
 

@@ -76,6 +76,16 @@ def test_a_decimal_is_its_nearest_float64(make):
     assert_array_equal(values, [*map(float, decimals), NAN])
 
 
+@pytest.mark.parametrize("scale", [-3, 0, 2, 22, 23, 30])
+@pytest.mark.parametrize("largest", [2**53, 2**53 + 1, 2**63, 2**64 + 5, 2**128 + 5])
+def test_decimals_at_the_limits_of_float64(scale, largest):
+    digits = [0, 7, *np.random.default_rng(0).integers(2**53, size=300).tolist(), largest]
+    for sign in ("", "-"):
+        decimals = [Decimal(f"{sign}{n}e{-scale}") for n in digits]
+        values, _ = converted(pa.array([None, *decimals, None], pa.decimal256(50, scale))[1:])
+        assert_array_equal(values, [*map(float, decimals), NAN])
+
+
 def test_a_column_of_the_null_type_is_missing():
     for levels in (None, ("a",)):
         values, bad = converted(pa.nulls(3), levels=levels, refuses_unseen=True)

@@ -229,6 +229,18 @@ def test_cuda_and_neuron_actors_arrive_late_and_each_has_its_own_device(nodes, s
     assert sorted(starts.values()) == ["0", "1"]
 
 
+@needs_cupy
+def test_two_actors_share_a_gpu_that_has_eight_cores(nodes, s3):
+    night = Night(s3.bucket(), files=12)
+    s3.hook = gate = Gate(".parquet")
+    with nodes.extra(num_cpus=8, num_gpus=1), nodes.running(night, device="cuda") as job:
+        actors = set()
+        wait_until(lambda: actors.add(gate.next().pid) or len(actors) == 2)
+        gate.open()
+        assert list(job.result()["devices"]) == ["cuda (Stand-in GPU 0)"]
+    night.assert_exact()
+
+
 def test_auto_takes_the_accelerators(nodes, s3_night):
     with nodes.extra(num_cpus=0, num_gpus=2):
         plan = s3_night.run(**nodes.options, device="auto", dry_run=True)
