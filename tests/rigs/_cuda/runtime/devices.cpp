@@ -79,7 +79,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   return call([&] {
     *properties = {};
-    snprintf(properties->name, sizeof properties->name, "Stand-in GPU %s", visible_name(gpu).c_str());
+    const std::string name = "Stand-in GPU " + visible_name(gpu);
+    snprintf(properties->name, sizeof properties->name, "%s", name.c_str());
     properties->major = attribute_value(cudaDevAttrComputeCapabilityMajor);
     properties->minor = attribute_value(cudaDevAttrComputeCapabilityMinor);
     properties->multiProcessorCount = processors;

@@ -140,7 +140,10 @@ inline u32 lanes_with(u64 value, const Exchange& all) {
   return lanes & all.lanes;
 }
 
-inline u32 lanes_with(u64 value, u32 members) { return lanes_with(value, exchange(value, members)); }
+inline u32 lanes_with(u64 value, u32 members) {
+  return lanes_with(value, exchange(value, members));
+}
+
 inline u32 ballot(pred vote, u32 members) { return lanes_with(true, exchange(vote, members)); }
 
 template <class T, class Join> T reduce(T value, u32 members, Join join) {

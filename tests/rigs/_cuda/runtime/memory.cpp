@@ -41,7 +41,9 @@ static bool is_pinned(u64 address, size_t size) {
 
 // A kernel's accesses
 
-void open_window(Window window, u8* bytes, u32 size) { regions[window] = {bytes, size, running.gpu}; }
+void open_window(Window window, u8* bytes, u32 size) {
+  regions[window] = {bytes, size, running.gpu};
+}
 
 [[noreturn, gnu::noinline]] static void refuse(u64 address, u32 size) {
   const char* names[] = {"shared memory", "local memory", "parameters", "constants", "allocation"};
@@ -59,14 +61,15 @@ void open_window(Window window, u8* bytes, u32 size) { regions[window] = {bytes,
 
 u8* locate_in(Window window, u32 offset, u32 size) {
   const Region& region = regions[window];
-  if (!holds(region, offset, size) || offset & (size - 1)) refuse(address_of(window) + offset, size);
+  if (!holds(region, offset, size) || offset & (size - 1))
+    refuse(address_of(window) + offset, size);
   return region.bytes + offset;
 }
 
 u8* locate(u64 address, u32 size) {
   const Region* region = region_at(address);
-  const bool allowed =
-      region ? region->gpu == running.gpu && holds(*region, address, size) : is_pinned(address, size);
+  const bool allowed = region ? region->gpu == running.gpu && holds(*region, address, size)
+                              : is_pinned(address, size);
   if (!allowed || address & (size - 1)) refuse(address, size);
   return region ? region->bytes + u32(address) : (u8*)address;
 }

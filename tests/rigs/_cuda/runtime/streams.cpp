@@ -53,7 +53,9 @@ static Mark end_of(const std::shared_ptr<Stream>& stream) {
   return {stream, stream->done + stream->work.size()};
 }
 
-static bool is_reached(const Mark& mark) { return !mark.stream || mark.stream->done >= mark.position; }
+static bool is_reached(const Mark& mark) {
+  return !mark.stream || mark.stream->done >= mark.position;
+}
 
 static void run_until(const Mark& mark) {
   while (!is_reached(mark)) {
