@@ -39,16 +39,16 @@ class Chains:
         high = steps["masks"][:, :, :2]
         swapped = high[:, :, 0] % 2 != np.arange(len(trees))[:, None] % 2
         high[swapped] = high[swapped][:, ::-1]
-        pairs = steps.reshape(-1, teams, steps.shape[1] // 2, 2).swapaxes(1, 2)
+        pairs = steps.reshape(len(trees) // teams, teams, -1, 2).swapaxes(1, 2)
         return np.ascontiguousarray(pairs), self.values[trees], bundle_starts
 
 
-def build_chains(forest: Forest, planes: Planes) -> Chains:
-    """For numeric splits on codes of one byte, and for fewer than 256 splits a tree."""
+def build_chains(forest: Forest, planes: Planes, exit_bits: int) -> Chains:
+    """For numeric splits on codes of one byte, and at most `2**exit_bits` leaves a tree."""
     sizes = np.diff(forest.split_starts)
-    largest = max(int(sizes.max()), _STEPS_AT_ONCE - 1)
+    largest = int(sizes.max())
     step, pop, push = np.zeros((3, len(forest.feature)), np.int64)
-    leaves = np.zeros((forest.tree_count, 1 << largest.bit_length()), np.int64)
+    leaves = np.zeros((forest.tree_count, 1 << exit_bits), np.int64)
     children = np.column_stack([forest.left, forest.right]).astype(np.int64)
     _cut_trees(forest.split_starts, children, step, pop, push, leaves)
 

@@ -24,10 +24,12 @@ _SLOTS = 8
 
 def scan_launches(gpu: Gpu, forest: Forest, planes: Planes) -> Iterator[Launch]:
     leaf_count = int(np.diff(forest.leaf_starts).max())
-    if planes.sets or planes.code_bytes > 1 or forest.leaf_width > 1 or leaf_count > _MOST_LEAVES:
+    is_plain = not planes.sets and planes.code_bytes == 1 and forest.leaf_width == 1
+    if not (is_plain and 1 < leaf_count <= _MOST_LEAVES):
         return
-    chains = cache(partial(build_chains, forest, planes))
-    exit_bits = max(leaf_count - 1, 7).bit_length()
+    # Smaller trees would gain little from kernels of their own.
+    exit_bits = max(leaf_count - 1, 31).bit_length()
+    chains = cache(partial(build_chains, forest, planes, exit_bits))
     for lanes, blocks in _SHAPES:
         masks_bytes = planes.row_bytes * PLANE_MASKS * lanes * _LANE_BYTES
         room_bytes = _SLOTS * WARP * _LANE_BYTES + (4 * WARP // lanes << exit_bits)

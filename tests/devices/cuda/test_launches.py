@@ -29,7 +29,7 @@ def families(device):
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize(
     ("features", "wanted"),
-    [(10, {"scan", "walk", "spread"}), (100, {"walk", "spread"}), (1500, {"spread"})],
+    [(4, {"scan", "walk", "spread"}), (100, {"walk", "spread"}), (1500, {"spread"})],
 )
 def test_launches_fit_smaller_gpus(every_launch, monkeypatch, gpu, features, wanted):
     rig.pretend(monkeypatch, **GPUS[gpu])

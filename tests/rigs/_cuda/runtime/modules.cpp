@@ -86,7 +86,7 @@ static u32 resident_blocks(CUfunction function, u32 threads, size_t dynamic_shar
   if (threads > kernel.max_threads || dynamic_shared_bytes > function->max_dynamic_shared_bytes)
     return 0;
   const size_t shared_bytes = kernel.shared_bytes + dynamic_shared_bytes + reserved_shared_bytes;
-  const u32 by_memory = processor_shared_bytes / rounded_up(shared_bytes, 128);
+  const u32 by_memory = processor_shared_bytes / rounded_up(shared_bytes ? shared_bytes : 1, 128);
   const u32 by_threads = processor_threads / rounded_up(threads, WARP);
   return std::min(PROCESSOR_BLOCKS, std::min(by_memory, by_threads));
 }
