@@ -86,6 +86,11 @@ def commands() -> None:
 @click.option(
     "--transform", metavar="CHAIN", help="Applied after the link, such as expm1,round.", **_LIST
 )
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "library"]),
+    help="Add in float32 (the default), or as the training library does.",
+)
 @click.option("--iterations", type=int, help="Use only the first N boosting rounds.")
 @click.option(
     "--features", metavar="COLUMNS", help="All in model order, or FEATURE=COLUMN pairs.", **_LIST

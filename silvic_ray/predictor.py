@@ -20,6 +20,7 @@ from silvic_ray.errors import InputError, hiding_secrets
 from silvic_ray.machine import usable_cores
 from silvic_ray.model import load_forest
 from silvic_ray.model.forest import Feature, Level
+from silvic_ray.model.precision import Precision
 from silvic_ray.scoring.outputs import Output
 from silvic_ray.scoring.outputs.contributions import Contributions
 from silvic_ray.scoring.outputs.leaves import Leaves
@@ -54,6 +55,7 @@ class Predictor:
         model: A path, a URI or a trained model.
         device: The name of one kind of device.
         threads: The most CPU threads to use; by default one for each core the process may use.
+        precision: With 'library', scores are added as the training library adds them.
         iterations: Use only this many boosting rounds.
         features: Every feature's column in model order, or a mapping from feature to column.
         categories: The columns that were pandas categories in training, if that is ambiguous.
@@ -72,6 +74,7 @@ class Predictor:
         device: str = devices.CPU.name,
         *,
         threads: int | None = None,
+        precision: Precision | None = None,
         iterations: int | None = None,
         features: ColumnNames | None = None,
         categories: Sequence[str] | None = None,
@@ -96,18 +99,19 @@ class Predictor:
         self._names = name_columns(forest, features)
         self._stack = Stacker(self._names) if can_stack(forest) and not categories else None
         self._bound: tuple[Frame, Binding, list[int]] | None = None
-        options = Scoring(model=forest)
-        self._score, self._raw_score = Score.of(forest, options), RawScore.of(forest, options)
-        self._explaining = Scoring.parse(
+        self._options = options = Scoring.parse(
             {
                 "model": "",
                 "outputs": Reasons.name,
+                "precision": precision,
                 "reasons": reasons,
                 "reasons_toward": reasons_toward,
                 "reasons_beyond": reasons_beyond,
                 "reason_groups": reason_groups,
             }
         )
+        self._score, self._raw_score = Score.of(forest, options), RawScore.of(forest, options)
+        devices.require(device, [self._score.needs])
         self._scorer = Scorer(forest, device, test=is_accelerator or verify_rate > 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,10 +119,11 @@ class Predictor:
         rebuild = partial(
             type(self),
             threads=self._given_threads,
+            precision=self._options.precision,
             features=self._features,
             categories=self._categories,
             verify_rate=self._verify_rate,
-            **self._explaining.reason_options,
+            **self._options.reason_options,
         )
         return rebuild, (self.forest, self.device)
 
@@ -136,7 +141,7 @@ class Predictor:
         return None if self.forest.classes is None else list(self.forest.classes)
 
     def predict(self, rows: Any, raw: bool = False) -> Any:
-        """Float32 scores of shape (n,), or (n, k) for several outputs.
+        """Scores of shape (n,), or (n, k) for several outputs. By default they are float32.
 
         Tables (Arrow, pandas, Polars) are matched by name, and matrices (NumPy, CuPy) by
         position. A CuPy matrix gives a CuPy array. With `raw`, the link is left out.
@@ -146,7 +151,7 @@ class Predictor:
 
     def leaves(self, rows: Any) -> Any:
         """The leaf reached in each tree, as the training library numbers it: int32 (n, trees)."""
-        return self._run(rows, Leaves.of(self.forest, self._explaining))
+        return self._run(rows, Leaves.of(self.forest, self._options))
 
     def contributions(self, rows: Any) -> Any:
         """Float32 SHAP values of the raw score, in the order of `feature_names`, and then the bias.
@@ -170,11 +175,11 @@ class Predictor:
 
     @cached_property
     def _contributions(self) -> Contributions:
-        return Contributions.of(self.forest, self._explaining)
+        return Contributions.of(self.forest, self._options)
 
     @cached_property
     def _reasons(self) -> Reasons:
-        return Reasons.of(self.forest, self._explaining)
+        return Reasons.of(self.forest, self._options)
 
     def _run(self, rows: Any, output: Output) -> Any:
         if is_a(rows, "cupy", "ndarray"):

@@ -50,6 +50,9 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         None
     )
     reason_groups: _Groups | None = None
+    precision: (
+        Annotated[Literal["float32", "library"], Meta(description="float32 or library")] | None
+    ) = None
     iterations: _Positive | None = None
     missing: Annotated[float, Meta(description="a number")] | None = None
     features: Annotated[

@@ -49,7 +49,6 @@ def require_same_bits(got: Matrix, want: Matrix, what: str) -> None:
 
 def race_on_device(workload: Workload, count: int, target: float | None) -> Iterator[Result]:
     """Linked scores from float32 rows. nvForest always gets the row-major order that it needs."""
-    import cupy
 
     ours, (distinct, rows) = Predictor(workload.model_file, "cuda"), rows_on_gpu(workload, count)
     matrices = {"row-major": rows}

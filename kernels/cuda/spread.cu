@@ -39,25 +39,46 @@ struct alignas(8) Term { u32 tree, k; };
 // Loads that a thread has in flight. The additions must wait for each other, but the loads need not.
 constexpr int AT_ONCE = 32;
 
-// A thread for each row and output. Output o has terms[term_starts[o]:term_starts[o + 1]].
+// Continue `sum` with one output's terms for one row. Output o has the terms from term_starts[o] up
+// to term_starts[o + 1].
+template <typename Sum, typename Value, typename Add>
+FUNCTION Sum add_terms(Sum sum, const Term* terms, const i64* starts, Value value, Add add) {
+  i64 at = starts[0];
+  const i64 end = starts[1];
+  NO_UNROLL for (; at + AT_ONCE <= end; at += AT_ONCE) {
+    Sum values[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; i++) values[i] = value(terms[at + i]);
+    UNROLL for (int i = 0; i < AT_ONCE; i++) sum = add(sum, values[i]);
+  }
+  for (; at < end; at++) sum = add(sum, value(terms[at]));
+  return sum;
+}
+
+// These two have a thread for each row and output.
 KERNEL(256) total(const u32* __restrict__ reached, i64 row_count, float* __restrict__ scores,
                   const Term* __restrict__ terms, const i64* __restrict__ term_starts,
-                  const float* __restrict__ leaf_values, const float* __restrict__ base,
-                  u32 output_count) {
+                  u32 output_count, const float* __restrict__ leaf_values,
+                  const float* __restrict__ base) {
   const i64 output = global_thread() / row_count, row = global_thread() % row_count;
   if (output >= output_count) return;
-  const auto value = [=](i64 at) {
-    const Term term = terms[at];
-    return leaf_value(reached[term.tree * row_count + row], term.k, leaf_values);
-  };
-  float sum = base[output];
-  i64 at = term_starts[output];
-  const i64 end = term_starts[output + 1];
-  NO_UNROLL for (; at + AT_ONCE <= end; at += AT_ONCE) {
-    float values[AT_ONCE];
-    UNROLL for (int i = 0; i < AT_ONCE; i++) values[i] = value(at + i);
-    UNROLL for (int i = 0; i < AT_ONCE; i++) sum = add_float32(sum, values[i]);
-  }
-  for (; at < end; at++) sum = add_float32(sum, value(at));
-  scores[row * output_count + output] = sum;
+  scores[row * output_count + output] = add_terms(
+      base[output], terms, term_starts + output,
+      [=](Term t) { return leaf_value(reached[t.tree * row_count + row], t.k, leaf_values); },
+      [](float a, float b) { return add_float32(a, b); });
+}
+
+// For leaves that hold their numbers. silvic_ray/model/precision.py names the last four arguments.
+KERNEL(256) total_float64(const u32* __restrict__ reached, i64 row_count,
+                          double* __restrict__ scores, const Term* __restrict__ terms,
+                          const i64* __restrict__ term_starts, u32 output_count,
+                          const double* __restrict__ start, const double* __restrict__ leaf_values,
+                          double scale, const double* __restrict__ shift) {
+  const i64 output = global_thread() / row_count, row = global_thread() % row_count;
+  if (output >= output_count) return;
+  const double sum = add_terms(
+      start[output], terms, term_starts + output,
+      [=](Term t) { return leaf_values[u64(reached[t.tree * row_count + row]) * LEAF_WIDTH + t.k]; },
+      [](double a, double b) { return a + b; });
+  // The intrinsic keeps the product from being fused with the addition.
+  scores[row * output_count + output] = __dmul_rn(sum, scale) + shift[output];
 }

@@ -51,7 +51,7 @@ def unscaled(column: pa.Array) -> NDArray[Any] | None:
     words = np.frombuffer(data, dtype, len(column) * width // dtype.itemsize, column.offset * width)
     lowest, *higher = words.reshape(len(column), -1).T
     lowest = np.ascontiguousarray(lowest)
-    is_small = -(2**53) <= int(lowest.min()) and int(lowest.max()) <= 2**53
+    is_small = int(lowest.min()) >= -(2**53) and int(lowest.max()) <= 2**53
     return lowest if is_small and all(np.array_equal(h, lowest >> 63) for h in higher) else None
 
 

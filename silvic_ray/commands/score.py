@@ -27,6 +27,7 @@ def score(
     reasons_toward: Literal["high", "low"] | None = None,
     reasons_beyond: float | None = None,
     reason_groups: Mapping[str, Sequence[str]] | None = None,
+    precision: Literal["float32", "library"] | None = None,
     iterations: int | None = None,
     features: Names | Mapping[str, str] | None = None,
     categories: Names | None = None,

@@ -65,6 +65,15 @@ def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> s
     )
 
 
+def require(name: str, needs: "Collection[Quantity]") -> None:
+    """Refuse raw scores that the device cannot give, as its host would then do all the work."""
+    if "float64_scores" in set(needs) - backend(name).QUANTITIES:
+        raise DeviceError(
+            f"device {name!r} cannot add in float64, which precision 'library' needs for this "
+            "model; use another device"
+        )
+
+
 def is_here(kind: Kind) -> bool:
     """Whether this process has such a device."""
     try:
@@ -93,6 +102,7 @@ def choose(
         try:
             if not names and (lacking := set(needs) - backend(kind.name).QUANTITIES):
                 raise DeviceError(f"it has no kernel for {min(lacking)}")
+            require(kind.name, needs)
             backend(kind.name).check(forest)
         except (DeviceError, ModelError) as error:
             if names:

@@ -18,8 +18,8 @@ may hold anything, and often has stride 0.
 Kernel = Callable[[Values], NDArray[np.float32]]
 """Like `Device.raw_scores`, but it runs one particular kernel and does not choose."""
 
-Quantity = Literal["raw_scores", "leaves", "contributions"]
-"""What a device can compute. Each is the name of a method of `Device` or `ExplainingDevice`."""
+Quantity = Literal["raw_scores", "float64_scores", "leaves", "contributions"]
+"""What a device can compute. Each is the name of a method of `Device` or `FullDevice`."""
 
 
 class Device(Protocol):
@@ -32,11 +32,14 @@ class Device(Protocol):
         """Every kernel that `raw_scores` might choose for this forest, by name."""
 
 
-class ExplainingDevice(Device, Protocol):
+class FullDevice(Device, Protocol):
     """The other quantities. A device has only the methods that its `QUANTITIES` name.
 
     What they need is built at their first call. Many threads may call them at once.
     """
+
+    def float64_scores(self, values: Values) -> NDArray[np.float64]:
+        """Shape (rows, outputs): raw scores with the bits that `model.precision` defines."""
 
     def leaves(self, values: Values) -> NDArray[np.int32]:
         """Shape (rows, trees): the leaf reached in each tree, by the forest's own numbers."""

@@ -11,6 +11,7 @@ from silvic_ray.errors import InputError
 from silvic_ray.job.survey import bind_to_files, survey_files
 from silvic_ray.model import load_forest
 from silvic_ray.model.forest import Forest
+from silvic_ray.model.precision import is_float64
 from silvic_ray.scoring.identity import Identity
 from silvic_ray.scoring.outputs import Output, extras_for, make_outputs, reasons_among, with_columns
 from silvic_ray.scoring.outputs.scores import Score
@@ -37,7 +38,7 @@ def load_model(options: Scoring) -> Forest:
         iterations=options.iterations,
         missing=options.missing,
         storage=options.storage,
-    ).without_extras(but=extras_for(options.outputs))
+    ).without_extras(but=extras_for(options))
 
 
 def input_files(job: Job, output: Location) -> list[InputFile]:
@@ -63,7 +64,7 @@ def instructions_for(
         binding=binding,
         identity=Identity(job.keep, {n: keys[fold(n)] for n in job.keep if fold(n) in keys}),
         outputs=outputs,
-        score=Score.of(forest, job),
+        score=Score.of(forest, job).in_float32,
         key=reuse_key(forest, binding, job, outputs),
         max_bad_rows=job.max_bad_rows,
         seed=job.seed,
@@ -83,6 +84,8 @@ def reuse_key(forest: Forest, binding: Binding, options: Scoring, outputs: Seque
         options.outputs,
         options.transform,
     ]
+    if is_float64(forest, options.precision):
+        shaping.append(options.precision)
     if forest.extras_digest:
         shaping.append(forest.extras_digest)
     if reasons := reasons_among(outputs):
@@ -100,6 +103,7 @@ def stored_options(job: Job, forest: Forest, identity: Identity) -> dict[str, An
     return {name: getattr(job, name) for name in names} | {
         **job.reason_options,
         **extras,
+        **({"precision": job.precision} if job.precision else {}),
         "missing": None if job.missing is None else repr(job.missing),
         "model": str(Location.parse(job.model, job.storage)) if is_file else None,
         "input": str(Location.parse(job.input, job.storage)),

@@ -22,6 +22,7 @@ _CONDITIONS = (
 DEPENDS_ON = {
     "float64_base": ("base",),
     "float64_leaf_values": ("leaf_values",),
+    "float64_scale": ("leaf_values",),
     "split_covers": _STRUCTURE + _CONDITIONS,
     "leaf_covers": _STRUCTURE + _CONDITIONS,
     "leaf_numbers": _STRUCTURE,
@@ -63,6 +64,9 @@ def compacted(arrays: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         exact = _with_shape(arrays, name, arrays[rounded].shape)
         if exact is not None and not np.array_equal(exact, arrays[rounded]):
             kept[name] = exact.astype(np.float64, copy=False)
+
+    if (scale := _with_shape(arrays, "float64_scale", (1,))) is not None:
+        kept["float64_scale"] = scale.astype(np.float64)
 
     if (numbers := _with_shape(arrays, "leaf_numbers", per_leaf)) is not None:
         leaf_counts = np.diff(arrays["split_starts"]) + 1

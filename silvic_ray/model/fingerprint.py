@@ -134,6 +134,7 @@ FOREST = Encoding(
     left_out=(
         "float64_base",
         "float64_leaf_values",
+        "float64_scale",
         "split_covers",
         "leaf_covers",
         "leaf_numbers",
@@ -146,6 +147,7 @@ EXTRAS = Encoding(
     added={
         "float64_base": _array("<f8"),
         "float64_leaf_values": _array("<f8"),
+        "float64_scale": _array("<f8"),
         "split_covers": _array("<f8"),
         "leaf_covers": _array("<f8"),
         "leaf_numbers": _array("<i8"),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -83,6 +84,9 @@ class Forest:
     """The number of rounds that early stopping chose. `load_forest` keeps that many by default."""
     float64_base: NDArray[np.float64] | None = None
     float64_leaf_values: NDArray[np.float64] | None = None
+    float64_scale: NDArray[np.float64] | None = None
+    """One number, if the library adds its leaves first, then scales the sum and adds the base.
+    `float64_leaf_values` are then not scaled, though `leaf_values` are."""
     split_covers: NDArray[Any] | None = None
     leaf_covers: NDArray[Any] | None = None
     leaf_numbers: NDArray[Any] | None = None
@@ -219,6 +223,11 @@ class Forest:
     @property
     def exact_leaf_values(self) -> NDArray[np.float64]:
         """`leaf_values` before they were rounded to float32. Each call may make a copy."""
+        values, scale = self.unscaled_leaf_values, self.float64_scale
+        return values if scale is None else values * scale
+
+    @property
+    def unscaled_leaf_values(self) -> NDArray[np.float64]:
         exact = self.float64_leaf_values
         return self.leaf_values.astype(np.float64) if exact is None else exact
 
@@ -276,6 +285,7 @@ class Forest:
             round_starts=self.round_starts[: count + 1],
             link=replace(self.link, divisor=count) if self.averaged else self.link,
             best_rounds=None,
+            float64_scale=copy(self.float64_scale),  # A copy counts as new, so it is not dropped.
             **shortened,
         )
 

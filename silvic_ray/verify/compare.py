@@ -15,26 +15,25 @@ class Difference(NamedTuple):
     """Completes "the score is ...", with both values."""
 
 
-def first_difference(
-    got: NDArray[np.float32], want: NDArray[np.float32], ulps: int = 0
-) -> Difference | None:
+def first_difference(got: NDArray[Any], want: NDArray[Any], ulps: int = 0) -> Difference | None:
     """Compare the bits of two (rows, outputs) arrays, allowing `ulps` units in the last place."""
-    if np.array_equal(got.view(np.uint32), want.view(np.uint32)):
+    bits = [floats.view(f"u{want.itemsize}") for floats in (got, want)]
+    if np.array_equal(bits[0], bits[1]):
         return None
-    distance = np.abs(got.view(np.uint32).astype(np.int64) - want.view(np.uint32))
-    differing = np.argwhere(distance > ulps)
+    differing = np.argwhere(np.maximum(*bits) - np.minimum(*bits) > ulps)
     if not len(differing):
         return None
     row, output = differing[0]
     ours, right = (
-        f"{v[row, output]!s} (0x{v.view(np.uint32)[row, output]:08x})" for v in (got, want)
+        f"{floats[row, output]!s} (0x{own[row, output]:0{2 * want.itemsize}x})"
+        for floats, own in zip((got, want), bits)
     )
     which = f" for output {output}" if got.shape[1] > 1 else ""
     return Difference(int(row), f"{ours}{which}, but should be {right}")
 
 
 def first_written_difference(
-    column: pa.ChunkedArray, want: NDArray[np.float32], ulps: int = 0
+    column: pa.ChunkedArray, want: NDArray[Any], ulps: int = 0
 ) -> Difference | None:
     """As `first_difference`, for a written column of numbers or of lists of numbers."""
     width = want.shape[1]
@@ -43,7 +42,7 @@ def first_written_difference(
     for number, row in enumerate(rows):
         if row is None or len(row) != width or None in row:
             return Difference(number, f"{cells[number]}, but should be {want[number].tolist()}")
-    return first_difference(np.array(rows, np.float32), want, ulps)
+    return first_difference(np.array(rows, want.dtype), want, ulps)
 
 
 def first_other_leaf(got: NDArray[np.int32], want: NDArray[np.int32]) -> Difference | None:

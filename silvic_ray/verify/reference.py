@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 from silvic_ray.model.forest import ZERO_BAND, Forest
+from silvic_ray.model.precision import float64_sum
 from silvic_ray.verify.shapley import add_tree
 
 # Every tree reads these rows again, so they should stay in the processor's cache.
@@ -26,7 +27,7 @@ class _Trees(NamedTuple):
 
     split_starts: NDArray[np.int64]
     tree_output: NDArray[np.int32]
-    leaf_values: NDArray[np.float32]
+    leaf_values: NDArray[Any]
     feature: NDArray[np.int32]
     threshold: NDArray[np.float64]
     left: NDArray[np.int32]
@@ -43,6 +44,19 @@ def raw_scores(
 ) -> NDArray[np.float32]:
     """Raw scores, of shape (rows, outputs), for one array of values per feature."""
     return walk(forest, values)[0]
+
+
+def float64_scores(
+    forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]
+) -> NDArray[np.float64]:
+    """Raw scores as the training library adds them, in shape (rows, outputs)."""
+    terms, trees = float64_sum(forest), _trees(forest)
+    sums, no_leaves = np.tile(terms.start, (len(values[0]), 1)), np.zeros((0, 0), np.int32)
+    trees = trees._replace(leaf_values=terms.leaf_values)
+    for rows, columns in _in_slices(values, _ROWS_AT_ONCE):
+        _walk(trees, ZERO_BAND, forest.rules.lowest_category, columns, sums[rows], no_leaves)
+    with np.errstate(all="ignore"):
+        return sums * terms.scale + terms.shift
 
 
 def leaves(forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.int32]:

@@ -98,10 +98,12 @@ def self_test(
 def self_test_quantity(
     forest: Forest, quantity: str, kernel: Callable[[Any], NDArray[Any]], device: str
 ) -> None:
-    """Raise WrongScoreError unless a device gives the reference's leaves or contributions."""
-    compare: Callable[[Any, Any], Difference | None] = first_other_leaf
+    """Raise WrongScoreError unless a device gives the reference's values of another quantity."""
+    compare: Callable[[Any, Any], Difference | None] = first_difference
     count = _PROBE_ROWS
-    if quantity == "contributions":
+    if quantity == "leaves":
+        compare = first_other_leaf
+    elif quantity == "contributions":
         compare = partial(first_beyond, tolerance=contribution_tolerance(forest))
         count = _CONTRIBUTION_ROWS
     singles, doubles = (probe_values(forest, count, t) for t in (np.float32, np.float64))

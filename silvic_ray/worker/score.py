@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+import numpy as np
 import pyarrow as pa
 
 from silvic_ray.columns.kept import KeptTypes, common_schema, conform
@@ -66,7 +67,7 @@ class ShardScorer:
                 scored = self._scorer.score(batch, instructions.binding, instructions.outputs)
             with timed(receipt, "profile"):
                 scores = scored.computed.get(instructions.score.name)
-                if scores is None:
+                if scores is None or scores.dtype != np.float32:
                     scores = instructions.score.compute(scored.quantities[instructions.score.needs])
                 profiler.add(scored.features.values, scored.features.columns, scores, scored.good)
                 if scored.influence:

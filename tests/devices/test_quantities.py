@@ -41,6 +41,17 @@ def test_leaves_are_the_references(device, shape):
         np.testing.assert_array_equal(leaves(values), reference.leaves(forest, values), strict=True)
 
 
+@pytest.mark.parametrize("scale", [None, [0.3]])
+@pytest.mark.parametrize("shape", [{"trees": 70}, {"outputs": 3}, {"outputs": 4, "leaf_width": 2}])
+def test_float64_scores_are_the_references(device, shape, scale):
+    forest = random_forest(categorical=1, **shape)
+    exact = {"float64_base": forest.exact_base + 1e-9, "float64_scale": scale}
+    forest = replace(forest, float64_leaf_values=forest.exact_leaf_values * (1 + 1e-9), **exact)
+    scores, values = kernel_of(device, "float64_scores", forest), probe_values(forest, 4200)
+    for some in (values, list(values[:, :33]), values[:, :0]):
+        assert_identical(scores(some), reference.float64_scores(forest, some))
+
+
 @pytest.mark.parametrize("shape", SHAPES | COVER_SHAPES)
 def test_contributions_are_the_references_and_add_up(device, shape):
     forest = random_forest(len(shape), **(SHAPES | COVER_SHAPES)[shape])

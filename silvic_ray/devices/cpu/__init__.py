@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import llvmlite.binding
 import numpy as np
@@ -22,14 +22,16 @@ from silvic_ray.kernels.cpu.scan import (
     ScanProgram,
     scan,
 )
+from silvic_ray.kernels.cpu.total import add_leaves
 from silvic_ray.kernels.cpu.vectors import MASK_BYTES, TILE_ROWS
 from silvic_ray.kernels.cpu.walk import PAIRS_AT_ONCE, WalkProgram, walk
 from silvic_ray.model.forest import Forest
+from silvic_ray.model.precision import Float64Sum, float64_sum
 
 if TYPE_CHECKING:
     from silvic_ray.devices.cpu.explainer import Explainer
 
-QUANTITIES: frozenset[Quantity] = frozenset({"raw_scores", "leaves", "contributions"})
+QUANTITIES: frozenset[Quantity] = frozenset(get_args(Quantity))
 TAKES_CUPY = False
 
 # Rough costs in nanoseconds, for choosing a kernel. Both kernels give the same scores.
@@ -40,6 +42,7 @@ _WALK_NS_PER_NODE = 1.6
 # that estimate. So the limit leaves room.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
+_LEAVES_AT_ONCE = 1 << 23
 _SCAN_ROWS_AT_ONCE = 4 * TILE_ROWS
 _WALK_CODES_AT_ONCE = 1 << 20
 
@@ -94,6 +97,10 @@ class CpuDevice:
         return leaves_from_left(self._forest)
 
     @cached_property
+    def _float64_sum(self) -> Float64Sum:
+        return float64_sum(self._forest)
+
+    @cached_property
     def _explainer(self) -> "Explainer":
         # Imported here, so that a process that only scores does not pay for it.
         from silvic_ray.devices.cpu.explainer import Explainer
@@ -102,6 +109,21 @@ class CpuDevice:
 
     def raw_scores(self, values: Values) -> NDArray[np.float32]:
         return self._run_faster(values, None)
+
+    def float64_scores(self, values: Values) -> NDArray[np.float64]:
+        forest, terms = self._forest, self._float64_sum
+        sums = np.tile(terms.start, (len(values[0]), 1))
+        size = min(max(_LEAVES_AT_ONCE // forest.tree_count, 1), _SCAN_ROWS_AT_ONCE)
+        size -= size % TILE_ROWS if size > TILE_ROWS else 0
+        for start in range(0, len(sums), size):
+            rows = slice(start, start + size)
+            some = values[:, rows] if isinstance(values, np.ndarray) else [v[rows] for v in values]
+            leaves = self.leaves(some)
+            add_leaves(
+                leaves, forest.leaf_starts, forest.tree_output, terms.leaf_values, sums[rows]
+            )
+        with np.errstate(all="ignore"):
+            return sums * terms.scale + terms.shift
 
     def leaves(self, values: Values) -> NDArray[np.int32]:
         leaves = np.empty((len(values[0]), self._forest.tree_count), np.int32)

@@ -1,5 +1,7 @@
 """The CUDA device. Its kernels are in `kernels/cuda`, and CuPy compiles them with NVRTC."""
 
+from typing import get_args
+
 from silvic_ray.devices.base import Quantity
 from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cuda.device import CudaDevice
@@ -9,7 +11,7 @@ from silvic_ray.devices.cuda.trees import pack_trees
 from silvic_ray.errors import DeviceError
 from silvic_ray.model.forest import Forest
 
-QUANTITIES: frozenset[Quantity] = frozenset({"raw_scores", "leaves", "contributions"})
+QUANTITIES: frozenset[Quantity] = frozenset(get_args(Quantity))
 TAKES_CUPY = True
 
 

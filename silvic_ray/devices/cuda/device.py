@@ -46,6 +46,9 @@ class CudaDevice:
     def raw_scores(self, values: Any) -> Any:
         return self._compute("raw_scores", None, values)
 
+    def float64_scores(self, values: Any) -> Any:
+        return self._compute("float64_scores", self._launch_for("float64_scores"), values)
+
     def leaves(self, values: Any) -> Any:
         return self._compute("leaves", self._launch_for("leaves"), values)
 
@@ -68,24 +71,28 @@ class CudaDevice:
         return [tuning.time_launch(gpu, each, probe, outputs, _SPARE_BYTES) for each in launches]
 
     def _launch_for(self, quantity: Quantity) -> Launch:
-        gpu, forest, planes = self._gpu, self._forest, self._planes
+        gpu = self._gpu
         with self._first_use:
             if quantity not in self._launches:
                 with failures(gpu.cupy, DeviceError, "could not be set up"), gpu.current():
                     self._transfers[quantity] = self._new_transfer(quantity)
-                    self._launches[quantity] = (
-                        Walker(gpu, forest, planes, numbered=True).leaves_launch()
-                        if quantity == "leaves"
-                        else contributions_launch(gpu, forest, planes)
-                    )
+                    self._launches[quantity] = self._new_launch(quantity)
         return self._launches[quantity]
 
+    def _new_launch(self, quantity: Quantity) -> Launch:
+        if quantity == "contributions":
+            return contributions_launch(self._gpu, self._forest, self._planes)
+        walker = Walker(self._gpu, self._forest, self._planes, numbered=True)
+        return walker.leaves_launch() if quantity == "leaves" else walker.float64_launch()
+
     def _row_type(self, quantity: Quantity) -> tuple[tuple[int, ...], type]:
-        forest = self._forest
-        if quantity == "leaves":
-            return (forest.tree_count,), np.int32
-        columns = (len(forest.features) + 1,) if quantity == "contributions" else ()
-        return (forest.output_count, *columns), np.float32
+        outputs, features = self._forest.output_count, len(self._forest.features)
+        return {
+            "raw_scores": ((outputs,), np.float32),
+            "float64_scores": ((outputs,), np.float64),
+            "leaves": ((self._forest.tree_count,), np.int32),
+            "contributions": ((outputs, features + 1), np.float32),
+        }[quantity]
 
     def _new_transfer(self, quantity: Quantity) -> HostTransfer:
         return HostTransfer(self._gpu.cupy, self._planes.features, *self._row_type(quantity))

@@ -3,8 +3,6 @@
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from silvic_ray.devices.cuda.runtime import Gpu
 from silvic_ray.model.links import Link
 
@@ -12,9 +10,9 @@ _THREADS = 256
 
 
 def linked(link: Link, raw: Any, width: int) -> Any:
-    """As `link(raw)`, rounded to float32. It is queued on the current stream of the current GPU."""
-    gpu, kernel = _compile(link.function, raw.device.id)
-    scores = gpu.cupy.empty((len(raw), width), np.float32)
+    """As `link(raw)`, rounded to the type of `raw`. It is queued on the current stream."""
+    gpu, kernel = _compile(link.function, raw.itemsize, raw.device.id)
+    scores = gpu.cupy.empty((len(raw), width), raw.dtype)
     if len(raw):
         arguments = raw, scores, *raw.shape, width, float(link.scale), float(link.divisor)
         kernel((-(-len(raw) // _THREADS),), (_THREADS,), arguments)
@@ -22,6 +20,7 @@ def linked(link: Link, raw: Any, width: int) -> Any:
 
 
 @cache
-def _compile(function: str, gpu_id: int) -> tuple[Gpu, Any]:
+def _compile(function: str, item_bytes: int, gpu_id: int) -> tuple[Gpu, Any]:
     gpu = Gpu()
-    return gpu, gpu.compile("link", ["link.cu"], {"LINK": function})
+    constants = {"LINK": function, "SCORE_TYPE": "float" if item_bytes == 4 else "double"}
+    return gpu, gpu.compile("link", ["link.cu"], constants)

@@ -54,9 +54,9 @@ class HostTransfer:
     def __init__(
         self, cupy: Any, features: NDArray[np.int64], row_shape: tuple[int, ...], dtype: type
     ) -> None:
-        """Each row's result has `row_shape`, and a `dtype` of four bytes."""
+        """`row_shape` and `dtype` are those of one row's result."""
         self._cupy, self._features, self._row_shape, self._dtype = cupy, features, row_shape, dtype
-        self._result_bytes = 4 * math.prod(row_shape)
+        self._result_bytes = np.dtype(dtype).itemsize * math.prod(row_shape)
         self._values_at = -(-_COLUMN_BYTES * len(features) // _LINE_BYTES) * _LINE_BYTES
         wanted = min((4 * len(features) + self._result_bytes) * _TILE_ROWS, _MAX_BUFFER_BYTES)
         least = self._values_at + 2 * (8 * len(features) + self._result_bytes)
@@ -81,7 +81,7 @@ class HostTransfer:
                 self._idle.append(pair)
 
     def _compute_tiles(self, pair: list[_Buffer], values: Values, queue: Queue) -> NDArray[Any]:
-        results = np.empty((len(values[0]), *self._row_shape), self._dtype)
+        results: NDArray[Any] = np.empty((len(values[0]), *self._row_shape), self._dtype)
         if isinstance(values, np.ndarray):
             sizes = np.full(len(self._features), values.itemsize)
         else:

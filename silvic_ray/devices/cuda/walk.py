@@ -1,6 +1,7 @@
 """The launches of `walk.cu` and `spread.cu`, which can score any forest."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from silvic_ray.devices.cuda.planes import Planes
 from silvic_ray.devices.cuda.runtime import WARP, Gpu
 from silvic_ray.devices.cuda.trees import MAX_CHUNK_BYTES, pack_trees
 from silvic_ray.model.forest import Forest, starts_of
+from silvic_ray.model.precision import float64_sum
 
 ROWS = 2
 """Rows for each thread. While one row waits for a load, the other can proceed."""
@@ -25,7 +27,7 @@ _TOTAL_THREADS = 128
 class Walker:
     """Holds a forest's packed trees on the GPU.
 
-    With `numbered`, every leaf holds its number, which `leaves_launch` needs.
+    With `numbered`, every leaf holds its number, which `leaves_launch` and `float64_launch` need.
     """
 
     def __init__(self, gpu: Gpu, forest: Forest, planes: Planes, numbered: bool = False) -> None:
@@ -40,9 +42,14 @@ class Walker:
 
     def score_launches(self) -> Iterator[Launch]:
         yield from self._walk_launches()
-        terms = self._upload_terms()
         for codes_shared in self._places_for_codes():
-            yield self._spread_launch(codes_shared, terms)
+            yield self._spread_launch(codes_shared, "total", self._leaf_values, self._base)
+
+    def float64_launch(self) -> Launch:
+        terms = float64_sum(self._forest)
+        start, values, shift = self._gpu.upload(terms.start, terms.leaf_values, terms.shift)
+        codes_shared = self._places_for_codes()[0]
+        return self._spread_launch(codes_shared, "total_float64", start, values, terms.scale, shift)
 
     def leaves_launch(self) -> Launch:
         cupy, codes_shared = self._gpu.cupy, self._places_for_codes()[0]
@@ -119,7 +126,8 @@ class Walker:
 
         return reach, resident * WARP * ROWS
 
-    def _upload_terms(self) -> list[Any]:
+    @cached_property
+    def _terms(self) -> list[Any]:
         """Each output's `Term`s in model order, and where each output's start."""
         forest = self._forest
         outputs = (forest.tree_output[:, None] + np.arange(forest.leaf_width)).ravel()
@@ -127,10 +135,10 @@ class Walker:
         starts = starts_of(np.bincount(outputs, minlength=forest.output_count))
         return self._gpu.upload(terms.astype(np.uint32), starts)
 
-    def _spread_launch(self, codes_shared: bool, terms: list[Any]) -> Launch:
+    def _spread_launch(self, codes_shared: bool, kernel: str, *last_arguments: Any) -> Launch:
         reach, wave_rows = self._reach(codes_shared)
-        total = self._compile_spread("total", codes_shared)
-        fixed = *terms, self._leaf_values, self._base, np.uint32(self._forest.output_count)
+        total = self._compile_spread(kernel, codes_shared)
+        fixed = *self._terms, np.uint32(self._forest.output_count), *last_arguments
 
         def queue(strips: Any, scores: Any) -> None:
             arguments = reach(strips, len(scores)), len(scores), scores, *fixed

@@ -47,7 +47,7 @@ def own_cores(kind: Kind) -> int:
     """The cores that the calling actor may use: its share of those of its device."""
     context = ray.get_runtime_context()
     node = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == context.get_node_id())
-    share = context.get_assigned_resources().get(kind.ray_resource, 1)
+    share: float = context.get_assigned_resources().get(kind.ray_resource, 1)
     return math.ceil(cores_per_device(kind, node) * share)
 
 

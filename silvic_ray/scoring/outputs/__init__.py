@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
+from silvic_ray.model import precision
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.outputs.base import Output
 from silvic_ray.scoring.outputs.classes import Class
@@ -36,7 +37,7 @@ OUTPUTS: dict[str, Callable[[Forest, Scoring], Output]] = {
 }
 """Each makes its output for a model, or raises InputError if the model has no such thing."""
 
-_SHAP_EXTRAS = ("float64_base", "float64_leaf_values", "split_covers", "leaf_covers")
+_SHAP_EXTRAS = (*precision.EXTRAS, "split_covers", "leaf_covers")
 _EXTRAS = {
     Reasons.name: _SHAP_EXTRAS,
     Contributions.name: _SHAP_EXTRAS,
@@ -70,9 +71,10 @@ def reasons_among(outputs: Sequence[Output]) -> Reasons | None:
     return next((output for output in outputs if isinstance(output, Reasons)), None)
 
 
-def extras_for(names: Sequence[str]) -> set[str]:
-    """The forest's extras that these outputs read."""
-    return {extra for name in names for extra in _EXTRAS.get(name, ())}
+def extras_for(options: Scoring) -> set[str]:
+    """The forest's extras that the outputs read."""
+    extras = {extra for name in options.outputs for extra in _EXTRAS.get(name, ())}
+    return extras.union(precision.EXTRAS) if options.precision == "library" else extras
 
 
 def values_out(forest: Forest, outputs: Sequence[Output]) -> int:

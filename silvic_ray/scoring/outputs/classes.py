@@ -12,6 +12,7 @@ from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest, Level
 from silvic_ray.model.links import Link
+from silvic_ray.scoring.outputs.scores import raw_quantity
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference
 
@@ -19,7 +20,7 @@ from silvic_ray.verify.compare import Difference
 @dataclass(frozen=True)
 class Class:
     name: ClassVar[str] = "class"
-    needs: ClassVar[Quantity] = "raw_scores"
+    needs: Quantity
     labels: pa.Array
     link: Link
 
@@ -30,7 +31,7 @@ class Class:
                 f"the model's objective, {forest.objective}, has no classes; "
                 "drop `class` from --outputs"
             )
-        return cls(pa.array(forest.classes), forest.link)
+        return cls(raw_quantity(forest, options), pa.array(forest.classes), forest.link)
 
     @property
     def fields(self) -> list[pa.Field]:

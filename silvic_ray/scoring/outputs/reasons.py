@@ -54,7 +54,7 @@ class Reasons:
 
     @classmethod
     def of(cls, forest: Forest, options: Scoring) -> Self:
-        score = Score.of(forest, options)
+        score = Score.of(forest, options).in_float32
         if forest.output_count > 1 and forest.classes is None:
             raise InputError(
                 f"the model has {forest.output_count} outputs that are not classes, so no one of "
@@ -150,7 +150,7 @@ class Reasons:
         raw_scores = quantity.raw_scores
         outputs = np.array([row.index(max(row)) for row in raw_scores.tolist()])
         # The scorer's machine may have rounded a score to the other side of the limit.
-        must, may = (self._is_beyond(raw_scores, outputs, n * Score.ulps) for n in (-1, 1))
+        must, may = (self._is_beyond(raw_scores, outputs, n * self.score.ulps) for n in (-1, 1))
         rows = quantity.rows_to_check(np.flatnonzero(must))
         own = quantity.of(rows)[np.arange(len(rows)), outputs[rows]] / self.contributions.divisor
         return _Expected(outputs, may, dict(zip(rows.tolist(), self._by_group(own))))

@@ -1,6 +1,6 @@
 """The outputs `raw_score` and `score`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,28 +12,45 @@ from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.links import Link
+from silvic_ray.model.precision import is_float64
 from silvic_ray.scoring.outputs.transforms import TRANSFORMS
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_written_difference
 
+# `exp` and its like differ between machines in the last place. Rounding to float32 hides all but
+# one unit of that, but in float64 the later steps of a link can magnify it.
+_FLOAT64_ULPS = 1 << 12
+
+
+def raw_quantity(forest: Forest, options: Scoring) -> Quantity:
+    return "float64_scores" if is_float64(forest, options.precision) else "raw_scores"
+
 
 @dataclass(frozen=True)
 class RawScore:
-    """A float32, or a list with one for each of the model's outputs."""
+    """A float, or a list with one for each of the model's outputs."""
 
     name: ClassVar[str] = "raw_score"
-    needs: ClassVar[Quantity] = "raw_scores"
-    ulps: ClassVar[int] = 0
-    """By how much it may differ from the reference, in units of the last place."""
+    needs: Quantity
     width: int
 
     @classmethod
     def of(cls, forest: Forest, options: Scoring) -> Self:
-        return cls(forest.output_count)
+        return cls(raw_quantity(forest, options), forest.output_count)
+
+    @property
+    def dtype(self) -> type:
+        return np.float32 if self.needs == "raw_scores" else np.float64
+
+    @property
+    def ulps(self) -> int:
+        """By how much it may differ from the reference, in units of the last place."""
+        return 0
 
     @property
     def fields(self) -> list[pa.Field]:
-        return [pa.field(self.name, pa.list_(pa.float32()) if self.width > 1 else pa.float32())]
+        one = pa.from_numpy_dtype(self.dtype)
+        return [pa.field(self.name, pa.list_(one) if self.width > 1 else one)]
 
     def compute(self, quantity: Any) -> Any:
         return quantity
@@ -56,8 +73,6 @@ class Score(RawScore):
     """The raw score through the link and the transforms, in float64, and rounded once."""
 
     name: ClassVar[str] = "score"
-    # `exp` and its like differ between machines in the last place.
-    ulps: ClassVar[int] = 1
     link: Link
     transform: tuple[str, ...] = ()
 
@@ -69,7 +84,15 @@ class Score(RawScore):
             )
         # A link may make one number of many, as argmax does.
         width = forest.link(forest.base[None, :]).shape[1]
-        return cls(width, forest.link, options.transform)
+        return cls(raw_quantity(forest, options), width, forest.link, options.transform)
+
+    @property
+    def in_float32(self) -> Self:
+        return replace(self, needs="raw_scores")
+
+    @property
+    def ulps(self) -> int:
+        return 1 if self.dtype is np.float32 else _FLOAT64_ULPS
 
     def compute(self, quantity: Any) -> Any:
         if not isinstance(quantity, np.ndarray):
@@ -81,4 +104,4 @@ class Score(RawScore):
         with np.errstate(all="ignore"):
             for name in self.transform:
                 scores = TRANSFORMS[name](scores)
-            return scores.astype(np.float32, order="C")
+            return scores.astype(self.dtype, order="C")

@@ -40,6 +40,14 @@ def test_a_predictor_links_on_the_gpu(cupy, function):
     assert predictor.predict(cupy.asarray(rows[:0])).shape == want[:0].shape
 
 
+def test_a_predictor_links_in_float64_on_the_gpu(cupy):
+    forest = replace(random_forest(outputs=3), link=Link("softmax", scale=0.01))
+    predictor, rows = Predictor(forest, "cuda", precision="library"), probe_values(forest, 200).T
+    scores, want = predictor.predict(cupy.asarray(rows)).get(), predictor.predict(rows)
+    assert scores.dtype == np.float64
+    np.testing.assert_array_max_ulp(scores, want, 8)
+
+
 def test_a_sigmoid_takes_one_launch(cupy):
     forest = replace(random_forest(), link=Link("sigmoid", scale=0.01))
     predictor, rows = Predictor(forest, "cuda"), cupy.asarray(probe_values(forest, 200).T)
