@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.devices.base import Kernel, Quantity, Values
 from silvic_ray.devices.encoder import Encoder, locate_columns
-from silvic_ray.devices.neuron import sdk
+from silvic_ray.devices.neuron import cache, sdk
 from silvic_ray.devices.neuron.grouping import Band, Grouping, group_forest, is_minus_zero
 from silvic_ray.devices.neuron.tensors import Packer, Tensors
 from silvic_ray.errors import DeviceError, RunError
@@ -36,7 +36,7 @@ def check(forest: Forest) -> None:
 def load(forest: Forest) -> "NeuronDevice":
     grouping = group_forest(forest)
     # Compile before taking the core, because the compiler's process also runs the kernel once.
-    neff = sdk.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
+    neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")
     with _RUNTIME_LOCK:

@@ -20,8 +20,8 @@ def main(kernel_file: str, tensors_json: str, neff_file: str) -> None:
     try:
         kernel.add_trees(**arrays)
     except Exception:
-        # The call compiles, then runs. The run fails if the parent process already holds the
-        # core, which does no harm once the compiled file exists.
+        # The call compiles, then runs. The run fails if there is no core, or the parent process
+        # holds it. That does no harm once the compiled file exists.
         if not Path(neff_file).exists():
             raise
 

@@ -1,31 +1,29 @@
-"""Find the Neuron device, runtime and compiler, and keep a cache of compiled kernels."""
+"""Find the Neuron device, runtime and compiler."""
 
-import hashlib
 import json
 import os
 import re
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
 
-from filelock import FileLock
-
-from silvic_ray import kernels
 from silvic_ray.errors import DeviceError
 
-# Exact versions, because PyPI has placeholders of these names, and releases differ on Inf2 support.
-PINS = {"nrtpy": "2.34.10", "nki": "0.6.0", "neuronx-cc": "2.27.5334.0"}
-KERNEL_FILE = kernels.DIRECTORY / "neuron" / "add_trees.py"
+# Exact versions, because PyPI has placeholders of AWS's names, and releases differ on Inf2 support.
+# With islpy 2026.2, this neuronx-cc is reported to fail with NCC_ISMP902.
+_COMPILER_PINS = {"nki": "0.6.0", "neuronx-cc": "2.27.5334.0", "islpy": "2026.1"}
+PINS = {"nrtpy": "2.34.10", **_COMPILER_PINS}
 
-_COMPILE_SCRIPT = Path(__file__).with_name("compile_script.py")
 _DEFAULT_PYTHON = "/opt/silvic-ray/nki/bin/python"
 _TOOLS = "/opt/aws/neuron/bin"
 _INSTANCE_TYPE = Path("/sys/devices/virtual/dmi/id/product_name")
 _PROBE_TIMEOUT_S = 15
-_COMPILE_TIMEOUT_S = 3600
+_OPTION_PREFIXES = ("NEURON_CC_", "NKI_")
+# Our import path may hold `nrtpy`, which conflicts with `nki`. The others would stop the compiler
+# from writing its file where we look for it.
+_DROPPED_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "NKI_SIMULATOR", "NKI_ARTIFACTS_DIR")
 _PRINT_VERSIONS = """
 import importlib.metadata, json, sys
 found = {n: [d.version for d in importlib.metadata.distributions(name=n)] for n in sys.argv[1:]}
@@ -38,19 +36,32 @@ class Compiler:
     python: str
     versions: str
     target: str
+    options: dict[str, str]
+    """The user's variables that may change the compiled kernel, such as NEURON_CC_FLAGS."""
+
+    def command(self, script: Path, *arguments: str | Path) -> list[str]:
+        # -P keeps the script's neighbours, such as `sdk.py`, off the compiler's import path.
+        return [str(Path(self.python).absolute()), "-P", *map(str, (script, *arguments))]
+
+    def environment(self) -> dict[str, str]:
+        target = {"NEURON_PLATFORM_TARGET_OVERRIDE": self.target}
+        return _compiler_environment(self.python) | self.options | runtime_settings() | target
 
 
 def find_compiler() -> Compiler:
     """Raise DeviceError naming all that is missing of the SDK. Does not start the runtime."""
-    python = os.environ.get("SILVIC_NEURON_PYTHON", _DEFAULT_PYTHON)
+    python = _compiler_python()
     versions, compiler_fault = _compiler_versions(python)
-    faults = {"device": _device_fault(), "runtime": _runtime_fault(), "compiler": compiler_fault}
-    if missing := [f"no Neuron {name} ({fault})" for name, fault in faults.items() if fault]:
-        raise DeviceError(
-            f"device neuron is not available: {', '.join(missing)}; "
-            "set it up as docs/neuron.md says, or choose another device"
-        )
-    return Compiler(python, versions, _target())
+    _require({"device": _device_fault(), "runtime": _runtime_fault(), "compiler": compiler_fault})
+    return Compiler(python, versions, _target(), _compiler_options())
+
+
+def find_cross_compiler(target: str) -> Compiler:
+    """As `find_compiler`, on a machine that needs neither a device nor the runtime."""
+    python = _compiler_python()
+    versions, fault = _compiler_versions(python)
+    _require({"compiler": fault})
+    return Compiler(python, versions, target, _compiler_options())
 
 
 def runtime_settings() -> dict[str, str]:
@@ -62,61 +73,38 @@ def runtime_settings() -> dict[str, str]:
     return settings
 
 
-def compiled_kernel(compiler: Compiler, tensors: dict[str, tuple[tuple[int, ...], str]]) -> Path:
-    """The compiled kernel (a NEFF file) for these shapes. The first process to ask compiles it."""
-    tensors_json = json.dumps(tensors)
-    content = [compiler.versions, compiler.target, tensors_json]
-    content += [file.read_text() for file in (KERNEL_FILE, _COMPILE_SCRIPT)]
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("SILVIC_NEURON_CACHE") or caches / "silvic-ray" / "neuron")
-    neff = folder.absolute() / f"{hashlib.sha256(json.dumps(content).encode()).hexdigest()}.neff"
-    try:
-        # Tested before locking too, so that a filled cache may be read-only.
-        if not neff.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(neff.with_suffix(".lock")):
-                if not neff.exists():
-                    _compile(compiler, tensors_json, neff)
-    except OSError as error:
+def _require(faults: dict[str, str | None]) -> None:
+    if missing := [f"no Neuron {name} ({fault})" for name, fault in faults.items() if fault]:
         raise DeviceError(
-            f"device neuron cannot write to its kernel cache {folder}: {error}; "
-            "set SILVIC_NEURON_CACHE to a writable folder"
-        ) from None
-    return neff
+            f"device neuron is not available: {', '.join(missing)}; "
+            "set it up as docs/neuron.md says, or choose another device"
+        )
 
 
-def _compile(compiler: Compiler, tensors_json: str, neff: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=neff.parent) as scratch:
-        made = Path(scratch, "artifacts", "kernel.neff")
-        environment = _compiler_environment(compiler.python) | runtime_settings()
-        environment["NKI_ARTIFACTS_DIR"] = str(made.parent)
-        environment["NEURON_PLATFORM_TARGET_OVERRIDE"] = compiler.target
-        arguments = [str(_COMPILE_SCRIPT), str(KERNEL_FILE), tensors_json, str(made)]
-        # -P keeps the script's neighbours, such as `sdk.py`, off the compiler's import path.
-        command = [str(Path(compiler.python).absolute()), "-P", *arguments]
-        _, fault = _run(command, _COMPILE_TIMEOUT_S, environment, scratch)
-        if fault or not made.exists():
-            raise DeviceError(
-                f"device neuron could not compile its kernel for {compiler.target}: "
-                f"{fault or 'no NEFF file was written'}; use another device, and report this"
-            )
-        made.replace(neff)
+def _compiler_python() -> str:
+    return os.environ.get("SILVIC_NEURON_PYTHON", _DEFAULT_PYTHON)
+
+
+def _compiler_options() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if value and name.startswith(_OPTION_PREFIXES) and name not in _DROPPED_VARIABLES
+    }
 
 
 def _compiler_environment(python: str) -> dict[str, str]:
-    # Our import path may hold `nrtpy`, which conflicts with `nki`.
-    dropped = ("PYTHONPATH", "PYTHONHOME", "NKI_SIMULATOR")
-    environment = {name: value for name, value in os.environ.items() if name not in dropped}
+    """It has none of the options, so that only those in the cache's key reach the compiler."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _DROPPED_VARIABLES and not name.startswith(_OPTION_PREFIXES)
+    }
     path = [str(Path(python).absolute().parent), os.environ.get("PATH", os.defpath)]
     return environment | {"PATH": os.pathsep.join(path)}
 
 
-def _run(
-    command: list[str],
-    timeout_s: float,
-    environment: dict[str, str] | None = None,
-    folder: str | None = None,
-) -> tuple[str, str | None]:
+def _probe(command: list[str], environment: dict[str, str] | None = None) -> tuple[str, str | None]:
     """A command's output, and what went wrong if anything did."""
     try:
         done = subprocess.run(
@@ -125,14 +113,13 @@ def _run(
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=timeout_s,
+            timeout=_PROBE_TIMEOUT_S,
             env=environment,
-            cwd=folder,
         )
     except OSError as error:
         return "", f"{command[0]}: {error.strerror}"
     except subprocess.TimeoutExpired:
-        return "", f"{command[0]} did not finish in {timeout_s} s"
+        return "", f"{command[0]} did not finish in {_PROBE_TIMEOUT_S} s"
     if done.returncode:
         last_lines = " | ".join((done.stderr or done.stdout).strip().splitlines()[-5:])
         return "", f"{command[0]} exited with status {done.returncode}: {last_lines}"
@@ -151,7 +138,7 @@ def _device_fault() -> str | None:
         return "NEURON_RT_VISIBLE_CORES is empty"
     # Ray counts cores with the same tool, so the two agree on what a machine has.
     tool = shutil.which("neuron-ls") or f"{_TOOLS}/neuron-ls"
-    listing, fault = _run([tool, "--json-output"], _PROBE_TIMEOUT_S)
+    listing, fault = _probe([tool, "--json-output"])
     return fault or (None if re.search(r'"nc_count":\s*[1-9]', listing) else f"{tool} lists none")
 
 
@@ -167,9 +154,9 @@ def _runtime_fault() -> str | None:
 
 
 def _compiler_versions(python: str) -> tuple[str, str | None]:
-    names = ["nki", "neuronx-cc"]
+    names = list(_COMPILER_PINS)
     command = [python, "-P", "-c", _PRINT_VERSIONS, *names]
-    output, fault = _run(command, _PROBE_TIMEOUT_S, _compiler_environment(python))
+    output, fault = _probe(command, _compiler_environment(python))
     if not fault:
         try:
             versions = json.loads(output)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
@@ -14,7 +16,7 @@ import pytest
 
 from silvic_ray import DeviceError, RunError
 from silvic_ray.devices import neuron
-from silvic_ray.devices.neuron import sdk
+from silvic_ray.devices.neuron import cache, sdk
 from silvic_ray.devices.neuron.grouping import group_forest
 from silvic_ray.verify.selftest import probe_values
 from tests.forests import random_forest
@@ -47,7 +49,7 @@ def script(path, body):
 
 def compile_kernel(forest=FOREST, **changes):
     compiler = replace(sdk.find_compiler(), **changes)
-    return sdk.compiled_kernel(compiler, group_forest(forest).shape.tensors())
+    return cache.compiled_kernel(compiler, group_forest(forest).shape.tensors())
 
 
 def in_fresh_process(code, **variables):
@@ -99,7 +101,24 @@ def test_placeholders_do_not_count(monkeypatch, tmp_path):
     python = script(tmp_path / "python", f'PYTHONPATH="{tmp_path}" exec "{sys.executable}" "$@"')
     monkeypatch.setenv("SILVIC_NEURON_PYTHON", python)
     parts, message = missing_parts()
-    assert parts == ["runtime", "compiler"] and message.count("0.0.1 is installed") == 3
+    assert parts == ["runtime", "compiler"] and message.count("0.0.1 is installed") == len(sdk.PINS)
+
+
+def test_the_islpy_that_breaks_the_compiler_is_refused(monkeypatch, tmp_path):
+    for name, version in (sdk.PINS | {"islpy": "2026.2.1"}).items():
+        folder = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    python = script(tmp_path / "python", f'PYTHONPATH="{tmp_path}" exec "{sys.executable}" "$@"')
+    monkeypatch.setenv("SILVIC_NEURON_PYTHON", python)
+    assert "(islpy==2026.1 is needed, and 2026.2.1 is installed;" in missing_parts()[1]
+
+
+def test_cross_compiling_needs_no_device_and_no_runtime(monkeypatch):
+    monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "")
+    monkeypatch.setitem(sys.modules, "nrtpy", None)
+    assert missing_parts()[0] == ["device", "runtime"]
+    assert sdk.find_cross_compiler("inf2").target == "inf2"
 
 
 def test_the_requirement_files_hold_the_same_pins():
@@ -142,8 +161,8 @@ def test_the_cache_is_keyed_by_content(monkeypatch, tmp_path):
     files = [compile_kernel(), compile_kernel(random_forest(trees=30))]
     files += [compile_kernel(target="inf2"), compile_kernel(versions="later")]
     edited = tmp_path / "neuron.py"
-    edited.write_text(sdk.KERNEL_FILE.read_text() + "\n# Edited.\n")
-    monkeypatch.setattr(sdk, "KERNEL_FILE", edited)
+    edited.write_text(cache.KERNEL_FILE.read_text() + "\n# Edited.\n")
+    monkeypatch.setattr(cache, "KERNEL_FILE", edited)
     assert len({*files, compile_kernel()}) == 5
 
 
@@ -153,7 +172,73 @@ def test_a_failed_compilation_is_reported_and_not_cached(tmp_path):
     half = 'mkdir "$NKI_ARTIFACTS_DIR"; echo half > "$NKI_ARTIFACTS_DIR/kernel.neff"; exit 9'
     with pytest.raises(DeviceError, match="status 9"):
         compile_kernel(python=script(tmp_path / "python", half))
-    assert not list(tmp_path.glob("cache/**/*.neff"))
+    assert not list(tmp_path.glob("cache/*.neff"))
+
+
+def test_the_compilers_flags_reach_it_and_the_key(monkeypatch):
+    plain = compile_kernel()
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--optlevel=1")
+    flags = [json.loads(neff.read_text())["flags"] for neff in (plain, compile_kernel())]
+    assert flags == [None, "--optlevel=1"]
+    monkeypatch.setenv("NEURON_CC_FLAGS", "")
+    monkeypatch.setenv("NKI_ARTIFACTS_DIR", "elsewhere")
+    assert compile_kernel() == plain
+
+
+def failure_of(**changes):
+    """The message of a failed compilation, and the folder that it names."""
+    with pytest.raises(DeviceError) as error:
+        compile_kernel(**changes)
+    return str(error.value), Path(re.search("logs in (.*)", str(error.value))[1])
+
+
+def test_a_failed_compilation_keeps_its_latest_logs(tmp_path):
+    for _ in range(2):
+        _, folder = failure_of(target="inf1")
+    assert (folder / "log-neuron-cc.txt").read_text() == "compiling for inf1"
+    assert "Traceback" in (folder / "output.log").read_text()
+    assert list(tmp_path.glob("cache/**/output.log")) == [folder / "output.log"]
+
+
+def test_logs_that_cannot_be_moved_are_named_where_they_are(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with mock.patch("shutil.move", side_effect=OSError("No space left on device")):
+        message, folder = failure_of(target="inf1")
+    assert "unknown target" in message and (folder / "log-neuron-cc.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("echo '[NCC_ISMP902] Simplifier error'; seq 50; exit 70", "70: [NCC_ISMP902] Simplifier"),
+        ("echo NCC_ quiet", "no NEFF file was written"),
+        ('echo NCC_; mkdir "$NKI_ARTIFACTS_DIR"; : > "$NKI_ARTIFACTS_DIR/kernel.neff"', "no NEFF"),
+    ],
+)
+def test_a_failed_compilation_gives_its_cause(body, cause, tmp_path):
+    message, folder = failure_of(python=script(tmp_path / "python", body))
+    assert cause in message and "NCC_" in (folder / "output.log").read_text()
+
+
+def test_a_compiler_that_hangs_is_stopped(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "_COMPILE_TIMEOUT_S", 0.1)
+    message, folder = failure_of(python=script(tmp_path / "python", "exec sleep 1000"))
+    assert "did not finish" in message and (folder / "output.log").exists()
+
+
+def test_a_success_leaves_only_the_kernel(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    _, failed = failure_of(python=script(tmp_path / "python", "exit 1"))
+    assert compile_kernel().with_suffix(".failed") == failed
+    assert {file.suffix for file in failed.parent.iterdir()} - {".lock"} == {".neff"}
+    assert not list(tmp_path.glob("silvic-neuron-*"))
+
+
+def test_the_cache_and_the_temporary_folder_may_have_spaces(monkeypatch, tmp_path):
+    (folder := tmp_path / "my files").mkdir()
+    monkeypatch.setenv("SILVIC_NEURON_CACHE", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    assert compile_kernel().parent == folder
 
 
 def test_an_unusable_cache_is_named(monkeypatch, tmp_path):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from silvic_ray.devices.neuron.cache import KERNEL_FILE
 from silvic_ray.devices.neuron.grouping import group_forest
-from silvic_ray.devices.neuron.sdk import KERNEL_FILE
 from tests.rigs._neuron.runtime import strict_nki
 
 

@@ -20,6 +20,10 @@ language = sys.modules["nki.language"] = SimpleNamespace(NkiTensor=object)
 
 def jit(function):
     def compile_and_run(**arrays):
+        Path("log-neuron-cc.txt").write_text(f"compiling for {_TARGET}")
+        # A precaution: AWS does not say that the compiler's `--output` may hold a space.
+        if " " in str(_ARTIFACTS):
+            raise RuntimeError("unrecognized arguments")
         if _TARGET not in ("inf2", "trn1"):
             raise ValueError(f"unknown target {_TARGET}")
         inspect.signature(function).bind(**arrays)
@@ -29,6 +33,7 @@ def jit(function):
         neff = {
             "file": inspect.getfile(function),
             "function": function.__name__,
+            "flags": os.environ.get("NEURON_CC_FLAGS"),
             "inputs": {name: (array.shape, array.dtype.name) for name, array in arrays.items()},
         }
         _ARTIFACTS.mkdir(exist_ok=True)
