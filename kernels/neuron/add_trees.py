@@ -134,12 +134,13 @@ def _seat_values(
             )
             # With `reached` as the stationary matrix, the result has one row in each partition.
             # The additions in `add_trees` then use all 128 partitions.
+            # `accumulate` is left out because False may clear the whole bank, earlier slices too.
+            # Each slice of `found` is written only once, so nothing is added to it.
             for panel in range(PASS_PANELS):
                 nisa.nc_matmul(
                     dst=found[:, panel, g * width : (g + 1) * width],
                     stationary=reached[:, panel * PARTITIONS : (panel + 1) * PARTITIONS],
                     moving=limbs[:, g, :],
-                    accumulate=False,
                 )
         nisa.tensor_reduce(
             dst=values[:, index, :],

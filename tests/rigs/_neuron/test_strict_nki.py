@@ -32,6 +32,21 @@ def matmul(dst=None, stationary=None, moving=None, accumulate=False):
     nisa.nc_matmul(dst=dst, stationary=stationary, moving=moving, accumulate=accumulate)
 
 
+def slices(*steps):
+    """Multiply into a new tile of two banks. A step is its first column and its `accumulate`."""
+    sums = nl.ndarray((4, 1024), nl.float32, nl.psum)
+    for first, accumulate in steps:
+        matmul(sums[:, first : first + 4], accumulate=accumulate)
+    return [sums[:, first : first + 4].read()[0, 0] for first, _ in steps]
+
+
+def product_beside_other_data():
+    sums = nl.ndarray((4, 8), nl.float32, nl.psum)
+    sums[:, 0:4].write(np.ones((4, 4), np.float32))
+    matmul(sums[:, 4:8], accumulate=None)
+    sums[:, 0:4].read()
+
+
 def add(first, second):
     nisa.tensor_tensor(dst=tile(*first.shape), data1=first, data2=second, op=nl.add)
 
@@ -64,8 +79,8 @@ VIOLATIONS = [
     ("out of bounds", lambda: tile(4, 4)[:, 2:5]),
     ("cannot move partitions", lambda: tile(4, 4).reshape((2, 8))),
     ("contiguous", lambda: tile(4, 4, 4)[:, :, 0:2].reshape((4, 8))),
-    ("no dtype float64", lambda: hbm([1], np.float64)),
-    ("psum holds float32", lambda: tile(4, 4, dtype=nl.bfloat16, buffer=nl.psum)),
+    ("float64 is not modelled", lambda: hbm([1], np.float64)),
+    ("only float32 is modelled in psum", lambda: tile(4, 4, dtype=nl.bfloat16, buffer=nl.psum)),
     ("sbuf is over capacity", lambda: [tile(1, 25_000) for _ in range(2)]),
     ("psum is over capacity", lambda: [psum(1, 1) for _ in range(9)]),
     ("unwritten", lambda: stored(nl.ndarray((4, 4), nl.float32))),
@@ -85,6 +100,15 @@ VIOLATIONS = [
     ("shapes disagree", lambda: matmul(moving=bf16(3, 4))),
     ("one bank", lambda: matmul(dst=psum(4, 1024)[:, 510:514])),
     ("accumulated onto", lambda: matmul(accumulate=True)),
+    ("accumulated onto", lambda: matmul(accumulate=None)),
+    ("accumulated onto", lambda: slices((0, False), (4, True))),
+    ("accumulated onto", lambda: slices((0, None), (2, None))),
+    ("unwritten, lost", lambda: slices((0, False), (4, False))),
+    ("unwritten, lost", product_beside_other_data),
+    ("lost this sum", lambda: slices((0, False), (4, False), (0, True))),
+    ("lost this sum", lambda: slices((0, None), (4, False), (0, None))),
+    ("size as a uint16", lambda: matmul(stationary=bf16(4, 1 << 16))),
+    ("stride as an int16", lambda: compare(bf16(1, 2, 1 << 15)[:, :, 0], 1.0)),
     ("cannot reach HBM", lambda: compare(hbm([[1]]), 1.0)),
     ("must be float32", lambda: compare(tile(4, 4), bf16(4, 1))),
     ("one element a partition", lambda: compare(tile(4, 4), tile(4, 4))),
@@ -98,8 +122,22 @@ VIOLATIONS = [
 
 @pytest.mark.parametrize(("rule", "body"), VIOLATIONS, ids=[rule for rule, _ in VIOLATIONS])
 def test_violation(rule, body):
-    with pytest.raises(Violation, match=rule):
+    with pytest.raises(Violation, match=rf"{rule}.*\((.*\.rst|.*\.py|the stand-in's own limit)\)$"):
         count(body)
+
+
+@pytest.mark.parametrize(
+    ("steps", "sums"),
+    [
+        ([(0, None), (4, None), (0, None)], [8, 4, 8]),
+        ([(0, False), (512, False), (0, True)], [8, 4, 8]),
+        ([(0, False), (0, True), (0, False)], [4, 4, 4]),
+    ],
+)
+def test_sums_that_a_bank_keeps(steps, sums):
+    found = []
+    count(lambda: found.extend(slices(*steps)))
+    assert found == sums
 
 
 def test_a_result_must_be_in_hbm():

@@ -3,6 +3,9 @@
 from collections import Counter
 from contextvars import ContextVar
 
+from .rules import Page, require
+
+# Sizes, clocks and bandwidth are from Page.ARCHITECTURE. Two cores share its 820 GB/s.
 PARTITIONS = 128
 BANK_BYTES = 2048
 # Bytes a partition. SBUF has 192 KiB, and we leave 16 for whatever the compiler reserves.
@@ -10,18 +13,9 @@ CAPACITY = {"sbuf": 176 << 10, "psum": 8 * BANK_BYTES}
 
 _CLOCK_HZ = {"tensor": 2.8e9, "vector": 1.12e9}
 _DMA_BYTES_PER_S = 410e9
-_DMA_START_S = 1.3e-6
+_DMA_START_S = 1.3e-6  # nki/deep-dives/nki-dma-bandwidth-guide.rst
 
 running = ContextVar("running")
-
-
-class Violation(Exception):
-    """A kernel broke a documented rule, or relied on something undocumented."""
-
-
-def require(condition, rule):
-    if not condition:
-        raise Violation(rule)
 
 
 class Core:
@@ -48,7 +42,11 @@ class Allocation:
         self.core, self.buffer = running.get(), buffer
         self.size = -(-size // BANK_BYTES) * BANK_BYTES if buffer == "psum" else size
         self.core.used[buffer] += self.size
-        require(self.core.used[buffer] <= CAPACITY[buffer], f"{buffer} is over capacity")
+        require(
+            self.core.used[buffer] <= CAPACITY[buffer],
+            f"{buffer} is over capacity",
+            Page.ARCHITECTURE,
+        )
 
     def __del__(self):
         self.core.used[self.buffer] -= self.size
