@@ -1,6 +1,7 @@
 """Print one NeuronCore's speed on paper: `python -m benchmarks.neuron_estimate [MODEL ...]`.
 
-This counts cycles by AWS's formulas and times nothing. It leaves out launches and the host's work.
+This times nothing. It counts cycles by AWS's formulas, and adds published times for launches and
+copies. It leaves out compiling, decoding and encoding.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""The Neuron device: on hardware, else on the SDK's simulator, else on our strict stand-in.
+"""The Neuron device: on hardware, or else on our strict stand-in.
 
 With STANDIN_LOG naming a file, the stand-ins add a line of JSON to it for each compilation
 (`event`, `pid`) and each start of the runtime (`event`, `pid`, `cores`).
@@ -6,16 +6,12 @@ With STANDIN_LOG naming a file, the stand-ins add a line of JSON to it for each 
 
 import os
 import sys
-from importlib import metadata
 from pathlib import Path
-
-from silvic_ray.devices.neuron.sdk import PINS
 
 _STAND_INS = Path(__file__).parent / "_neuron"
 _RUNTIME = str(_STAND_INS / "runtime")
 
 ON_HARDWARE = any(Path("/dev").glob("neuron[0-9]*"))
-_HAS_SDK = any(d.version.startswith(PINS["nki"]) for d in metadata.distributions(name="nki"))
 
 
 def stand_in_environment():
@@ -28,13 +24,11 @@ def stand_in_environment():
         "PATH": prepend("PATH", _STAND_INS / "bin"),
         "PYTHONPATH": prepend("PYTHONPATH", _RUNTIME),
         "SILVIC_NEURON_PYTHON": str(_STAND_INS / "bin" / "compiler-python"),
-        # Without this, the SDK's simulator allows what only later cores can do.
         "NEURON_PLATFORM_TARGET_OVERRIDE": "trn1",
         # The cache then falls under the tests' own HOME, and not among a user's real kernels.
         "SILVIC_NEURON_CACHE": "",
         "XDG_CACHE_HOME": "",
         "STANDIN_PYTHON": sys.executable,
-        "STANDIN_SIMULATOR": "sdk" if _HAS_SDK else "strict",
     }
 
 

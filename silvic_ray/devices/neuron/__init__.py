@@ -2,9 +2,12 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -21,8 +24,14 @@ from silvic_ray.model.forest import Forest
 QUANTITIES: frozenset[Quantity] = frozenset({"raw_scores"})
 TAKES_CUPY = False
 
-# A process has one Neuron runtime, and AWS does not say that it is thread-safe.
-_RUNTIME_LOCK = threading.Lock()
+# One tile is on the core, one waits for it, and one is being encoded or copied. AWS's runtime guide
+# says that launches from several threads are pipelined.
+TILES_IN_FLIGHT = 3
+
+# nrtpy's ancestor, Spike, raises these if a tensor's name, shape or dtype is not the kernel's.
+_MISMATCHES = (ValueError, AssertionError)
+# AWS does not say that two threads may load models at once.
+_LOADING_LOCK = threading.Lock()
 
 
 def describe() -> str:
@@ -33,16 +42,17 @@ def check(forest: Forest) -> None:
     group_forest(forest)
 
 
-def load(forest: Forest) -> "NeuronDevice":
+def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevice":
     grouping = group_forest(forest)
     # Compile before taking the core, because the compiler's process also runs the kernel once.
     neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")
-    with _RUNTIME_LOCK:
+    with _LOADING_LOCK:
         try:
-            return NeuronDevice(forest, grouping, nrtpy, nrtpy.NrtpyModel.load_from_neff(str(neff)))
-        except RuntimeError as error:
+            model = nrtpy.NrtpyModel.load_from_neff(str(neff))
+            return NeuronDevice(forest, grouping, nrtpy.NrtpyTensor, model, tiles_in_flight)
+        except (RuntimeError, *_MISMATCHES) as error:
             raise DeviceError(
                 f"device neuron could not load the model: {error}; check with neuron-ls that "
                 f"the core is free, or delete {neff} to compile the kernel again"
@@ -57,22 +67,36 @@ class _Sum:
     launches: list[dict[str, Any]]
 
 
+@dataclass(frozen=True)
+class _Buffers:
+    """What one tile in flight needs to itself."""
+
+    host_planes: NDArray[np.uint8]
+    """In a partial tile, the spare rows keep earlier codes. Their scores are discarded."""
+    planes: Any
+    outputs: list[dict[str, Any]]
+    """Each launch reads the totals that the last one wrote, so two output tensors alternate."""
+
+
 class NeuronDevice:
-    """Holds the forest and one tile's buffers in HBM. Each thread has its own planes on the host.
+    """Holds the forest, and the buffers of the tiles in flight, in HBM: the core's main memory."""
 
-    HBM is the NeuronCore's main memory.
-    """
-
-    def __init__(self, forest: Forest, grouping: Grouping, nrtpy: Any, model: Any) -> None:
+    def __init__(
+        self, forest: Forest, grouping: Grouping, tensor_type: Any, model: Any, tiles_in_flight: int
+    ) -> None:
         self._base, self._shape = forest.base, grouping.shape
-        self._nrtpy, self._model = nrtpy, model
+        self._tensor_type, self._model = tensor_type, model
         self._encoder = Encoder(grouping.codebook)
-        self._local = threading.local()
         forms, packer = grouping.shape.tensors(), Packer(forest, grouping)
-        self._shared = self._upload(packer.terms() | {"planes": np.zeros(*forms["planes"])})
+        self._terms = self._upload(packer.terms())
         (output,) = model.output_tensors_info
-        # Each launch reads the totals that the last one wrote, so two output tensors alternate.
-        self._outputs = [self._upload({output: np.zeros(*forms["totals"])}) for _ in range(2)]
+        self._tiles_in_flight = tiles_in_flight
+        self._free_buffers: SimpleQueue[_Buffers] = SimpleQueue()
+        for _ in range(tiles_in_flight):
+            host_planes = np.zeros(*forms["planes"])
+            planes = self._upload({"planes": host_planes})["planes"]
+            outputs = [self._upload({output: np.zeros(*forms["totals"])}) for _ in range(2)]
+            self._free_buffers.put(_Buffers(host_planes, planes, outputs))
 
         def upload_sum(band: Band, base: NDArray[Any], values: NDArray[Any]) -> _Sum:
             start = self._upload({"totals": np.full(forms["totals"][0], base, np.float32)})
@@ -92,47 +116,74 @@ class NeuronDevice:
             self._bands.append((band.outputs, scores, sign_counts))
 
     def _upload(self, tensors: Tensors) -> dict[str, Any]:
-        from_numpy = self._nrtpy.NrtpyTensor.from_numpy
+        from_numpy = self._tensor_type.from_numpy
         return {name: from_numpy(array, name=name) for name, array in tensors.items()}
 
     def raw_scores(self, values: Values) -> NDArray[np.float32]:
         columns, tile_rows = locate_columns(values), self._shape.rows
         scores = np.tile(self._base, (len(values[0]), 1))
-        if not hasattr(self._local, "planes"):
-            # In a partial tile, the spare rows keep earlier codes. Their scores are discarded.
-            self._local.planes = np.zeros(*self._shape.tensors()["planes"])
-        planes = self._local.planes
-        for start in range(0, len(scores), tile_rows):
+
+        def score_from(start: int) -> None:
             tile = scores[start : start + tile_rows]
-            self._encoder.encode(columns, start, len(tile), planes.reshape(-1, tile_rows))
-            with _RUNTIME_LOCK:
-                try:
-                    self._score_tile(planes, tile)
-                except RuntimeError as error:
-                    raise RunError(
-                        f"device neuron failed while scoring: {error}; "
-                        "try again, on another machine if it recurs"
-                    ) from None
+            with self._borrowed_buffers() as buffers:
+                planes = buffers.host_planes.reshape(-1, tile_rows)
+                self._encoder.encode(columns, start, len(tile), planes)
+                with _translated_errors():
+                    self._score_tile(buffers, tile)
+
+        if len(scores) > tile_rows:
+            # nrtpy's calls block, so one caller's tiles overlap only if each has a thread. Leaving
+            # the pool waits for them, even after an error: `columns` points into `values`.
+            with ThreadPoolExecutor(self._tiles_in_flight, "neuron") as pool:
+                list(pool.map(score_from, range(0, len(scores), tile_rows)))
+        elif len(scores):
+            score_from(0)
         return scores
 
     def kernels(self) -> Mapping[str, Kernel]:
         return {"add_trees": self.raw_scores}
 
-    def _score_tile(self, planes: NDArray[np.uint8], tile: NDArray[np.float32]) -> None:
-        self._shared["planes"].write_from_numpy(planes)
+    @contextmanager
+    def _borrowed_buffers(self) -> Iterator[_Buffers]:
+        buffers = self._free_buffers.get()
+        try:
+            yield buffers
+        finally:
+            self._free_buffers.put(buffers)
+
+    def _score_tile(self, buffers: _Buffers, tile: NDArray[np.float32]) -> None:
+        buffers.planes.write_from_numpy(buffers.host_planes)
         for outputs, scores, sign_counts in self._bands:
             band = tile[:, outputs]
             used = np.s_[: len(band), : band.shape[1]]
-            band[:] = self._add_up(scores)[used]
+            band[:] = self._add_up(buffers, scores)[used]
             if sign_counts and not band.all():
-                band[self._add_up(sign_counts)[used] == 0] = -0.0
+                band[self._add_up(buffers, sign_counts)[used] == 0] = -0.0
 
-    def _add_up(self, trees: _Sum) -> NDArray[np.float32]:
-        """Run one sum's launches on the tile that was last uploaded. Gives (tile rows, lanes)."""
+    def _add_up(self, buffers: _Buffers, trees: _Sum) -> NDArray[np.float32]:
+        """Run one sum's launches on the tile in `buffers`. Gives (tile rows, lanes)."""
         totals = trees.start
         for index, launch in enumerate(trees.launches):
-            outputs = self._outputs[index % 2]
-            self._model(inputs=self._shared | launch | {"totals": totals}, outputs=outputs)
+            inputs = self._terms | launch | {"planes": buffers.planes, "totals": totals}
+            outputs = buffers.outputs[index % 2]
+            self._model(inputs=inputs, outputs=outputs)
             (totals,) = outputs.values()
         by_partition: NDArray[np.float32] = totals.numpy()
         return by_partition.swapaxes(0, 1).reshape(self._shape.rows, self._shape.lanes)
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(
+            f"device neuron failed while scoring: {error}; "
+            "try again, on another machine if it recurs"
+        ) from None
+    except _MISMATCHES as error:
+        # A mismatch would recur on every try, so this is not the retryable RunError.
+        raise DeviceError(
+            f"device neuron's tensors do not fit its compiled kernel: {error}; "
+            "empty the kernel cache, and if it recurs use another device and report this"
+        ) from None

@@ -13,7 +13,7 @@ from silvic_ray.verify import reference
 from silvic_ray.verify.selftest import probe_values
 from tests.forests import assert_same_bits, random_forest
 from tests.rigs import neuron as rig
-from tests.rigs._neuron.estimate import estimate
+from tests.rigs._neuron.estimate import LAUNCH_S, READ_MIB_S, WRITE_MIB_S, estimate
 
 
 @pytest.fixture
@@ -33,6 +33,13 @@ def score(monkeypatch):
 def test_a_million_rows_a_second_on_paper_even_if_no_engines_overlap():
     paper = estimate(random_forest(trees=500, leaves=63, features=50, thresholds=254))
     assert paper.overlapped_rows_per_s > paper.serial_rows_per_s >= 1e6
+
+
+def test_copies_and_launches_bound_a_tiny_forest_on_paper():
+    paper = estimate(random_forest(trees=2))
+    copies_s = WRITE_MIB_S + READ_MIB_S
+    assert paper.tile_rows / paper.overlapped_rows_per_s == pytest.approx(copies_s)
+    assert paper.tile_rows / paper.serial_rows_per_s > copies_s + LAUNCH_S
 
 
 def test_the_program_is_bounded_however_many_trees():

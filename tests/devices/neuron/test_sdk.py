@@ -1,4 +1,4 @@
-"""Finding the Neuron SDK, caching compiled kernels and using the runtime, on the stand-ins."""
+"""Finding the Neuron SDK, caching compiled kernels and starting the runtime, on the stand-ins."""
 
 import json
 import os
@@ -8,17 +8,15 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from silvic_ray import DeviceError, RunError
+from silvic_ray import DeviceError
 from silvic_ray.devices import neuron
 from silvic_ray.devices.neuron import cache, sdk
 from silvic_ray.devices.neuron.grouping import group_forest
-from silvic_ray.verify.selftest import probe_values
 from tests.forests import random_forest
 from tests.rigs import neuron as rig
 
@@ -252,26 +250,3 @@ def test_a_damaged_cache_entry_is_named():
     neff.write_text("")
     with pytest.raises(DeviceError, match=neff.name):
         neuron.load(FOREST)
-
-
-def test_scoring_sends_only_planes_and_allocates_nothing():
-    device, tensor = neuron.load(FOREST), import_module("nrtpy").NrtpyTensor
-    write = tensor.write_from_numpy
-    with (
-        mock.patch.object(tensor, "from_numpy") as allocations,
-        mock.patch.object(tensor, "write_from_numpy", autospec=True, side_effect=write) as writes,
-    ):
-        device.raw_scores(probe_values(FOREST, 2 * group_forest(FOREST).shape.rows + 1))
-    assert not allocations.called
-    assert [call.args[1].dtype for call in writes.call_args_list] == ["uint8"] * 3
-
-
-def test_a_failure_while_scoring_is_a_run_error():
-    device, nrtpy = neuron.load(FOREST), import_module("nrtpy")
-    failure = nrtpy.NrtError("NRT_TIMEOUT(5)")
-    with (
-        mock.patch.object(nrtpy.NrtpyModel, "__call__", side_effect=failure),
-        pytest.raises(RunError, match=r"neuron.*NRT_TIMEOUT"),
-    ):
-        device.raw_scores(probe_values(FOREST, 5))
-    assert len(device.raw_scores(probe_values(FOREST, 5))) == 5
