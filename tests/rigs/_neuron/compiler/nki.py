@@ -1,6 +1,6 @@
 """A stand-in for the compiler. Its "NEFF" names the kernel and the tensors that it was called on.
 
-If STANDIN_LOG names a file, each compilation adds a line to it.
+`simulate` runs on `strict_nki`. If STANDIN_LOG names a file, each compilation adds a line to it.
 """
 
 import inspect
@@ -10,8 +10,10 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-# The real package also reads these at import.
-_ARTIFACTS = Path(os.environ["NKI_ARTIFACTS_DIR"])
+# Paths in comments are in the repository that `strict_nki.rules` names.
+# Read at import: neuron-runtime/nrtpy/nrtpy-troubleshooting.rst
+_ARTIFACTS = Path(os.environ.get("NKI_ARTIFACTS_DIR", "unused"))
+# Its values: nki/api/nki/__init__.py
 _TARGET = os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"]
 
 isa = sys.modules["nki.isa"] = SimpleNamespace()
@@ -38,6 +40,19 @@ def jit(function):
         }
         _ARTIFACTS.mkdir(exist_ok=True)
         (_ARTIFACTS / "kernel.neff").write_text(json.dumps(neff))
-        raise RuntimeError("the kernel compiled, but another process holds the core")
+        # The file outlives a failed run: neuron-runtime/nrtpy/tutorial-debug-neff-nrtpy.rst
+        raise RuntimeError("the kernel compiled, but there is no free core")
 
+    compile_and_run.function = function
     return compile_and_run
+
+
+def simulate(kernel):
+    # Otherwise it would simulate a later core's looser limits: nki/guides/nki_simulator.rst
+    if _TARGET != "trn1":
+        raise ValueError(f"{_TARGET} is not the simulator's name for NeuronCore-v2")
+    sys.path.append(str(Path(__file__).parents[1] / "runtime"))
+    import strict_nki
+
+    names = strict_nki.load(Path(inspect.getfile(kernel.function)))
+    return strict_nki.simulate(names[kernel.function.__name__])
