@@ -28,6 +28,8 @@ def stand_in_environment():
         # The cache then falls under the tests' own HOME, and not among a user's real kernels.
         "SILVIC_NEURON_CACHE": "",
         "XDG_CACHE_HOME": "",
+        # On a busy machine, BLAS's threads slow the stand-in's small products several times over.
+        "OPENBLAS_NUM_THREADS": "1",
         "STANDIN_PYTHON": sys.executable,
     }
 

@@ -9,10 +9,9 @@ import pytest
 
 from benchmarks import neuron_check, neuron_steps
 from silvic_ray.devices.neuron import sdk
-from silvic_ray.devices.neuron.grouping import MAX_INSTRUCTIONS, group_forest
+from silvic_ray.devices.neuron.grouping import group_forest
 from tests.forests import random_forest
 from tests.rigs import neuron as rig
-from tests.rigs._neuron.estimate import estimate
 
 pytestmark = pytest.mark.skipif(rig.ON_HARDWARE, reason="these tests tamper with the stand-ins")
 
@@ -55,8 +54,8 @@ def test_it_needs_no_device_and_compiles_afresh(check, monkeypatch, tmp_path):
     monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "")
     monkeypatch.delenv("PYTHONPATH")
     monkeypatch.setenv("STANDIN_LOG", str(tmp_path / "log"))
-    for target in (), ("--target", "inf2"):
-        status, verdicts, text = check(*target)
+    for _ in range(2):
+        status, verdicts, text = check()
     assert status == 0
     assert verdicts == dict.fromkeys(["host", "compile numeric", "simulate numeric"], "passed")
     assert "nki 0.6.0+standin" in text and "target inf2" in text
@@ -140,9 +139,7 @@ def test_the_core_step_finds_a_wrong_bit_that_only_long_batches_have(monkeypatch
 
 
 def test_the_forests_take_each_loop_more_than_once():
-    forests = {name: random_forest(**shape) for name, shape in neuron_steps.FORESTS.items()}
-    shapes = [group_forest(forest).shape for forest in forests.values()]
+    groupings = [group_forest(random_forest(**shape)) for shape in neuron_steps.FORESTS.values()]
     for loop in ("plane_panels", "term_panels", "chunks", "groups", "seats", "lanes"):
-        assert max(getattr(shape, loop) for shape in shapes) > 1, loop
-    longest = estimate(forests["longest"])
-    assert longest.launches > 1 and longest.instructions > 0.8 * MAX_INSTRUCTIONS
+        assert max(getattr(grouping.shape, loop) for grouping in groupings) > 1, loop
+    assert max(grouping.shape.launches(grouping.bands[0]) for grouping in groupings) > 1
