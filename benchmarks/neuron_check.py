@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from benchmarks.neuron_steps import FORESTS
 from tests.rigs import neuron as rig
@@ -42,15 +43,20 @@ class Results:
         began = time.monotonic()
         # Unlike subprocess's own limit, `timeout` also ends the compiler that the step started.
         limited = ["timeout", "--verbose", "--kill-after=5", str(self._limit_s), *command]
-        done = subprocess.run(
-            limited, cwd=CHECKOUT, capture_output=True, text=True, errors="replace"
-        )
+        with subprocess.Popen(
+            limited, cwd=CHECKOUT, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, errors="replace"
+        ) as process:
+            try:
+                printed, complaints = process.communicate()
+            finally:
+                # Ctrl-C does not reach `timeout`, and a step left running would keep the core.
+                process.terminate()
         with self._log.open("a") as file:
-            print(f"## {step}\n{done.stdout}{done.stderr}", file=file)
-        passed = done.returncode == 0
-        output = done.stdout if passed else done.stderr.strip() or done.stdout
+            print(f"## {step}\n{printed}{complaints}", file=file)
+        passed = process.returncode == 0
+        output = printed if passed else complaints.strip() or printed
         detail = output.strip().rpartition("\n")[2][:_MOST_DETAIL_CHARACTERS]
-        verdict = "passed" if passed else f"FAILED with status {done.returncode}"
+        verdict = "passed" if passed else f"FAILED with status {process.returncode}"
         self.say(f"- {step}: {verdict} in {time.monotonic() - began:.0f} s. {detail}".strip())
         self.failures += not passed
         return passed

@@ -95,6 +95,19 @@ def test_a_step_that_hangs_fails(tmp_path):
     assert "wait: FAILED with status 124" in (tmp_path / "result.md").read_text()
 
 
+def test_an_interrupt_ends_the_step(tmp_path):
+    def interrupt(process):
+        steps.append((process, int(process.stdout.readline())))
+        raise KeyboardInterrupt
+
+    steps, results = [], neuron_check.Results(tmp_path, limit_s=1000)
+    with mock.patch("subprocess.Popen.communicate", interrupt), pytest.raises(KeyboardInterrupt):
+        results.run("wait", ["sh", "-c", "echo $$; exec sleep 1000"])
+    ((process, pid),) = steps
+    process.wait()
+    assert not Path(f"/proc/{pid}").exists()
+
+
 def test_without_the_compiler_it_fails(check, monkeypatch, tmp_path):
     monkeypatch.setenv("SILVIC_NEURON_PYTHON", str(tmp_path / "absent"))
     status, verdicts, text = check()
