@@ -6,6 +6,7 @@ also runs it on a NeuronCore. It writes `result.md` and `steps.log`.
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,9 +49,11 @@ class Results:
         ) as process:
             try:
                 printed, complaints = process.communicate()
-            finally:
-                # Ctrl-C does not reach `timeout`, and a step left running would keep the core.
-                process.terminate()
+            except KeyboardInterrupt:
+                # `timeout` leads its own process group, which Ctrl-C does not reach. A step left
+                # running would keep the core.
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
         with self._log.open("a") as file:
             print(f"## {step}\n{printed}{complaints}", file=file)
         passed = process.returncode == 0

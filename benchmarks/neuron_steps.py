@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ from tests.rigs._neuron.estimate import estimate
 
 # Between them they take each loop of the kernel more than once.
 _SHAPES = ["numeric", "stumps", "leaves_3000", "vector_leaves", "many_features", "many_categories"]
-FORESTS = {name: SHAPES[name] for name in _SHAPES} | {
+FORESTS: dict[str, Any] = {name: SHAPES[name] for name in _SHAPES} | {
     # Two launches of a program near the cap on instructions.
     "longest": {"trees": 1000, "leaves": 63, "features": 50, "thresholds": 254}
 }
@@ -94,7 +95,7 @@ def _rows_per_s(device: Device, forest: Forest, tile_rows: int) -> float:
         began = time.perf_counter()
         device.raw_scores(values)
         times_s.append(time.perf_counter() - began)
-    return values.shape[1] / min(times_s)
+    return _TIMED_TILES * tile_rows / min(times_s)
 
 
 _ACTIONS: dict[str, Callable[[sdk.Compiler, Forest], str]] = {

@@ -97,15 +97,16 @@ def test_a_step_that_hangs_fails(tmp_path):
 
 def test_an_interrupt_ends_the_step(tmp_path):
     def interrupt(process):
-        steps.append((process, int(process.stdout.readline())))
+        process.stdout.readline()
+        pipes.append(os.dup(process.stdout.fileno()))
         raise KeyboardInterrupt
 
-    steps, results = [], neuron_check.Results(tmp_path, limit_s=1000)
+    pipes, results = [], neuron_check.Results(tmp_path, limit_s=1000)
     with mock.patch("subprocess.Popen.communicate", interrupt), pytest.raises(KeyboardInterrupt):
-        results.run("wait", ["sh", "-c", "echo $$; exec sleep 1000"])
-    ((process, pid),) = steps
-    process.wait()
-    assert not Path(f"/proc/{pid}").exists()
+        results.run("wait", ["sh", "-c", "echo started; sleep 100; echo survived"])
+    # The pipe ends only when every process of the step has ended.
+    with os.fdopen(pipes[0]) as pipe:
+        assert pipe.read() == ""
 
 
 def test_without_the_compiler_it_fails(check, monkeypatch, tmp_path):
