@@ -61,7 +61,7 @@ def time_ray_data(
     files: list[Path],
     actors: int,
     block_rows: int | None = None,
-    **resources: Any,
+    **options: Any,
 ) -> float:
     """`read_parquet`, a pool of the peer that `load` makes, and `write_parquet`, on a running Ray.
 
@@ -79,9 +79,8 @@ def time_ray_data(
             PeerActor,
             fn_constructor_args=(load, workload),
             batch_format="pyarrow",
-            batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),
-            **{"num_cpus": 0} | resources,
+            **{"num_cpus": 0, "batch_size": None} | options,
         ).write_parquet(str(folder))
         return time.perf_counter() - began
 

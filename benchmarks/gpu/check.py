@@ -103,6 +103,8 @@ def main() -> None:
     options.results.mkdir(parents=True, exist_ok=True)
     paths = [str(CHECKOUT), str(SITE), os.environ.get("PYTHONPATH")]
     os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), PYTHONUNBUFFERED="1")
+    # The packs hold no bytecode, and each of Ray's processes would otherwise compile it again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         confine(Path(home))
         sys.exit(not run_steps(options.only, options.results, options.limit, arguments))

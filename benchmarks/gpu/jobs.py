@@ -78,7 +78,9 @@ def race_jobs(file_count: int) -> Iterator[Result]:
 
     def time_peer(source: Path, per_gpu: int) -> float:
         actors, paths = per_gpu * device_count(KINDS["cuda"]), files.data_files(source)
-        return jobs.time_ray_data(load, LAKE, paths, actors, num_gpus=1 / per_gpu)
+        return jobs.time_ray_data(
+            load, LAKE, paths, actors, num_gpus=1 / per_gpu, batch_size=_FILE_ROWS
+        )
 
     def time_ours(source: Path, **options: Any) -> float:
         options |= {"device": "cuda", "engine": "ray"}
