@@ -26,6 +26,8 @@ class Kind:
     """The name under which Ray counts such devices on a node."""
     worth_in_cores: float
     """How many CPU cores one device equals. It decides how many verifiers a job starts."""
+    cores_per_actor: int | None = None
+    """How many cores one process can keep busy. None if processes cannot share a device."""
 
     @property
     def is_accelerator(self) -> bool:
@@ -33,7 +35,10 @@ class Kind:
 
 
 CPU = Kind("cpu", "CPU", 1)
-KINDS = {k.name: k for k in (CPU, Kind("cuda", "GPU", 200), Kind("neuron", "neuron_cores", 1))}
+KINDS = {
+    kind.name: kind
+    for kind in (CPU, Kind("cuda", "GPU", 200, 4), Kind("neuron", "neuron_cores", 1))
+}
 
 
 def kind_named(name: str) -> Kind:
@@ -58,6 +63,15 @@ def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> s
         for name in names
         if (lacking := set(needs) - backend(name).QUANTITIES)
     )
+
+
+def require(name: str, needs: "Collection[Quantity]") -> None:
+    """Refuse raw scores that the device cannot give, as its host would then do all the work."""
+    if "float64_scores" in set(needs) - backend(name).QUANTITIES:
+        raise DeviceError(
+            f"device {name!r} cannot add in float64, which precision 'library' needs for this "
+            "model; use another device"
+        )
 
 
 def is_here(kind: Kind) -> bool:
@@ -88,6 +102,7 @@ def choose(
         try:
             if not names and (lacking := set(needs) - backend(kind.name).QUANTITIES):
                 raise DeviceError(f"it has no kernel for {min(lacking)}")
+            require(kind.name, needs)
             backend(kind.name).check(forest)
         except (DeviceError, ModelError) as error:
             if names:
