@@ -27,7 +27,7 @@ _BENCHMARK = [sys.executable, "-m", "benchmarks.gpu"]
 def _sanitized(tool: str) -> list[str]:
     # CuPy finds a GPU's attributes by calls that fail.
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-    tests = [*_TESTS, "--ignore", "tests/devices/cuda/test_launches.py"]
+    tests = [*_TESTS, "--ignore", "tests/devices/cuda/test_routes.py"]
     tests += ["--ignore", "tests/devices/cuda/test_failures.py"]
     return ["compute-sanitizer", *options, *_PYTEST, "-p", "benchmarks.gpu.no_pool", *tests]
 

@@ -1,4 +1,4 @@
-"""Hold a forest on one GPU, and take rows through the encoder and a launch."""
+"""Hold a forest on one GPU, and take rows through the encoder and a route."""
 
 import threading
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ from silvic_ray.devices.base import Kernel, Quantity
 from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cuda import tuning
 from silvic_ray.devices.cuda.encoder import Encoder, GpuRows
-from silvic_ray.devices.cuda.explainer import contributions_launch
-from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.explainer import contributions_route
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import build_planes
 from silvic_ray.devices.cuda.runtime import Gpu, failures, import_cupy
-from silvic_ray.devices.cuda.scan import scan_launches
+from silvic_ray.devices.cuda.scan import scan_routes
 from silvic_ray.devices.cuda.transfer import HostTransfer
 from silvic_ray.devices.cuda.walk import Walker
 from silvic_ray.errors import DeviceError, InputError, RunError
@@ -38,52 +38,52 @@ class CudaDevice:
             self._gpu, self._forest = Gpu(), forest
             self._planes = build_planes(forest, build_codebook(forest))
             self._encoder = Encoder(self._gpu, self._planes)
-            self._timings = tuning.useful(self._time_launches(), _SPARE_BYTES)
+            self._timings = tuning.useful(self._time_routes(), _SPARE_BYTES)
             self._transfers = {"raw_scores": self._new_transfer("raw_scores")}
-        self._launches: dict[Quantity, Launch] = {}
+        self._routes: dict[Quantity, Route] = {}
         self._first_use = threading.Lock()
 
     def raw_scores(self, values: Any) -> Any:
         return self._compute("raw_scores", None, values)
 
     def float64_scores(self, values: Any) -> Any:
-        return self._compute("float64_scores", self._launch_for("float64_scores"), values)
+        return self._compute("float64_scores", self._route_for("float64_scores"), values)
 
     def leaves(self, values: Any) -> Any:
-        return self._compute("leaves", self._launch_for("leaves"), values)
+        return self._compute("leaves", self._route_for("leaves"), values)
 
     def contributions(self, values: Any) -> Any:
-        return self._compute("contributions", self._launch_for("contributions"), values)
+        return self._compute("contributions", self._route_for("contributions"), values)
 
     def kernels(self) -> Mapping[str, Kernel]:
-        launches = [timing.launch for timing in self._timings]
-        return {launch.name: partial(self._compute, "raw_scores", launch) for launch in launches}
+        routes = [timing.route for timing in self._timings]
+        return {route.name: partial(self._compute, "raw_scores", route) for route in routes}
 
-    def _time_launches(self) -> list[tuning.Timing]:
+    def _time_routes(self) -> list[tuning.Timing]:
         gpu, forest, planes = self._gpu, self._forest, self._planes
         values = gpu.cupy.asarray(probe_values(forest, _PROBE_ROWS, np.float32, special=0.01))
         probe = self._encoder.encode(GpuRows.of_matrix(values), 0, _PROBE_ROWS)
-        launches = (
-            *Walker(gpu, forest, planes).score_launches(),
-            *scan_launches(gpu, forest, planes),
+        routes = (
+            *Walker(gpu, forest, planes).score_routes(),
+            *scan_routes(gpu, forest, planes),
         )
         outputs = forest.output_count
-        return [tuning.time_launch(gpu, each, probe, outputs, _SPARE_BYTES) for each in launches]
+        return [tuning.time_route(gpu, each, probe, outputs, _SPARE_BYTES) for each in routes]
 
-    def _launch_for(self, quantity: Quantity) -> Launch:
+    def _route_for(self, quantity: Quantity) -> Route:
         gpu = self._gpu
         with self._first_use:
-            if quantity not in self._launches:
+            if quantity not in self._routes:
                 with failures(gpu.cupy, DeviceError, "could not be set up"), gpu.current():
                     self._transfers[quantity] = self._new_transfer(quantity)
-                    self._launches[quantity] = self._new_launch(quantity)
-        return self._launches[quantity]
+                    self._routes[quantity] = self._new_route(quantity)
+        return self._routes[quantity]
 
-    def _new_launch(self, quantity: Quantity) -> Launch:
+    def _new_route(self, quantity: Quantity) -> Route:
         if quantity == "contributions":
-            return contributions_launch(self._gpu, self._forest, self._planes)
+            return contributions_route(self._gpu, self._forest, self._planes)
         walker = Walker(self._gpu, self._forest, self._planes, numbered=True)
-        return walker.leaves_launch() if quantity == "leaves" else walker.float64_launch()
+        return walker.leaves_route() if quantity == "leaves" else walker.float64_route()
 
     def _row_type(self, quantity: Quantity) -> tuple[tuple[int, ...], type]:
         outputs, features = self._forest.output_count, len(self._forest.features)
@@ -97,12 +97,12 @@ class CudaDevice:
     def _new_transfer(self, quantity: Quantity) -> HostTransfer:
         return HostTransfer(self._gpu.cupy, self._planes.features, *self._row_type(quantity))
 
-    def _compute(self, quantity: Quantity, launch: Launch | None, values: Any) -> Any:
-        """With no `launch`, the fastest for the raw scores of so many rows is used."""
+    def _compute(self, quantity: Quantity, route: Route | None, values: Any) -> Any:
+        """With no `route`, the fastest for the raw scores of so many rows is used."""
         gpu, cupy = self._gpu, self._gpu.cupy
         with failures(cupy, RunError, "failed while scoring"), gpu.current():
             if not isinstance(values, cupy.ndarray):
-                return self._transfers[quantity].compute(values, partial(self._queue, launch))
+                return self._transfers[quantity].compute(values, partial(self._queue, route))
             if values.device.id != gpu.id:
                 raise InputError(
                     f"the rows are on GPU {values.device.id}, but the model is on GPU "
@@ -111,16 +111,16 @@ class CudaDevice:
             row_shape, dtype = self._row_type(quantity)
             results = cupy.empty((values.shape[1], *row_shape), dtype)
             if len(results):
-                self._queue(launch, GpuRows.of_matrix(values), results, _SPARE_BYTES)
+                self._queue(route, GpuRows.of_matrix(values), results, _SPARE_BYTES)
                 # Wait, so that a fault is raised here and no table is freed while in use.
                 gpu.wait()
             return results
 
-    def _queue(self, launch: Launch | None, rows: GpuRows, results: Any, spare_bytes: int) -> None:
-        launch = launch or tuning.fastest(self._timings, rows.row_count, spare_bytes).launch
-        size = launch.rows_at_once(spare_bytes)
+    def _queue(self, route: Route | None, rows: GpuRows, results: Any, spare_bytes: int) -> None:
+        route = route or tuning.fastest(self._timings, rows.row_count, spare_bytes).route
+        size = route.rows_at_once(spare_bytes)
         for first in range(0, rows.row_count, size):
             part = results[first : first + size]
             # It is safe to free working memory while a kernel runs: CuPy gives that memory only to
             # later work on the same stream.
-            launch.queue(self._encoder.encode(rows, first, len(part)), part)
+            route.queue(self._encoder.encode(rows, first, len(part)), part)

@@ -1,11 +1,11 @@
-"""The tables and the launch of `explain.cu`, which finds contributions."""
+"""The tables and the route of `explain.cu`, which finds contributions."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import Planes
 from silvic_ray.devices.cuda.runtime import Gpu
 from silvic_ray.devices.quadrature import CELL_SHAPE, NO_EDGE, Quadrature, build_quadrature
@@ -21,7 +21,7 @@ _LOCAL_DEPTH = 32
 _UPLOAD_BYTES = 64 << 20
 
 
-def contributions_launch(gpu: Gpu, forest: Forest, planes: Planes) -> Launch:
+def contributions_route(gpu: Gpu, forest: Forest, planes: Planes) -> Route:
     cupy, quadrature = gpu.cupy, build_quadrature(forest)
     depth, columns = int(forest.leaf_depths.max()), len(forest.features) + 1
     local_depth = _LOCAL_DEPTH if depth <= _LOCAL_DEPTH else 0
@@ -46,7 +46,7 @@ def contributions_launch(gpu: Gpu, forest: Forest, planes: Planes) -> Launch:
 
     row_bytes = planes.row_bytes + 4 * forest.output_count * columns + frame_bytes
     wave_rows = gpu.resident_blocks(kernel, _THREADS, 0) * _THREADS
-    return Launch("contributions", queue, wave_rows, row_bytes)
+    return Route("contributions", queue, wave_rows, row_bytes)
 
 
 def _upload_cells(gpu: Gpu, quadrature: Quadrature) -> Any:

@@ -1,4 +1,4 @@
-"""The launches of `scan.cu`. They suit numeric forests of small trees over few features."""
+"""The routes of `scan.cu`. They suit numeric forests of small trees over few features."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from silvic_ray.devices.cuda.chains import PLANE_MASKS, Chains, build_chains
-from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import Planes
 from silvic_ray.devices.cuda.runtime import WARP, Gpu
 from silvic_ray.model.forest import Forest
 
 # The scan pays for every split of the largest tree, so it cannot beat the walk on larger trees.
 _MOST_LEAVES = 128
-# Threads in a team, and thread blocks on a multiprocessor.
+# Threads in a team, and thread blocks on a multiprocessor. Smaller teams need less shared memory
+# but have more bank conflicts, so only the first few shapes that fit are timed.
+_MOST_ROUTES = 3
 _SHAPES = ((8, 1), (4, 1), (4, 2), (2, 1), (2, 2))
 _MOST_WARPS = 16
 _LEAST_WARPS = 8
@@ -22,7 +24,7 @@ _LANE_BYTES = 16
 _SLOTS = 8
 
 
-def scan_launches(gpu: Gpu, forest: Forest, planes: Planes) -> Iterator[Launch]:
+def scan_routes(gpu: Gpu, forest: Forest, planes: Planes) -> Iterator[Route]:
     leaf_count = int(np.diff(forest.leaf_starts).max())
     is_plain = not planes.sets and planes.code_bytes == 1 and forest.leaf_width == 1
     if not (is_plain and 1 < leaf_count <= _MOST_LEAVES):
@@ -30,17 +32,19 @@ def scan_launches(gpu: Gpu, forest: Forest, planes: Planes) -> Iterator[Launch]:
     # Smaller trees would gain little from kernels of their own.
     exit_bits = max(leaf_count - 1, 31).bit_length()
     chains = cache(partial(build_chains, forest, planes, exit_bits))
+    fitting = []
     for lanes, blocks in _SHAPES:
         masks_bytes = planes.row_bytes * PLANE_MASKS * lanes * _LANE_BYTES
         room_bytes = _SLOTS * WARP * _LANE_BYTES + (4 * WARP // lanes << exit_bits)
         warps = min((gpu.shared_bytes(blocks) - masks_bytes) // room_bytes, _MOST_WARPS // blocks)
         if warps >= max(_LEAST_WARPS // blocks, lanes):
-            kernel = gpu.compile("scan", ["scan.cu"], {"LANES": lanes, "EXIT_BITS": exit_bits})
-            shape = lanes, warps, masks_bytes + warps * room_bytes
-            yield _launch(gpu, forest, chains(), planes.row_bytes, kernel, *shape)
+            fitting.append((lanes, warps, masks_bytes + warps * room_bytes))
+    for lanes, warps, shared_bytes in fitting[:_MOST_ROUTES]:
+        kernel = gpu.compile("scan", ["scan.cu"], {"LANES": lanes, "EXIT_BITS": exit_bits})
+        yield _route(gpu, forest, chains(), planes.row_bytes, kernel, lanes, warps, shared_bytes)
 
 
-def _launch(
+def _route(
     gpu: Gpu,
     forest: Forest,
     chains: Chains,
@@ -49,7 +53,7 @@ def _launch(
     lanes: int,
     warps: int,
     shared_bytes: int,
-) -> Launch:
+) -> Route:
     tables = gpu.upload(*chains.bundles(forest, WARP // lanes), forest.base)
     fixed = *tables, *np.array([row_bytes, chains.steps.shape[1], forest.output_count], np.uint32)
     threads, block_rows = warps * WARP, 8 * lanes * _LANE_BYTES
@@ -59,4 +63,4 @@ def _launch(
         kernel((blocks,), (threads,), arguments + fixed, shared_mem=shared_bytes)
 
     wave_rows = gpu.resident_blocks(kernel, threads, shared_bytes) * block_rows
-    return Launch(f"scan, {warps} warps, {block_rows} rows", queue, wave_rows, row_bytes)
+    return Route(f"scan, {warps} warps, {block_rows} rows", queue, wave_rows, row_bytes)

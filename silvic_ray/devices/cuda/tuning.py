@@ -1,6 +1,6 @@
-"""Time each launch briefly, and choose among them by the size of a batch.
+"""Time each route briefly, and choose among them by the size of a batch.
 
-Every launch gives the same bits, so a poor timing can only cost speed.
+Every route gives the same bits, so a poor timing can only cost speed.
 """
 
 import logging
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.runtime import WARP, Gpu
 
 _TRIES = 3
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Timing(NamedTuple):
-    launch: Launch
+    route: Route
     least_ms: float
     """For one strip."""
     rows: int
@@ -28,7 +28,7 @@ class Timing(NamedTuple):
     """For `rows`."""
 
     def estimate_ms(self, rows: int, spare_bytes: int) -> float:
-        parts = -(-rows // self.launch.rows_at_once(spare_bytes))
+        parts = -(-rows // self.route.rows_at_once(spare_bytes))
         share = rows / parts / self.rows
         return parts * max(
             self.least_ms + share * (self.full_ms - self.least_ms), share * self.full_ms
@@ -44,24 +44,24 @@ def useful(timings: list[Timing], spare_bytes: int) -> list[Timing]:
     return list(dict.fromkeys(fastest(timings, rows, spare_bytes) for rows in _BATCH_SIZES))
 
 
-def time_launch(gpu: Gpu, launch: Launch, probe: Any, outputs: int, spare_bytes: int) -> Timing:
+def time_route(gpu: Gpu, route: Route, probe: Any, outputs: int, spare_bytes: int) -> Timing:
     """`probe` holds a few strips, which are repeated to fill the GPU."""
-    rows = min(launch.wave_rows, launch.rows_at_once(spare_bytes), spare_bytes // (4 * outputs))
+    rows = min(route.wave_rows, route.rows_at_once(spare_bytes), spare_bytes // (4 * outputs))
     rows = max(rows, WARP)
     strips = gpu.cupy.tile(probe, (-(-rows // (WARP * len(probe))), 1))[: -(-rows // WARP)]
     scores = gpu.cupy.empty((rows, outputs), np.float32)
-    least_ms = _best_ms(gpu, launch, strips[:1], scores[:WARP])
-    full_ms = _best_ms(gpu, launch, strips, scores)
-    log.debug("%s: %.3f ms at least, and %.3f ms for %d rows", launch.name, least_ms, full_ms, rows)
-    return Timing(launch, least_ms, rows, full_ms)
+    least_ms = _best_ms(gpu, route, strips[:1], scores[:WARP])
+    full_ms = _best_ms(gpu, route, strips, scores)
+    log.debug("%s: %.3f ms at least, and %.3f ms for %d rows", route.name, least_ms, full_ms, rows)
+    return Timing(route, least_ms, rows, full_ms)
 
 
-def _best_ms(gpu: Gpu, launch: Launch, strips: Any, scores: Any) -> float:
+def _best_ms(gpu: Gpu, route: Route, strips: Any, scores: Any) -> float:
     cuda = gpu.cupy.cuda
     marks = [cuda.Event() for _ in range(_TRIES + 1)]
     marks[0].record()
     for mark in marks[1:]:
-        launch.queue(strips, scores)
+        route.queue(strips, scores)
         mark.record()
     marks[-1].synchronize()
     return float(min(map(cuda.get_elapsed_time, marks, marks[1:])))

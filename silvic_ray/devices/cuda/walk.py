@@ -1,4 +1,4 @@
-"""The launches of `walk.cu` and `spread.cu`, which can score any forest."""
+"""The routes of `walk.cu` and `spread.cu`, which can score any forest."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import Planes
 from silvic_ray.devices.cuda.runtime import WARP, Gpu
 from silvic_ray.devices.cuda.trees import MAX_CHUNK_BYTES, pack_trees
@@ -27,7 +27,7 @@ _TOTAL_THREADS = 128
 class Walker:
     """Holds a forest's packed trees on the GPU.
 
-    With `numbered`, every leaf holds its number, which `leaves_launch` and `float64_launch` need.
+    With `numbered`, every leaf holds its number, which `leaves_route` and `float64_route` need.
     """
 
     def __init__(self, gpu: Gpu, forest: Forest, planes: Planes, numbered: bool = False) -> None:
@@ -40,18 +40,18 @@ class Walker:
         )
         self._warp_bytes = ROWS * WARP * planes.row_bytes
 
-    def score_launches(self) -> Iterator[Launch]:
-        yield from self._walk_launches()
+    def score_routes(self) -> Iterator[Route]:
+        yield from self._walk_routes()
         for codes_shared in self._places_for_codes():
-            yield self._spread_launch(codes_shared, "total", self._leaf_values, self._base)
+            yield self._spread_route(codes_shared, "total", self._leaf_values, self._base)
 
-    def float64_launch(self) -> Launch:
+    def float64_route(self) -> Route:
         terms = float64_sum(self._forest)
         start, values, shift = self._gpu.upload(terms.start, terms.leaf_values, terms.shift)
         codes_shared = self._places_for_codes()[0]
-        return self._spread_launch(codes_shared, "total_float64", start, values, terms.scale, shift)
+        return self._spread_route(codes_shared, "total_float64", start, values, terms.scale, shift)
 
-    def leaves_launch(self) -> Launch:
+    def leaves_route(self) -> Route:
         cupy, codes_shared = self._gpu.cupy, self._places_for_codes()[0]
         reach, wave_rows = self._reach(codes_shared)
         (first_leaves,) = self._gpu.upload(self._forest.leaf_starts[:-1].astype(np.int32))
@@ -59,18 +59,18 @@ class Walker:
         def queue(strips: Any, leaves: Any) -> None:
             cupy.subtract(reach(strips, len(leaves)).T, first_leaves.view(np.int32), out=leaves)
 
-        return Launch("leaves", queue, wave_rows, self._spread_row_bytes)
+        return Route("leaves", queue, wave_rows, self._spread_row_bytes)
 
-    def _walk_launches(self) -> Iterator[Launch]:
+    def _walk_routes(self) -> Iterator[Route]:
         largest, shapes = self._trees.largest_bytes, set()
         for blocks, kib in _WALK_SHAPES:
             chunk_bytes = kib and max(min(kib << 10, len(self._trees.records)), largest)
             warps = (self._gpu.shared_bytes(blocks) - chunk_bytes) // self._warp_bytes
             if warps >= 2 and (kib or largest > _SMALL_TREE_BYTES):
                 shapes.add((min(warps, _MOST_WARPS), chunk_bytes))
-        return (self._walk_launch(*shape) for shape in sorted(shapes))
+        return (self._walk_route(*shape) for shape in sorted(shapes))
 
-    def _walk_launch(self, warps: int, chunk_bytes: int) -> Launch:
+    def _walk_route(self, warps: int, chunk_bytes: int) -> Route:
         gpu, trees, forest = self._gpu, self._trees, self._forest
         varies = int(forest.tree_output.any())
         constants = {
@@ -91,7 +91,7 @@ class Walker:
 
         wave_rows = gpu.resident_blocks(kernel, threads, shared_bytes) * threads * ROWS
         name = f"walk, {warps} warps, {chunk_bytes} bytes of trees"
-        return Launch(name, queue, wave_rows, self._row_bytes)
+        return Route(name, queue, wave_rows, self._row_bytes)
 
     def _places_for_codes(self) -> list[bool]:
         """Whether `reach` may have the codes in shared memory, in global memory, or either."""
@@ -135,7 +135,7 @@ class Walker:
         starts = starts_of(np.bincount(outputs, minlength=forest.output_count))
         return self._gpu.upload(terms.astype(np.uint32), starts)
 
-    def _spread_launch(self, codes_shared: bool, kernel: str, *last_arguments: Any) -> Launch:
+    def _spread_route(self, codes_shared: bool, kernel: str, *last_arguments: Any) -> Route:
         reach, wave_rows = self._reach(codes_shared)
         total = self._compile_spread(kernel, codes_shared)
         fixed = *self._terms, np.uint32(self._forest.output_count), *last_arguments
@@ -145,4 +145,4 @@ class Walker:
             total((-(-scores.size // _TOTAL_THREADS),), (_TOTAL_THREADS,), arguments)
 
         name = f"spread, codes in {'shared' if codes_shared else 'global'} memory"
-        return Launch(name, queue, wave_rows, self._spread_row_bytes)
+        return Route(name, queue, wave_rows, self._spread_row_bytes)

@@ -13,8 +13,8 @@ def cupy(monkeypatch):
 
 
 @pytest.fixture
-def every_launch(cupy, monkeypatch):
-    """CuPy, with devices that keep all their launches, whichever would be the fastest."""
+def every_route(cupy, monkeypatch):
+    """CuPy, with devices that keep all their routes, whichever would be the fastest."""
     monkeypatch.setattr(tuning, "_best_ms", lambda *arguments: 1.0)
     monkeypatch.setattr(tuning, "useful", lambda timings, spare_bytes: timings)
     return cupy

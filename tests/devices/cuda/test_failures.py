@@ -123,7 +123,7 @@ def break_source(monkeypatch, old, new):
     monkeypatch.setattr(runtime, "source", lambda files: source(files).replace(old, new))
 
 
-def test_the_rig_stops_an_endless_walk(every_launch, monkeypatch):
+def test_the_rig_stops_an_endless_walk(every_route, monkeypatch):
     rig.pretend(monkeypatch, block_instructions=1 << 24)
     break_source(monkeypatch, "while (moving)", "while (true)")
     forest = random_forest()
@@ -141,7 +141,7 @@ def test_the_rig_stops_an_endless_walk(every_launch, monkeypatch):
         ("many_bundles", "The exits are whole"),
     ],
 )
-def test_the_rig_notices_a_missing_barrier(every_launch, monkeypatch, name, barrier):
+def test_the_rig_notices_a_missing_barrier(every_route, monkeypatch, name, barrier):
     rig.pretend(monkeypatch, block_instructions=1 << 28)
     break_source(monkeypatch, f"__syncthreads();  // {barrier}", "//")
     forest = hard_forest(name)

@@ -29,23 +29,23 @@ def check(device, forest, values):
 
 
 @pytest.mark.parametrize("name", [*SHAPES, *HARD_FORESTS])
-def test_every_launch_gives_the_references_bits(every_launch, name):
+def test_every_route_gives_the_references_bits(every_route, name):
     forest = random_forest(**SHAPES[name]) if name in SHAPES else hard_forest(name)
     device = cuda.load(forest)
     check(device, forest, probe_values(forest, 1100, np.float32))
     check(device, forest, probe_values(forest, 70, np.float64))
 
 
-def test_rows_past_the_spare_memory_go_in_parts(every_launch, monkeypatch):
+def test_rows_past_the_spare_memory_go_in_parts(every_route, monkeypatch):
     monkeypatch.setattr(cuda_device, "_SPARE_BYTES", 4000)
     forest = random_forest(outputs=2)
     device, values = cuda.load(forest), probe_values(forest, 1100)
     for kernel in device.kernels().values():
-        scores = kernel(every_launch.asarray(values)).get()
+        scores = kernel(every_route.asarray(values)).get()
         assert_same_bits(scores, reference.raw_scores(forest, values))
 
 
-def test_subnormal_leaves_thresholds_and_values(every_launch):
+def test_subnormal_leaves_thresholds_and_values(every_route):
     forest, rng = random_forest(), np.random.default_rng(0)
     tiny = float(np.finfo(np.float32).smallest_subnormal)
     forest = replace(
@@ -59,14 +59,14 @@ def test_subnormal_leaves_thresholds_and_values(every_launch):
     check(device, forest, [narrow[0].astype(np.float64), *narrow[1:]])
 
 
-def test_a_negative_zero_outlasts_padding_trees(every_launch):
+def test_a_negative_zero_outlasts_padding_trees(every_route):
     forest = random_forest(trees=3)
     forest = replace(forest, base=[-0.0], leaf_values=np.full_like(forest.leaf_values, -0.0))
     check(cuda.load(forest), forest, probe_values(forest, 40))
 
 
 @pytest.mark.parametrize("largest", [np.nextafter(np.float32(2**121), 0), 2.0**121, 3e38])
-def test_leaves_of_every_exponent(every_launch, largest):
+def test_leaves_of_every_exponent(every_route, largest):
     """A leaf's exponent is what tells it from a split."""
     forest = random_forest(trees=1, leaves=300)
     sizes = np.minimum(2.0 ** np.arange(-150, 150), largest)

@@ -36,6 +36,7 @@ def runtime_library():
     return _compile(source, ["-O1", "-fcf-protection=none", "-Wl,-Bsymbolic", f"-I{headers}"])
 
 
+@cache
 def kernel_library(ptx_text, name):
     """None if the module has no such kernel."""
     module = ptx.parse(ptx_text)

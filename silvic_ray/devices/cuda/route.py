@@ -1,4 +1,4 @@
-"""A launch is one way to get a quantity from strips of codes: its kernels, and their shapes."""
+"""A route is one way to get a quantity from strips of codes: its kernels, and their shapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from silvic_ray.devices.cuda.runtime import WARP
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class Route:
     name: str
     queue: Callable[[Any, Any], None]
     """Queues the work on the current stream. It takes the strips, and the array to fill, which

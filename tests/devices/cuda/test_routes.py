@@ -1,4 +1,4 @@
-"""The launches that each GPU gets, the choice among them, and the code that NVRTC makes of them."""
+"""The routes that each GPU gets, the choice among them, and the code that NVRTC makes of them."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import pytest
 from silvic_ray.devices import cuda
 from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cuda import tuning
-from silvic_ray.devices.cuda.launch import Launch
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import build_planes
 from silvic_ray.devices.cuda.trees import pack_trees
 from silvic_ray.verify.selftest import probe_values
@@ -31,7 +31,7 @@ def families(device):
     ("features", "wanted"),
     [(4, {"scan", "walk", "spread"}), (100, {"walk", "spread"}), (1500, {"spread"})],
 )
-def test_launches_fit_smaller_gpus(every_launch, monkeypatch, gpu, features, wanted):
+def test_routes_fit_smaller_gpus(every_route, monkeypatch, gpu, features, wanted):
     rig.pretend(monkeypatch, **GPUS[gpu])
     forest = random_forest(trees=60, leaves=63, features=features)
     device = cuda.load(forest)
@@ -39,15 +39,15 @@ def test_launches_fit_smaller_gpus(every_launch, monkeypatch, gpu, features, wan
     check(device, forest, probe_values(forest, 300, np.float32))
 
 
-def test_wide_rows_may_have_their_codes_in_either_memory(every_launch):
+def test_wide_rows_may_have_their_codes_in_either_memory(every_route):
     names = cuda.load(random_forest(trees=60, leaves=63, features=500)).kernels()
     assert {f"spread, codes in {place} memory" for place in ("shared", "global")} <= set(names)
 
 
-def test_the_timing_decides_which_launch_takes_a_batch(cupy, monkeypatch):
-    def pretended_ms(gpu, launch, strips, scores):
-        least, per_row = (1, 1) if launch.name.startswith("spread") else (1000, 0.001)
-        return least + per_row * len(scores) * (2 if launch.name.startswith("scan") else 1)
+def test_the_timing_decides_which_route_takes_a_batch(cupy, monkeypatch):
+    def pretended_ms(gpu, route, strips, scores):
+        least, per_row = (1, 1) if route.name.startswith("spread") else (1000, 0.001)
+        return least + per_row * len(scores) * (2 if route.name.startswith("scan") else 1)
 
     def spy(*arguments, fastest=tuning.fastest):
         chosen.append(timing := fastest(*arguments))
@@ -60,12 +60,12 @@ def test_the_timing_decides_which_launch_takes_a_batch(cupy, monkeypatch):
     assert families(device) >= {"spread", "walk"}
     for rows, family in ((10, "spread"), (1500, "walk")):
         device.raw_scores(probe_values(forest, rows))
-        assert chosen[-1].launch.name.startswith(family)
+        assert chosen[-1].route.name.startswith(family)
 
 
-def test_a_launch_that_never_wins_is_dropped():
+def test_a_route_that_never_wins_is_dropped():
     def timing(least_ms, full_ms):
-        return tuning.Timing(Launch("", None, 10_000, 8), least_ms, 10_000, full_ms)
+        return tuning.Timing(Route("", None, 10_000, 8), least_ms, 10_000, full_ms)
 
     quick, steady, poor = timing(0.1, 9), timing(1, 2), timing(1.1, 9)
     assert tuning.useful([poor, steady, quick], 1 << 30) == [quick, steady]
@@ -73,7 +73,7 @@ def test_a_launch_that_never_wins_is_dropped():
 
 @pytest.mark.parametrize(("spare_bytes", "rows"), [(25_000, 2000), (9990, 992), (1, 32)])
 def test_a_part_is_whole_waves_or_else_whole_strips(spare_bytes, rows):
-    assert Launch("", None, wave_rows=1000, row_bytes=10).rows_at_once(spare_bytes) == rows
+    assert Route("", None, wave_rows=1000, row_bytes=10).rows_at_once(spare_bytes) == rows
 
 
 def test_the_hard_forests_reach_every_format():
@@ -94,14 +94,14 @@ def test_the_hard_forests_reach_every_format():
 @needs_nvrtc
 @pytest.mark.parametrize("architecture", ["75", "86"])
 def test_nvrtc_compiles_the_kernels_for_other_gpus_and_flushes_no_score(
-    every_launch, monkeypatch, architecture
+    every_route, monkeypatch, architecture
 ):
-    def spy(source, name, options, make=every_launch.RawKernel):
+    def spy(source, name, options, make=every_route.RawKernel):
         variants[source, options] = name
         return make(source, name, options)
 
     variants = {}
-    monkeypatch.setattr(every_launch, "RawKernel", spy)
+    monkeypatch.setattr(every_route, "RawKernel", spy)
     for forest in (hard_forest("leaves_50000"), hard_forest("wide_leaves"), random_forest()):
         device = cuda.load(forest)
     device.contributions(probe_values(forest, 1))
