@@ -12,8 +12,8 @@ from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cuda import tuning
 from silvic_ray.devices.cuda.encoder import Encoder, GpuRows
 from silvic_ray.devices.cuda.explainer import contributions_route
-from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import build_planes
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.runtime import Gpu, failures, import_cupy
 from silvic_ray.devices.cuda.scan import scan_routes
 from silvic_ray.devices.cuda.transfer import HostTransfer

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.runtime import Gpu
 from silvic_ray.devices.quadrature import CELL_SHAPE, NO_EDGE, Quadrature, build_quadrature
 from silvic_ray.jit import cached_njit

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from silvic_ray.devices.cuda.chains import PLANE_MASKS, Chains, build_chains
-from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.runtime import WARP, Gpu
 from silvic_ray.model.forest import Forest
 

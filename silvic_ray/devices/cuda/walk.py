@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import Planes
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.runtime import WARP, Gpu
 from silvic_ray.devices.cuda.trees import MAX_CHUNK_BYTES, pack_trees
 from silvic_ray.model.forest import Forest, starts_of

@@ -9,8 +9,8 @@ import pytest
 from silvic_ray.devices import cuda
 from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cuda import tuning
-from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.planes import build_planes
+from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.trees import pack_trees
 from silvic_ray.verify.selftest import probe_values
 from tests.devices.cuda.test_scoring import check
