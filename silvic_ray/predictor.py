@@ -23,6 +23,7 @@ from silvic_ray.model.forest import Feature, Level
 from silvic_ray.model.precision import Precision
 from silvic_ray.scoring.outputs import Output
 from silvic_ray.scoring.outputs.contributions import Contributions
+from silvic_ray.scoring.outputs.gpu_score import GpuScore
 from silvic_ray.scoring.outputs.leaves import Leaves
 from silvic_ray.scoring.outputs.reasons import Reasons
 from silvic_ray.scoring.outputs.scores import RawScore, Score
@@ -111,6 +112,7 @@ class Predictor:
             }
         )
         self._score, self._raw_score = Score.of(forest, options), RawScore.of(forest, options)
+        self._gpu_score = GpuScore.of(forest, options)
         devices.require(device, [self._score.needs])
         self._scorer = Scorer(forest, device, test=is_accelerator or verify_rate > 0)
 
@@ -146,7 +148,8 @@ class Predictor:
         Tables (Arrow, pandas, Polars) are matched by name, and matrices (NumPy, CuPy) by
         position. A CuPy matrix gives a CuPy array. With `raw`, the link is left out.
         """
-        scores = self._run(rows, self._raw_score if raw else self._score)
+        score = self._gpu_score if is_a(rows, "cupy", "ndarray") else self._score
+        scores = self._run(rows, self._raw_score if raw else score)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def leaves(self, rows: Any) -> Any:

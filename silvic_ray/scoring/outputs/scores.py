@@ -95,11 +95,6 @@ class Score(RawScore):
         return 1 if self.dtype is np.float32 else _FLOAT64_ULPS
 
     def compute(self, quantity: Any) -> Any:
-        if not isinstance(quantity, np.ndarray):
-            # Only a Predictor has raw scores that stay on a GPU, and it takes no transforms.
-            from silvic_ray.devices.cuda.link import linked
-
-            return linked(self.link, quantity, self.width)
         scores = self.link(quantity)
         with np.errstate(all="ignore"):
             for name in self.transform:

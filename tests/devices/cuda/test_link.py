@@ -33,7 +33,7 @@ def test_every_link(cupy, function, scale, divisor):
 @pytest.mark.parametrize("function", ["softmax", "sorted", "argmax"])
 def test_a_predictor_links_on_the_gpu(cupy, function):
     forest = replace(random_forest(outputs=3), link=Link(function, scale=0.01))
-    predictor, rows = Predictor(forest, "cuda"), probe_values(forest, 200, np.float32).T
+    predictor, rows = Predictor(forest, "cuda", verify_rate=1), probe_values(forest, 200).T
     scores, want = predictor.predict(cupy.asarray(rows)), Predictor(forest).predict(rows)
     assert isinstance(scores, cupy.ndarray)
     np.testing.assert_array_max_ulp(scores.get(), want, 1)

@@ -1,0 +1,18 @@
+"""The output `score` for raw scores that stay on a GPU, as a Predictor's do for CuPy rows."""
+
+from typing import Any
+
+from silvic_ray.scoring.outputs.scores import Score
+
+
+class GpuScore(Score):
+    """It takes no transforms. Its reference is the host's link, which shares nothing with it."""
+
+    def compute(self, quantity: Any) -> Any:
+        # Imported here, so that a Predictor on another device does not pay for it.
+        from silvic_ray.devices.cuda.link import linked
+
+        return linked(self.link, quantity, self.width)
+
+    def reference(self, quantity: Any) -> Any:
+        return super().compute(quantity)
