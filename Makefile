@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
@@ -13,7 +13,7 @@ test: .venv/dev
 
 # Microsoft's emulator of Azure Storage. The tests that need it are skipped without it.
 azurite: | $(BIN)/python
-	npm install --prefix .venv/azurite --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
+	npm install --prefix .venv/azurite --silent --no-audit --no-fund --ignore-scripts azurite@3.38.0
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -28,7 +28,7 @@ bench: .venv/bench
 constraints:
 	echo cuda-bindings | uv pip compile pyproject.toml --override - --no-emit-package cuda-bindings \
 		--extra bench --extra gcs --extra azure --extra cuda12 \
-		--universal --quiet --python-version 3.11 --no-header --no-annotate --output-file constraints.txt
+		--universal --quiet --upgrade --python-version 3.12 --no-header --no-annotate --output-file constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

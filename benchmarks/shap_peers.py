@@ -5,8 +5,6 @@ checks that it agrees with those, and gives its CPU seconds for each row.
 """
 
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.files import scratch_folder
 from benchmarks.measure import check_agreement, cpu_seconds_of
 from benchmarks.peers import TRAINERS, load_trained
 from benchmarks.workloads import Matrix
 from benchmarks.xgboost_trees import as_xgboost
 from silvic_ray import Predictor
-from silvic_ray.model import load_forest
+from silvic_ray.model import Forest, load_forest
 
 Peer = Callable[[Path, Matrix, Matrix], float]
 
@@ -30,21 +27,6 @@ _SPELL_S = 2.0
 _WOODELF_TREES = 20
 _WOODELF_CHECKED_TREES = 3
 
-_XGBOOST_SCRIPT = """
-import sys, time, numpy, xgboost
-if tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 4):
-    sys.exit("this is " + xgboost.__version__ + "; set SILVIC_BENCH_XGBOOST_PYTHON")
-booster = xgboost.Booster({"nthread": 1}, model_file="model.json")
-rows = xgboost.DMatrix(numpy.load("rows.npy"), feature_types=booster.feature_types, nthread=1)
-seconds = []
-for _ in range(2):
-    began = time.process_time()
-    values = booster.predict(rows, pred_contribs=True)
-    seconds.append(time.process_time() - began)
-numpy.save("values.npy", values)
-print(min(seconds))
-"""
-
 
 def _timed(name: str, explain: Callable[[Matrix], Any], rows: Matrix, ours: Matrix) -> float:
     """A slow peer gets only as many of the rows as it explains in a short spell."""
@@ -52,6 +34,13 @@ def _timed(name: str, explain: Callable[[Matrix], Any], rows: Matrix, ours: Matr
     trial_s = cpu_seconds_of(lambda: check_agreement(name, explain(rows[: len(ours)]), ours))
     some = rows[: max(int(len(ours) * _SPELL_S / trial_s), len(ours))]
     return min(cpu_seconds_of(lambda: explain(some)) / len(some), trial_s / len(ours))
+
+
+def _as_booster(forest: Forest) -> Any:
+    import xgboost
+
+    document = bytearray(json.dumps(as_xgboost(forest)).encode())
+    return xgboost.Booster({"nthread": 1}, model_file=document)
 
 
 def trainer(path: Path, rows: Matrix, ours: Matrix) -> float:
@@ -75,7 +64,6 @@ def trainer(path: Path, rows: Matrix, ours: Matrix) -> float:
 
 def onedal(path: Path, rows: Matrix, ours: Matrix) -> float:
     import daal4py
-    import xgboost
 
     daal4py.daalinit(1)
     forest = load_forest(path)
@@ -84,23 +72,20 @@ def onedal(path: Path, rows: Matrix, ours: Matrix) -> float:
     if not forest.required_covers().leaves.all():
         raise NotImplementedError("it disagrees on forests with nodes that have no cover")
     # As a regressor of XGBoost's, which is the kind of model that it explains most widely.
-    booster = xgboost.Booster(model_file=bytearray(json.dumps(as_xgboost(forest)).encode()))
-    model = daal4py.mb.convert_model(booster)
+    model = daal4py.mb.convert_model(_as_booster(forest))
     return _timed("oneDAL", lambda x: model.predict(x, pred_contribs=True), rows, ours)
 
 
-def new_xgboost(path: Path, rows: Matrix, ours: Matrix) -> float:
-    """On the same trees. It needs Python 3.12, so it may run in another interpreter."""
-    python = os.environ.get("SILVIC_BENCH_XGBOOST_PYTHON", sys.executable)
-    some = rows[: 4 * len(ours)]
-    with scratch_folder() as folder:
-        (folder / "model.json").write_text(json.dumps(as_xgboost(load_forest(path))))
-        np.save(folder / "rows.npy", some)
-        done = subprocess.run([python, "-c", _XGBOOST_SCRIPT], cwd=folder, capture_output=True)
-        if done.returncode:
-            raise NotImplementedError(done.stderr.decode().strip().splitlines()[-1])
-        check_agreement("XGBoost 3.4", np.load(folder / "values.npy")[: len(ours)], ours)
-    return float(done.stdout) / len(some)
+def converted_to_xgboost(path: Path, rows: Matrix, ours: Matrix) -> float:
+    import xgboost
+
+    booster = _as_booster(load_forest(path))
+
+    def explain(some_rows: Matrix) -> Any:
+        matrix = xgboost.DMatrix(some_rows, feature_types=booster.feature_types, nthread=1)
+        return booster.predict(matrix, pred_contribs=True)
+
+    return _timed("XGBoost", explain, rows, ours)
 
 
 def woodelf(path: Path, rows: Matrix, ours: Matrix) -> float:
@@ -130,9 +115,9 @@ def woodelf(path: Path, rows: Matrix, ours: Matrix) -> float:
 def time_peers(path: Path, rows: Matrix, ours: Matrix) -> dict[str, float]:
     """Every peer that is installed and takes the model."""
     peers: dict[str, Peer] = {
+        "XGBoost": converted_to_xgboost,
         TRAINERS[path.suffix]: trainer,
         "oneDAL": onedal,
-        "XGBoost 3.4": new_xgboost,
         "WOODELF": woodelf,
     }
     seconds = {}

@@ -3,8 +3,12 @@
 # DEVICE is cpu, cuda or neuron. STORAGE is s3, gcs or azure.
 ARG DEVICE=cpu
 
-# AWS builds the Neuron packages for this release.
-FROM ubuntu:24.04 AS cpu
+# Python 3.14, except for Neuron: AWS builds its packages for 24.04, which has Python 3.12.
+FROM ubuntu:26.04 AS system-cpu
+FROM ubuntu:26.04 AS system-cuda
+FROM ubuntu:24.04 AS system-neuron
+
+FROM system-${DEVICE} AS cpu
 ARG DEBIAN_FRONTEND=noninteractive
 # Ray's launcher sets workers up from the head, with ssh and rsync.
 RUN apt-get update \

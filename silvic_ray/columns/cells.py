@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +25,6 @@ from silvic_ray.sources.cells import (
     unpadded,
 )
 
-T = TypeVar("T")
 _GROUPED = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{2,3})*[.,'\s]\d{3}([.,]\d+)?")
 _MOST_VALUES_QUOTED = 1000
 
@@ -70,7 +68,7 @@ class CellParser:
                 return pc.if_else(absent, pa.nulls(len(text), text.type), text).cast("float64"), []
         return self._by_value(column, lambda cell: _number(cell, mark), _floats)
 
-    def _by_value(
+    def _by_value[T](
         self,
         column: pa.ChunkedArray,
         parse: Callable[[str], T | None],

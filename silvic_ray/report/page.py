@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import Generic, TypeVar
 
 import jinja2
 
@@ -12,8 +11,6 @@ from silvic_ray.report import charts, words
 from silvic_ray.report.drift import shift_threshold, shifted
 from silvic_ray.report.explanation import beside_baseline
 from silvic_ray.report.schema import Feature, Report, Scores
-
-T = TypeVar("T", Feature, Scores)
 
 _MOST_FEATURE_CHARTS = 9
 _MOST_EMPTY_CHARTS = 3
@@ -30,7 +27,7 @@ _STEPS = {
 
 
 @dataclass(frozen=True)
-class _Entry(Generic[T]):
+class _Entry[T: (Feature, Scores)]:
     """A distribution in this run. With a baseline, also its earlier one and the stability index."""
 
     now: T
@@ -38,7 +35,9 @@ class _Entry(Generic[T]):
     index: float | None
 
 
-def _entries(now: Sequence[T], before: Sequence[T], drift: Mapping[str, float]) -> list[_Entry[T]]:
+def _entries[T: (Feature, Scores)](
+    now: Sequence[T], before: Sequence[T], drift: Mapping[str, float]
+) -> list[_Entry[T]]:
     return [
         _Entry(item, before[number] if before else None, drift.get(item.name))
         for number, item in enumerate(now)

@@ -1,7 +1,7 @@
 """Group things that have sizes into runs of about one size."""
 
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 
 class _Sized(Protocol):
@@ -9,10 +9,7 @@ class _Sized(Protocol):
     def size(self) -> int: ...
 
 
-T = TypeVar("T", bound=_Sized)
-
-
-def bundle(items: Iterable[T], most_bytes: int, most_items: int) -> list[list[T]]:
+def bundle[T: _Sized](items: Iterable[T], most_bytes: int, most_items: int) -> list[list[T]]:
     """Runs of consecutive items. An item over `most_bytes` is a run of its own."""
     bundles: list[list[T]] = []
     size = 0

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -21,8 +21,6 @@ from silvic_ray.sources.sizing import batch_rows, resized
 from silvic_ray.storage import Location
 from silvic_ray.storage.cutoff import Threads
 from silvic_ray.storage.location import WholeFile
-
-T = TypeVar("T")
 
 _SMALL_FILE_BYTES = 2 << 20
 _FILES_FETCHED_AHEAD = 16
@@ -72,7 +70,7 @@ class FileSource:
 
         return self._look_into(file, request, look)
 
-    def _look_into(
+    def _look_into[T](
         self, file: InputFile, request: Request, look: Callable[[OpenFile], T]
     ) -> T | None:
         def look_into(file: InputFile) -> T | None:

@@ -9,12 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from silvic_ray.errors import RunError, SilvicError
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 REQUESTS_AT_ONCE = 32
 _POLL_S = 0.1
@@ -93,7 +90,7 @@ class Threads:
         running = [future for future in self._unfinished.copy() if not future.done()]
         futures.wait(running, _WAIT_FOR_THREADS_S)
 
-    def submit(self, work: Callable[..., R], *arguments: Any) -> futures.Future[R]:
+    def submit[R](self, work: Callable[..., R], *arguments: Any) -> futures.Future[R]:
         with self._cutoff.applied():
             context = copy_context()
         future = self._pool.submit(context.run, work, *arguments)
@@ -102,7 +99,7 @@ class Threads:
         return future
 
 
-def at_once(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def at_once[T, R](request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Make a request for each item, several at a time. The first failure cuts off the others."""
     with Threads(REQUESTS_AT_ONCE) as threads:
         pending = [threads.submit(request, item) for item in items]

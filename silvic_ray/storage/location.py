@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,9 +17,6 @@ from silvic_ray.storage.remote_file import RemoteFile
 from silvic_ray.storage.stores import open_store, options_for
 from silvic_ray.storage.stores.base import Info, Listing, Store, version_of
 from silvic_ray.storage.stores.disk import Disk, disk_faults, temporary_file
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class WholeFile(NamedTuple):
@@ -96,7 +93,7 @@ class Location:
         except SilvicError as error:
             raise error.reworded(f"{self}: {error}") from None
 
-    def map(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    def map[T, R](self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Make a request to this store for each item, several at once if the store is remote."""
         return list(map(request, items)) if self.is_local else at_once(request, items)
 

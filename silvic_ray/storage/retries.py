@@ -10,13 +10,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 from silvic_ray.errors import SilvicError
 from silvic_ray.storage.cutoff import check_cutoff, sleep, wait_for
 from silvic_ray.storage.faults import Fault, error_for
-
-T = TypeVar("T")
 
 TRIES = 8
 BACKOFF_S = 0.25
@@ -35,7 +32,7 @@ _MOST_FAILURES = {
 _retried: ContextVar[list[Fault] | None] = ContextVar("retried", default=None)
 
 
-def with_retries(
+def with_retries[T](
     start: Callable[[], Future[T]], handle: Callable[[BaseException], Fault], size: int
 ) -> T:
     """`start` begins one try of a request that moves `size` bytes. `handle` names its failure."""

@@ -3,14 +3,12 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
 from silvic_ray import errors
 from silvic_ray.state.records import Part, Receipt
-
-T = TypeVar("T")
 
 
 class Staged(Struct, tag=True):
@@ -37,7 +35,7 @@ class Failure(Struct, tag=True):
         return error
 
 
-def outcome_of(work: Callable[[], T]) -> T | Failure:
+def outcome_of[T](work: Callable[[], T]) -> T | Failure:
     try:
         return work()
     except Exception as raised:

@@ -205,6 +205,7 @@ def test_every_file_that_the_image_needs_exists_and_is_let_in():
 
 
 def test_the_image_has_a_stage_for_each_device_and_asks_for_real_extras():
-    assert set(re.findall(r"^FROM \S+ AS (\w+)", DOCKERFILE, re.MULTILINE)) == set(KINDS)
+    stages = set(re.findall(r"^FROM \S+ AS (\S+)", DOCKERFILE, re.MULTILINE))
+    assert stages == {*KINDS, *(f"system-{kind}" for kind in KINDS)}
     extras = set(re.findall(r"(?:--extra |ARG STORAGE=)(\w+)", DOCKERFILE))
     assert {"cluster", "s3"} <= extras <= PROJECT["optional-dependencies"].keys()

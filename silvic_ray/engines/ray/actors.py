@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import pyarrow as pa
@@ -13,8 +13,6 @@ from silvic_ray.arrays import as_blob
 from silvic_ray.devices import Kind
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.scorer import Scorer
-
-T = TypeVar("T")
 
 Step = Callable[[Any], pa.Table]
 """What an actor does with each block that it is given."""
@@ -61,7 +59,7 @@ class VerifierActor:
         return self._step(block)
 
 
-def loaded(load: Callable[[], T]) -> Callable[[], T]:
+def loaded[T](load: Callable[[], T]) -> Callable[[], T]:
     """Load now. The function that this gives returns the result, or raises the load's error.
 
     Ray would treat an error in an actor's constructor as a crash.

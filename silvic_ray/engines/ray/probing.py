@@ -1,7 +1,7 @@
 """Ask every node of a running cluster about its devices."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import ray
 
@@ -10,12 +10,10 @@ from silvic_ray.engines.ray.pools import device_count, live_nodes, on_node, requ
 from silvic_ray.engines.ray.session import last_line
 from silvic_ray.errors import RunError
 
-T = TypeVar("T")
-
 _PATIENCE_S = 300.0
 
 
-class Answer(NamedTuple, Generic[T]):
+class Answer[T](NamedTuple):
     node: str
     device: str
     device_count: int
@@ -23,7 +21,7 @@ class Answer(NamedTuple, Generic[T]):
     """None if no such device came free in time."""
 
 
-def probe_nodes(probe: Callable[[str], T]) -> list[Answer[T]]:
+def probe_nodes[T](probe: Callable[[str], T]) -> list[Answer[T]]:
     """Run `probe(device)` on one device of each kind that each node declares."""
     found = [
         (node, kind, count)

@@ -6,15 +6,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import datetime
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 
 from silvic_ray.storage.faults import Fault, cannot_commit
 from silvic_ray.storage.retries import with_retries
-
-T = TypeVar("T")
 
 Info = Mapping[str, Any]
 """A file's `type`, `size` and version, under fsspec's names. A folder has only its `type`."""
@@ -126,11 +124,11 @@ class Store:
         is_misuse = type(error) in (AttributeError, TypeError, ValueError)
         return Fault.BAD_OPTION if is_misuse else Fault.PASSING
 
-    def _call(self, request: Callable[[], T], size: int = 0) -> T:
+    def _call[T](self, request: Callable[[], T], size: int = 0) -> T:
         return with_retries(lambda: _on_own_thread(request), self._fault_of, size)
 
 
-def _on_own_thread(request: Callable[[], T]) -> Future[T]:
+def _on_own_thread[T](request: Callable[[], T]) -> Future[T]:
     """A blocking call cannot be cancelled. A daemon thread can at least be left behind."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()

@@ -8,13 +8,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 from silvic_ray.errors import InputError, RunError
 from silvic_ray.storage.faults import cannot_commit, is_storage_fault
 from silvic_ray.storage.stores.base import Listing, Store
-
-T = TypeVar("T")
 
 PARTIAL = re.compile(r"\.silvic-[0-9a-f]{32}\.partial")
 """The name of a file that is still being written, or that a crash left behind."""
@@ -39,7 +37,7 @@ class Disk(Store):
             except OSError:  # Some network and FUSE mounts have no hard links.
                 _write_through(partial, Path(source).read_bytes())
 
-    def _call(self, request: Callable[[], T], size: int = 0) -> T:
+    def _call[T](self, request: Callable[[], T], size: int = 0) -> T:
         with disk_faults():
             return request()
 

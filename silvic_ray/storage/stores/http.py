@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from html.parser import HTMLParser
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import aiohttp
@@ -15,8 +15,6 @@ from silvic_ray.storage.faults import Fault, cannot_commit, fault_of_status
 from silvic_ray.storage.retries import DEADLINE_S
 from silvic_ray.storage.stores.base import FOLDER, Info, Listing
 from silvic_ray.storage.stores.objects import AsyncStore
-
-T = TypeVar("T")
 
 _EMPTY_FILE = 416
 """The answer to a request for the first byte of a file that has none."""
@@ -108,7 +106,7 @@ class Http(AsyncStore):
         except FileNotFoundError:
             raise InputError(f"its page links to {path}, which is not there") from None
 
-    def _get(
+    def _get[T](
         self,
         url: str,
         headers: dict[str, str],

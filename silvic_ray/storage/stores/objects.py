@@ -9,7 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from fsspec.utils import glob_translate
 
@@ -18,8 +18,6 @@ from silvic_ray.storage.cutoff import at_once
 from silvic_ray.storage.faults import Fault
 from silvic_ray.storage.retries import with_retries
 from silvic_ray.storage.stores.base import FOLDER, WILDCARD, Info, Listing, Store
-
-T = TypeVar("T")
 
 _PAGE_ENTRIES = 5000
 
@@ -63,7 +61,7 @@ class AsyncStore(Store, ABC):
         below = at_once(lambda inner: self._glob(inner, rest), folders)
         return {path: info for listing in below for path, info in listing.items()}
 
-    def _request(self, send: Callable[[], Coroutine[Any, Any, T]], size: int = 0) -> T:
+    def _request[T](self, send: Callable[[], Coroutine[Any, Any, T]], size: int = 0) -> T:
         def handle(error: BaseException) -> Fault:
             if (fault := self._fault_of(error)) is Fault.NO_CREDENTIALS:
                 with suppress(Exception):  # The next try reports whatever is still wrong.
