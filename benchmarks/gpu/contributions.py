@@ -5,7 +5,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from benchmarks.gpu.forests import and_wait, rows_on_gpu
+from benchmarks.gpu.forests import rows_on_gpu
+from benchmarks.gpu.peer import and_wait
 from benchmarks.measure import Result, check_agreement, race
 from benchmarks.workloads import Matrix, Workload
 from silvic_ray import Predictor

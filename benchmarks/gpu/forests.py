@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu.peer import Predict, treelite_model, tune_nvforest
+from benchmarks.gpu.peer import and_wait, treelite_model, tune_nvforest
 from benchmarks.lake import LAKE
 from benchmarks.measure import Result, check_agreement, race
 from benchmarks.workloads import WORKLOADS, Matrix, Workload, fresh_workloads
@@ -33,13 +33,6 @@ def rows_on_gpu(workload: Workload, count: int) -> tuple[Matrix, Any]:
         workload.rows(min(count, _DISTINCT_VALUES // workload.features))
     )
     return distinct, cupy.tile(cupy.asarray(distinct), (-(-count // len(distinct)), 1))[:count]
-
-
-def and_wait(predict: Predict, rows: Any) -> None:
-    import cupy
-
-    predict(rows)
-    cupy.cuda.get_current_stream().synchronize()
 
 
 def require_same_bits(got: Matrix, want: Matrix, what: str) -> None:

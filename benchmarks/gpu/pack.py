@@ -5,6 +5,7 @@ Each archive unpacks over the checkout, and is under 60 MB, for hosts that limit
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +63,10 @@ def pack_wheels(path: Path, requirements: list[str]) -> None:
         site = Path(root) / SITE.relative_to(CHECKOUT)
         command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         command += ["--only-binary=:all:", "--python-version=3.12", f"--target={site}"]
-        command += [f"--constraint={CHECKOUT / 'constraints.txt'}"]
+        # nvForest needs an older Treelite than the benchmarks of the CPU do.
+        pins = re.sub(r"(?m)^treelite==.*", "", (CHECKOUT / "constraints.txt").read_text())
+        Path(root, "pins.txt").write_text(pins)
+        command += [f"--constraint={root}/pins.txt"]
         command += [f"--platform={tag}_x86_64" for tag in tags]
         subprocess.run([*command, *requirements], check=True)
         for folder in [found for pattern in _UNUSED for found in site.glob(pattern)]:

@@ -86,6 +86,13 @@ def load_nvforest(model: Any, layout: str) -> Any:
     return load(model, device="gpu", precision="single", layout=layout)
 
 
+def and_wait(predict: Predict, rows: Any) -> None:
+    import cupy
+
+    predict(rows)
+    cupy.cuda.get_current_stream().synchronize()
+
+
 def tune_nvforest(model: Any, rows: Any) -> tuple[tuple[str, int], Predict]:
     """The fastest layout and chunk size on these rows, and the function that uses them."""
     loaded = {layout: load_nvforest(model, layout) for layout in _LAYOUTS}
@@ -93,6 +100,6 @@ def tune_nvforest(model: Any, rows: Any) -> tuple[tuple[str, int], Predict]:
         f"{layout} {chunk}": ((layout, chunk), partial(peer.predict_proba, chunk_size=chunk))
         for (layout, peer), chunk in product(loaded.items(), _CHUNK_SIZES)
     }
-    actions = {name: partial(predict, rows) for name, (_, predict) in choices.items()}
+    actions = {name: partial(and_wait, predict, rows) for name, (_, predict) in choices.items()}
     times = race(actions, rounds=2, least_s=0.005)
     return choices[min(times, key=times.__getitem__)]

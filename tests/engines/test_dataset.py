@@ -68,7 +68,7 @@ def test_a_wrong_bit_reaches_the_consumer_as_a_check_error(monkeypatch):
             computed.view(np.uint32)[-1] ^= 1
             return super().arrays(computed)
 
-    monkeypatch.setattr(command, "make_outputs", lambda *_: (Faulty(1),))
+    monkeypatch.setattr(command, "make_outputs", lambda *_: (Faulty("raw_scores", 1),))
     dataset = ray.data.from_blocks([make_rows(400)])
     with pytest.raises(WrongScoreError, match="the written raw_score") as failure:
         collect(score_dataset(dataset, model=MODEL, keep="id", outputs="raw_score"))

@@ -18,7 +18,7 @@ from tests.nights import ROOT, example_forest
 
 
 def transformed(values, *chain):
-    return Score(1, Link(), chain).compute(np.array(values, np.float32)[:, None])
+    return Score("raw_scores", 1, Link(), chain).compute(np.array(values, np.float32)[:, None])
 
 
 def documented_table():
@@ -51,7 +51,7 @@ def test_classes(night):
     got = night.read()
     assert got["class"].to_pylist() == [int(-score > 0.5) for score in got["score"].to_pylist()]
     raw = np.array([[0, 2, 1], [3, 3, 0]], np.float32)
-    output = Class(pa.array(["a", "b", "c"]), Link("softmax"))
+    output = Class("raw_scores", pa.array(["a", "b", "c"]), Link("softmax"))
     assert output.arrays(output.compute(raw)) == [pa.array(["b", "a"])]
     assert output.reference(raw) == ["b", "a"]
 

@@ -9,7 +9,7 @@ import msgspec
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model.forest import Forest
-from silvic_ray.model.formats import catboost, lightgbm, sklearn, ubjson, xgboost
+from silvic_ray.model.formats import catboost, lightgbm, sklearn, skops, ubjson, xgboost
 
 _HOW_TO_SAVE = (
     "save LightGBM with save_model('model.txt'), XGBoost with save_model('model.ubj'), CatBoost "
@@ -59,7 +59,7 @@ def read_bytes(data: bytes) -> Forest:
     if re.match(_TEXT_START + rb"tree\s*\r", data):
         return lightgbm.read(data.replace(b"\r", b"\n"))
     if data.startswith(b"PK\x03\x04"):
-        return sklearn.read_skops(data)
+        return skops.read_skops(data)
     if re.match(rb"\{[iUIlL]", data):
         return _read_document("UBJ", ubjson.decode, data)
     if re.match(_TEXT_START + rb"[{\[]", data):

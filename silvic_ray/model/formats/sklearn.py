@@ -1,8 +1,5 @@
-"""Read fitted scikit-learn trees and ensembles (1.4 and later), or skops files that hold them."""
+"""Read fitted scikit-learn trees and ensembles (1.4 and later)."""
 
-import io
-import re
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,42 +22,7 @@ _LINKS = {
     "HalfLogitLink": Link("sigmoid", scale=2.0),
     "MultinomialLogit": Link("softmax"),
 }
-# The types in these models that skops does not trust by default. It distrusts the two tree types
-# because their `predict` does not check indexes. We never call it, and `Forest` checks every index.
-_TRUSTED = [
-    "sklearn.tree._tree.Tree",
-    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
-    "sklearn.compose._column_transformer._RemainderColsList",
-    "sklearn.utils.validation.check_array",
-    "functools.partial",
-]
-
-
-def read_skops(data: bytes) -> Forest:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if "schema.json" not in archive.namelist():
-            raise ModelError("it is a zip archive, but not a skops file; unpack the model from it")
-    try:
-        import skops.io
-    except ImportError:
-        raise ModelError(
-            "reading a skops file needs skops and scikit-learn; install silvic-ray's `skops` extra"
-        ) from None
-    try:
-        model = skops.io.loads(data, trusted=_TRUSTED)
-    except skops.io.exceptions.UntrustedTypesFoundException:
-        others = sorted(set(skops.io.get_untrusted_types(data=data)) - set(_TRUSTED))
-        # skops trusts only those private classes that the installed scikit-learn has.
-        remedy = (
-            "if another version of scikit-learn saved it, install that one and the latest skops"
-            if all(re.match(r"(sklearn|_loss)\.", name) for name in others)
-            else "save only the scikit-learn estimator with skops, "
-            "and other libraries' models with save_model()"
-        )
-        raise ModelError(
-            f"it holds types that are not trusted ({', '.join(others)}); {remedy}"
-        ) from None
-    return from_object(model)
+_NUMERIC_SPLIT, _BITSET_SPLIT, _HASH_SPLIT = range(3)
 
 
 def from_object(model: Any) -> Forest:
@@ -93,37 +55,76 @@ def from_object(model: Any) -> Forest:
     )
 
 
-def _tree_arrays(estimators: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
+def _tree_arrays(
+    estimators: Any, features: tuple[Feature, ...], convert: Callable[[Any], Any]
+) -> dict[str, Any]:
     """`Forest` arguments for the estimators' trees.
 
     `convert` turns a tree's leaf values from shape (leaves, targets, classes) to (leaves, outputs).
     """
-    trees = [estimator.tree_ for estimator in estimators]
+    # A skops file gives each tree as its state already.
+    trees = [e.tree_ if isinstance(e.tree_, dict) else e.tree_.__getstate__() for e in estimators]
     node_map = map_nodes(
-        [tree.node_count for tree in trees],
-        np.concatenate([tree.children_left for tree in trees]),
-        np.concatenate([tree.children_right for tree in trees]),
+        [len(tree["nodes"]) for tree in trees],
+        np.concatenate([tree["nodes"]["left_child"] for tree in trees]),
+        np.concatenate([tree["nodes"]["right_child"] for tree in trees]),
     )
 
     # Work on one tree at a time, so that its arrays fit in the processor's cache. With many
     # classes, the values of all trees' nodes together would also take gigabytes.
     parts: defaultdict[str, list[Any]] = defaultdict(list)
     for tree in trees:
-        is_leaf = tree.children_left == -1
-        splits, leaves = np.flatnonzero(~is_leaf), np.flatnonzero(is_leaf)
-        values = convert(tree.value[leaves])
+        nodes = tree["nodes"]
+        is_leaf = nodes["left_child"] == -1
+        splits, values = nodes[~is_leaf], convert(tree["values"][is_leaf])
         rounded = values.astype(np.float32)
         # A classifier's leaves are often all 0 or 1, and then need no float64 copy.
         parts["leaf_values"].append(rounded if np.array_equal(rounded, values) else values)
-        parts["feature"].append(tree.feature[splits])
-        parts["threshold"].append(tree.threshold[splits])
-        parts["missing_left"].append(tree.missing_go_to_left[splits])
-        parts["split_covers"].append(tree.weighted_n_node_samples[splits])
-        parts["leaf_covers"].append(tree.weighted_n_node_samples[leaves])
+        parts["feature"].append(splits["feature"].copy())
+        parts["threshold"].append(splits["threshold"].copy())
+        parts["missing_left"].append(splits["missing_go_to_left"].copy())
+        parts["split_covers"].append(splits["weighted_n_node_samples"].copy())
+        parts["leaf_covers"].append(nodes["weighted_n_node_samples"][is_leaf])
+        if "split_kind" in nodes.dtype.names:
+            parts["kinds"].append(splits["split_kind"].copy())
+            parts["bitsets"].append(splits["left_cat_bitset"][parts["kinds"][-1] != _NUMERIC_SPLIT])
     arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+    kinds, bitsets = arrays.pop("kinds", None), arrays.pop("bitsets", ())
+    if len(bitsets):
+        arrays |= _category_sets(features, arrays["feature"], kinds, bitsets)
+        arrays["threshold"][kinds != _NUMERIC_SPLIT] = 0
     return node_map.forest_arguments(
         float64_leaf_values=arrays["leaf_values"], leaf_numbers=node_map.leaf_nodes, **arrays
     )
+
+
+def _category_sets(
+    features: tuple[Feature, ...], split_features: Any, kinds: Any, bitsets: Any
+) -> dict[str, Any]:
+    """`bitsets` has a row for each split that is not numeric: its set, or its hash's seed."""
+    categorical = np.flatnonzero(kinds != _NUMERIC_SPLIT)
+    sets = []
+    for index, kind, words in zip(split_features[categorical], kinds[categorical], bitsets):
+        levels = features[index].levels
+        if levels is None or kind not in (_BITSET_SPLIT, _HASH_SPLIT):
+            raise ModelError(f"it splits on {features[index].name!r} in a way that is not known")
+        word_count = -(-len(levels) // 32)
+        sets.append(words[:word_count] if kind == _BITSET_SPLIT else _hashed(words[0], word_count))
+    category_set = np.full(len(kinds), -1, np.int32)
+    category_set[categorical] = np.arange(len(sets))
+    return {
+        "category_set": category_set,
+        "set_starts": starts_of([len(words) for words in sets]),
+        "set_words": np.concatenate(sets),
+    }
+
+
+def _hashed(seed: np.uint32, word_count: int) -> NDArray[np.uint32]:
+    """The set of a random split: the codes whose lowbias32 hash, with this seed, is odd."""
+    mixed = np.arange(32 * word_count, dtype=np.uint32) ^ seed
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+        mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
+    return np.packbits(mixed & 1, bitorder="little").view(np.uint32)
 
 
 def _round_arrays(trees: int, per_round: int) -> dict[str, Any]:
@@ -144,14 +145,22 @@ def _averaged_trees(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]
         # A binary classifier has one output: the probability of its second class.
         return rows[:, 1:] if values.shape[2] == 2 else rows
 
-    trees = _tree_arrays(estimators, convert)
+    encoder = getattr(model, "_categorical_encoder", None)
+    if encoder is not None:
+        features = _with_levels(features, model.is_categorical_, encoder)
+    trees = _tree_arrays(estimators, features, convert)
     allows_missing = estimators[0]._support_missing_values(np.zeros((1, len(features))))
     return {
         "features": features,
         "base": np.zeros(trees["leaf_values"].shape[1]),
         "link": Link(divisor=len(estimators)),
         "averaged": True,
-        "rules": InputRules("float32", refuses_missing=not allows_missing, refuses_infinite=True),
+        "rules": InputRules(
+            "float32",
+            refuses_missing=not allows_missing,
+            refuses_infinite=True,
+            arrays_hold_codes=encoder is None,
+        ),
         **_round_arrays(len(estimators), 1),
         **trees,
     }
@@ -164,6 +173,16 @@ def _link(model: Any) -> Link:
     return _LINKS[name]
 
 
+def _start(model: Any, feature_count: int) -> Any:
+    """The model's own `_raw_predict_init` fails on trees that another version saved."""
+    from sklearn.ensemble._gb import _init_raw_predictions
+
+    if model.init_ == "zero":
+        return np.zeros(model.estimators_.shape[1])
+    row = np.zeros((1, feature_count), np.float32)
+    return _init_raw_predictions(row, model.init_, model._loss, hasattr(model, "classes_"))[0]
+
+
 def _gradient_boosting(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]:
     start = type(model.init_).__name__
     constant = model.init_ == "zero" or (
@@ -171,7 +190,7 @@ def _gradient_boosting(model: Any, features: tuple[Feature, ...]) -> dict[str, A
     )
     if not constant:
         raise ModelError(f"its init estimator, {start}, is not constant; train with init=None")
-    base = model._raw_predict_init(np.zeros((1, len(features)), np.float32))[0]
+    base = _start(model, len(features))
     return {
         "features": features,
         "base": base,
@@ -180,7 +199,7 @@ def _gradient_boosting(model: Any, features: tuple[Feature, ...]) -> dict[str, A
         "rules": InputRules("float32", refuses_missing=True, refuses_infinite=True),
         **_round_arrays(model.estimators_.size, model.estimators_.shape[1]),
         **_tree_arrays(
-            model.estimators_.ravel(), lambda values: model.learning_rate * values[:, 0]
+            model.estimators_.ravel(), features, lambda values: model.learning_rate * values[:, 0]
         ),
     }
 
@@ -193,12 +212,11 @@ def _input_positions(model: Any, feature_count: int) -> NDArray[np.int64]:
     return np.argsort(~model.is_categorical_, kind="stable")
 
 
-def _with_levels(model: Any, features: tuple[Feature, ...]) -> tuple[Feature, ...]:
-    if model._preprocessor is None:
-        return features
+def _with_levels(
+    features: tuple[Feature, ...], is_categorical: Any, encoder: Any
+) -> tuple[Feature, ...]:
     listed = list(features)
-    encoder = model._preprocessor.named_transformers_["encoder"]
-    for i, found in zip(_input_positions(model, len(features)), encoder.categories_):
+    for i, found in zip(np.flatnonzero(is_categorical), encoder.categories_):
         # NaN means missing, so it is dropped. None is refused: scikit-learn treats it as a
         # category, but in an Arrow column both None and NaN become null.
         levels = python_levels(found[found == found], f"the categories of {listed[i].name!r}")
@@ -212,7 +230,9 @@ def _histogram_boosting(model: Any, features: tuple[Feature, ...]) -> dict[str, 
     left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64))
     node_map = map_nodes([len(tree.nodes) for tree in trees], left, nodes["right"])
     splits = nodes[node_map.splits]
-    features = _with_levels(model, features)
+    if model._preprocessor is not None:
+        encoder = model._preprocessor.named_transformers_["encoder"]
+        features = _with_levels(features, model.is_categorical_, encoder)
     positions = _input_positions(model, len(features))
     column = splits["feature_idx"]
     outside = (column < 0) | (column >= len(positions))

@@ -40,7 +40,8 @@ from tests.forests import random_forest
 devices.backend("cuda").check(random_forest())
 assert importlib.util.find_spec("cupy") and "cupy" not in sys.modules
 """
-    variables, root = os.environ | {"PYTHONPATH": rig.SITE}, Path(__file__).parents[3]
+    paths = os.pathsep.join(filter(None, [rig.SITE, os.environ.get("PYTHONPATH")]))
+    variables, root = os.environ | {"PYTHONPATH": paths}, Path(__file__).parents[3]
     command = [sys.executable, "-c", code]
     done = subprocess.run(command, cwd=root, env=variables, capture_output=True, timeout=90)
     assert done.returncode == 0, done.stderr

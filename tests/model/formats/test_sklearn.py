@@ -131,6 +131,32 @@ def test_histogram_categories_by_name(tmp_path):
         predictor.predict(np.zeros((1, 3)))
 
 
+@pytest.mark.parametrize(
+    ("model", "size_count"),
+    [
+        (tree.DecisionTreeRegressor(max_depth=6), 100),
+        (ensemble.RandomForestClassifier(**FEW), 100),
+        (ensemble.ExtraTreesRegressor(**FEW, max_depth=8), 400),
+    ],
+)
+def test_categories_of_trees_and_forests(model, size_count):
+    rng = np.random.default_rng(1)
+
+    def sample(fruits, sizes):
+        columns = {"x": rng.standard_normal(2000), "fruit": rng.choice(fruits, 2000)}
+        return pd.DataFrame(columns | {"size": rng.choice([*range(5, sizes + 5), np.nan], 2000)})
+
+    frame = sample(["pear", "fig", "äpple"], size_count)
+    y = frame["x"] + (frame["fruit"] == "pear") + (frame["size"] % 3 == 1) > 0.5
+    model.set_params(categorical_features=["size", "fruit"], random_state=0).fit(frame, y)
+    rows = sample(["pear", "fig", "äpple", "plum"], size_count + 20)
+    for given in (model, skops.io.dumps(model)):
+        predictor = Predictor(given)
+        assert (predictor.forest.category_set >= 0).any()
+        np.testing.assert_allclose(predictor.predict(rows), predictions(model, rows), atol=1e-6)
+        np.testing.assert_array_equal(predictor.leaves(rows).squeeze(), model.apply(rows))
+
+
 def test_histogram_categories_by_position():
     x = np.column_stack([X[:, 0], RNG.choice([3, 50, 11, 200], len(X))])
     model = Histogram(**ROUNDS, categorical_features=[1]).fit(x, x[:, 0] + x[:, 1] % 2 > 0.5)
