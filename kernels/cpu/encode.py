@@ -1,16 +1,19 @@
 """Find each value's code: 0 if missing, otherwise 1 + the number of a channel's cuts below it.
 
-There are two searches, which give the same codes:
+There are three searches, which give the same codes:
 
 - By buckets. A function that never decreases maps the value to a bucket, and a table gives the
-  bucket's first cut. The value is then compared with four cuts, in float64. If a bucket has more
+  bucket's first cut. The value is then compared with four cuts. If a bucket has more
   than four, a binary search narrows them to four first. The map rounds to float32. That can slow
   the search but cannot change a code, because cuts and values go through the same map.
 - In registers. If the processor can hold all of a channel's cuts in registers, a binary search
   runs there. Its cuts are stored as a *heap*: a search tree in breadth-first order.
+- By counting. With a few cuts, it is fastest to compare each value with all of them.
 
-The input is an address, a stride in bytes and an item size (4 or 8) for each feature. The output
-is a uint8 array of shape (planes, rows). A channel's first plane holds its codes' low bytes.
+A float32 value is compared with cuts that were rounded down to float32, which gives the same code.
+
+The input is a `COLUMN` for each feature. The output is a uint8 array of shape (planes, rows). A
+channel's first plane holds its codes' low bytes.
 """
 
 from typing import Any, NamedTuple
@@ -21,11 +24,12 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 
+from .columns import CHUNK_ROWS, FLOAT64, SCRATCH_BYTES, least_size, read_chunk
 from .permutes import PERMUTES, SEARCH_ROWS, search_doubles, search_singles
 from .vectors import SOURCE_DIGEST, count_four_below, float_bits, pointer
 
-CHUNK_ROWS = 512
 _ROW_MAJOR_ROWS = 128
+_MOST_BYTES_COUNTED = 160
 
 CHANNEL = np.dtype(
     [
@@ -52,12 +56,13 @@ class SearchTables(NamedTuple):
     """A codebook in the form that `encode` reads."""
 
     channels: NDArray[Any]
-    cuts: NDArray[np.float64]
+    single_cuts: NDArray[np.float32]
+    double_cuts: NDArray[np.float64]
+    """The cuts of all channels: `single_cuts` for float32 values, and this for float64."""
     buckets: NDArray[np.int32]
     """The lowest code in each bucket."""
     single_heaps: NDArray[np.float32]
     double_heaps: NDArray[np.float64]
-    """The heaps of all channels: `single_heaps` for float32 values, and this for float64."""
 
 
 @njit(inline="always")
@@ -92,57 +97,63 @@ def _set_map(channel: Any, center: float, reach: float, knee_share: float) -> No
         channel.shift += 1
 
 
-@njit(inline="always")
-def _copy(source: int, stride: int, rows: int, target: int, old: Any, new: Any, size: int) -> int:
-    """Copy strided values of type `old` to contiguous ones of type `new`, and give `target`."""
-    if stride == size:
+@njit
+def _count_cuts(cuts: Any, cut_count: int, values: Any, found: Any, rows: int) -> None:
+    for r in range(rows):
+        found[r] = values[r] == values[r]
+    for first in range(1, cut_count + 1, 4):
+        a, b, c, d = cuts[first], cuts[first + 1], cuts[first + 2], cuts[first + 3]
         for r in range(rows):
-            pointer(target, new)[r] = pointer(source, old)[r]
-    else:
-        for r in range(rows):
-            pointer(target, new)[r] = pointer(source + r * stride, old)[0]
-    return target
+            value = values[r]
+            found[r] += (a < value) + (b < value) + (c < value) + (d < value)
 
 
-@njit(inline="always")
-def _search_buckets(
+@njit
+def _search(
     channel: Any,
-    cuts: Any,
+    all_cuts: Any,
     buckets: Any,
     values: Any,
-    found: Any,
+    scratch: int,
     rows: int,
     target: int,
     plane_stride: int,
 ) -> None:
-    center, knee, half = channel.center, channel.knee, channel.half
-    shift, zero_band = np.int32(channel.shift & 31), channel.zero_band
-    table = pointer(buckets.ctypes.data + 4 * channel.first_bucket, np.int32)
-    first_cut = np.int64(cuts.ctypes.data) + 8 * channel.first_cut
+    """By counting or by buckets. `values` points to floats of the type of `all_cuts`."""
+    size, found = all_cuts.itemsize, pointer(scratch + SCRATCH_BYTES, np.int32)
+    first_cut = np.int64(all_cuts.ctypes.data) + size * channel.first_cut
+    cuts, zero_band = pointer(first_cut, all_cuts.dtype.type), channel.zero_band
     if zero_band >= 0:
+        source, values = values, pointer(scratch, all_cuts.dtype.type)
         for r in range(rows):
-            values[r] = np.nan if abs(values[r]) <= zero_band else values[r]
-    for r in range(rows):
-        found[r] = _bucket(values[r], center, knee, shift, half)
-    if channel.window == 4 and channel.plane_count == 1:
-        for r in range(rows):
-            code = table[found[r]]
-            pointer(target, np.uint8)[r] = code + count_four_below(first_cut + 8 * code, values[r])
+            values[r] = np.nan if abs(source[r]) <= zero_band else source[r]
+    if channel.cut_count * size <= _MOST_BYTES_COUNTED:
+        _count_cuts(cuts, channel.cut_count, values, found, rows)
     else:
+        center, knee, half = channel.center, channel.knee, channel.half
+        shift = np.int32(channel.shift & 31)
+        table = pointer(buckets.ctypes.data + 4 * channel.first_bucket, np.int32)
+        for r in range(rows):
+            found[r] = _bucket(values[r], center, knee, shift, half)
+        if channel.window == 4 and channel.plane_count == 1:
+            plane = pointer(target, np.uint8)
+            for r in range(rows):
+                code = table[found[r]]
+                plane[r] = code + count_four_below(first_cut + size * code, values[r])
+            return
         for r in range(rows):
             found[r] = table[found[r]]
         step = channel.window // 2
         while step >= 4:
-            probe = pointer(first_cut + 8 * (step - 1), np.float64)
             for r in range(rows):
-                found[r] += step * (probe[found[r]] < values[r])
+                found[r] += step * (cuts[found[r] + step - 1] < values[r])
             step //= 2
         for r in range(rows):
-            found[r] += count_four_below(first_cut + 8 * found[r], values[r])
-        for byte in range(channel.plane_count):
-            plane = pointer(target + byte * plane_stride, np.uint8)
-            for r in range(rows):
-                plane[r] = found[r] >> 8 * byte
+            found[r] += count_four_below(first_cut + size * found[r], values[r])
+    for byte in range(channel.plane_count):
+        plane = pointer(target + byte * plane_stride, np.uint8)
+        for r in range(rows):
+            plane[r] = found[r] >> 8 * byte
 
 
 def _compile(digest: str) -> tuple[Any, Any]:
@@ -181,38 +192,37 @@ def _compile(digest: str) -> tuple[Any, Any]:
     def encode(columns: Any, start: int, count: int, tables: SearchTables, planes: Any) -> None:
         """Write the codes of rows `start:start + count` to `planes[:, :count]`."""
         _ = digest  # Makes the digest a part of the cache's key.
-        channels, cuts, buckets = tables.channels, tables.cuts, tables.buckets
-        values, found = np.empty(CHUNK_ROWS, np.float64), np.empty(CHUNK_ROWS, np.int32)
-        packed = np.int64(values.ctypes.data)
+        buckets, stride = tables.buckets, planes.strides[0]
+        memory = np.empty(SCRATCH_BYTES + 4 * CHUNK_ROWS, np.uint8)
         # Read a row-major matrix a few rows at a time, so that they stay cached for all channels.
-        rows_at_once = _ROW_MAJOR_ROWS if np.abs(columns[:, 1]).max() > 8 else max(count, 1)
+        rows_at_once = max(count, 1)
+        for column in columns:
+            if column.storage <= FLOAT64 and abs(column.stride) > 8:
+                rows_at_once = _ROW_MAJOR_ROWS
         for first_row in range(0, count, rows_at_once):
             end = min(first_row + rows_at_once, count)
-            for channel in channels:
-                feature, depth, band = channel.feature, channel.heap_depth, channel.zero_band
-                stride, size = columns[feature, 1], columns[feature, 2]
-                first = np.int64(planes.ctypes.data) + channel.first_plane * planes.strides[0]
+            for channel in tables.channels:
+                column, band = columns[channel.feature], channel.zero_band
+                depth, heap = channel.heap_depth, channel.first_heap
+                first = np.int64(planes.ctypes.data) + channel.first_plane * stride
                 for done in range(first_row, end, CHUNK_ROWS):
                     rows, target = min(CHUNK_ROWS, end - done), first + done
-                    source = columns[feature, 0] + (start + done) * stride
-                    if not (PERMUTES and depth and rows % SEARCH_ROWS == 0):
-                        if size == 4:
-                            _copy(source, stride, rows, packed, np.float32, np.float64, 4)
-                        else:
-                            _copy(source, stride, rows, packed, np.float64, np.float64, 8)
-                        _search_buckets(
-                            channel, cuts, buckets, values, found, rows, target, planes.strides[0]
-                        )
+                    scratch = np.int64(memory.ctypes.data)
+                    size = least_size(column, start + done, rows)
+                    source = read_chunk(column, start + done, rows, size, scratch)
+                    in_registers = PERMUTES and depth > 0 and rows % SEARCH_ROWS == 0
+                    if in_registers and size == 4:
+                        heaps = tables.single_heaps.ctypes.data
+                        search_singles(source, rows, heaps + 4 * heap, depth, band, target)
+                    elif in_registers:
+                        heaps = tables.double_heaps.ctypes.data
+                        search_doubles(source, rows, heaps + 8 * heap, depth, band, target)
                     elif size == 4:
-                        if stride != 4:
-                            source = _copy(source, stride, rows, packed, np.float32, np.float32, 4)
-                        heap = tables.single_heaps.ctypes.data + 4 * channel.first_heap
-                        search_singles(source, rows, heap, depth, band, target)
+                        cuts, singles = tables.single_cuts, pointer(source, np.float32)
+                        _search(channel, cuts, buckets, singles, scratch, rows, target, stride)
                     else:
-                        if stride != 8:
-                            source = _copy(source, stride, rows, packed, np.float64, np.float64, 8)
-                        heap = tables.double_heaps.ctypes.data + 8 * channel.first_heap
-                        search_doubles(source, rows, heap, depth, band, target)
+                        wide, doubles = tables.double_cuts, pointer(source, np.float64)
+                        _search(channel, wide, buckets, doubles, scratch, rows, target, stride)
 
     return index_cuts, encode
 

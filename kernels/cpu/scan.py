@@ -36,6 +36,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 
+from .bits import transpose_bytes, transpose_words
 from .permutes import PERMUTES, TABLE_SIZE, add_permuted, map_bytes
 from .vectors import (
     LINE_BYTES,
@@ -54,8 +55,10 @@ MAX_LEAVES = 1 << 13
 # shuffle for each 16 leaves, and trees of over 128 leaves are faster with a load for each row.
 MAX_SHUFFLED_LEAVES = 0 if PERMUTES else 128
 MAX_PERMUTED_CODES = 4 * TABLE_SIZE if PERMUTES else 0
-# Fixed slots: no rows, all rows, 16 for the leaf numbers' bits, 16 for their bytes, then `R`.
-NONE, ALL, LEAF_BITS, LEAF_INDEX, FIRST_REACH = 0, 1, 2, 18, 34
+# Fixed slots: no rows, all rows, 16 for the leaf numbers' bits, and 16 for their bytes. Tests of
+# sets borrow those 32 for codes of several bytes, and have 32 more for their words. Then comes `R`.
+NONE, ALL, LEAF_BITS, LEAF_INDEX, WORDS, FIRST_REACH = 0, 1, 2, 18, 34, 66
+WIDE_CODES = LEAF_BITS
 _SLOT_BITS = 14
 MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
 # Leaves are written for this many trees at once, which fills a cache line of each row.
@@ -162,35 +165,6 @@ def _run_steps(steps: Any, first: int, end: int, slots: int) -> None:
 
 
 @njit(inline="always")
-def _swap(low: Any, high: Any, shift: int, keep: int) -> Any:
-    moved = ((low >> shift) ^ high) & keep
-    return low ^ (moved << shift), high ^ moved
-
-
-@njit
-def _transpose_bytes(source: int, target: int) -> None:
-    """Transpose eight masks: at each byte, bit `i` of mask `k` becomes bit `k` of mask `i`.
-
-    This turns a byte for each row into a mask for each bit of those bytes, or the reverse.
-    """
-    m = MASK_BYTES
-    for line in range(0, MASK_BYTES, LINE_BYTES):
-        at, to = source + line, target + line
-        v0, v1 = _swap(load_line(at), load_line(at + m), 1, 0x5555555555555555)
-        v2, v3 = _swap(load_line(at + 2 * m), load_line(at + 3 * m), 1, 0x5555555555555555)
-        v4, v5 = _swap(load_line(at + 4 * m), load_line(at + 5 * m), 1, 0x5555555555555555)
-        v6, v7 = _swap(load_line(at + 6 * m), load_line(at + 7 * m), 1, 0x5555555555555555)
-        v0, v2 = _swap(v0, v2, 2, 0x3333333333333333)
-        v1, v3 = _swap(v1, v3, 2, 0x3333333333333333)
-        v4, v6 = _swap(v4, v6, 2, 0x3333333333333333)
-        v5, v7 = _swap(v5, v7, 2, 0x3333333333333333)
-        for i, (low, high) in enumerate(((v0, v4), (v1, v5), (v2, v6), (v3, v7))):
-            low, high = _swap(low, high, 4, 0x0F0F0F0F0F0F0F0F)
-            store(to + i * m, low)
-            store(to + (i + 4) * m, high)
-
-
-@njit(inline="always")
 def _test_sets(group: Any, tables: int, codes: int, plane_stride: int, slots: int) -> None:
     """Test 8 or 64 category sets at once: fetch each row's answers, then transpose."""
     codes += group.first_plane * plane_stride
@@ -202,9 +176,9 @@ def _test_sets(group: Any, tables: int, codes: int, plane_stride: int, slots: in
         for first in range(TABLE_SIZE, group.code_count, TABLE_SIZE):
             map_bytes(codes, tables + group.table + first, group.code_count - first, spare)
             _keep_where(codes + plane_stride, first // TABLE_SIZE, spare, masks)
-        _transpose_bytes(masks, masks)
+        transpose_bytes(masks, masks)
     else:
-        _test_64_sets(tables + group.table, codes, group.plane_count, plane_stride, masks)
+        _test_64_sets(tables + group.table, codes, group.plane_count, plane_stride, slots, masks)
 
 
 @njit
@@ -216,29 +190,20 @@ def _keep_where(keys: int, key: int, source: int, target: int) -> None:
 
 
 @njit
-def _test_64_sets(table: int, codes: int, plane_count: int, plane_stride: int, masks: int) -> None:
-    plane, words = pointer(codes, np.uint8), pointer(table, np.uint64)
-    target = pointer(masks, np.uint64)
-    for bit in range(64):
-        first_row, first_word = (bit & 7) * MASK_BYTES + (bit >> 3), bit * (MASK_BYTES // 8)
-        if plane_count == 1:
-            for word in range(MASK_BYTES // 8):
-                target[first_word + word] = words[plane[first_row + 8 * word]]
-            continue
-        for word in range(MASK_BYTES // 8):
-            row = first_row + 8 * word
-            code = np.int64(plane[row]) | np.int64(plane[plane_stride + row]) << 8
-            for byte in range(2, plane_count):
-                code |= np.int64(plane[byte * plane_stride + row]) << 8 * byte
-            target[first_word + word] = words[code]
-    for shift, keep in ((32, 0xFFFFFFFF), (16, 0xFFFF0000FFFF), (8, 0xFF00FF00FF00FF)):
-        for first in range(masks, masks + 64 * MASK_BYTES, 2 * shift * MASK_BYTES):
-            for at in range(first, first + shift * MASK_BYTES, LINE_BYTES):
-                low, high = _swap(load_line(at), load_line(at + shift * MASK_BYTES), shift, keep)
-                store(at, low)
-                store(at + shift * MASK_BYTES, high)
-    for first in range(masks, masks + 64 * MASK_BYTES, 8 * MASK_BYTES):
-        _transpose_bytes(first, first)
+def _test_64_sets(
+    table: int, codes: int, plane_count: int, plane_stride: int, slots: int, masks: int
+) -> None:
+    wide, scratch = pointer(slots + WIDE_CODES * MASK_BYTES, np.uint32), slots + WORDS * MASK_BYTES
+    if plane_count == 1:
+        transpose_words(table, pointer(codes, np.uint8), scratch, masks)
+        return
+    for row in range(TILE_ROWS):
+        wide[row] = 0
+    for byte in range(plane_count):
+        plane = pointer(codes + byte * plane_stride, np.uint8)
+        for row in range(TILE_ROWS):
+            wide[row] |= np.uint32(plane[row]) << 8 * byte
+    transpose_words(table, wide, scratch, masks)
 
 
 @njit(inline="always")
@@ -266,7 +231,7 @@ def _find_leaves(leaf_count: int, first_reach: int, slots: int) -> None:
         store(bits + line + m, binary ^ gray2 ^ gray1)
         store(bits + line, binary ^ gray2 ^ gray1 ^ gray0)
     for k in range(0, top, 8):
-        _transpose_bytes(bits + k * m, slots + (LEAF_INDEX + k) * m)
+        transpose_bytes(bits + k * m, slots + (LEAF_INDEX + k) * m)
 
 
 @njit(inline="always")
@@ -275,7 +240,7 @@ def _read_leaves(bit_count: int, first_bit: int, slots: int) -> None:
     bits = slots + first_bit * MASK_BYTES
     for k in range(bit_count, 8):
         store(bits + k * MASK_BYTES, load_mask(slots + NONE * MASK_BYTES))
-    _transpose_bytes(bits, slots + LEAF_INDEX * MASK_BYTES)
+    transpose_bytes(bits, slots + LEAF_INDEX * MASK_BYTES)
 
 
 @njit(inline="always")
@@ -330,7 +295,7 @@ def _compile(digest: str) -> Any:
         `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
         Numba compiles the kernel apart for `leaves` of None, so scoring does not pay for them.
         """
-        _ = digest  # Makes the digest a part of the cache's key.
+        _ = digest  # Makes the digest a line of the cache's key.
         test_steps, missing_tests = program.test_steps, program.missing_tests
         answers, values = np.int64(program.set_answers.ctypes.data), program.leaf_values
         slots, stride = np.int64(scratch.ctypes.data), planes.strides[0]
@@ -339,7 +304,7 @@ def _compile(digest: str) -> Any:
         for start in range(0, len(scores), TILE_ROWS):
             codes = np.int64(planes.ctypes.data) + start
             for plane in range(len(planes)):
-                _transpose_bytes(
+                transpose_bytes(
                     codes + plane * stride, slots + (program.first_bit + 8 * plane) * MASK_BYTES
                 )
             for i in range(len(test_steps)):

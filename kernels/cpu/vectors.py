@@ -26,6 +26,7 @@ SOURCE_DIGEST = hashlib.sha256(
 MASK_BYTES = 128
 TILE_ROWS = 8 * MASK_BYTES
 LINE_BYTES = 64
+REGISTER_BYTES = SHUFFLE.lanes
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -67,6 +68,7 @@ def _loader(bits: Bits) -> Any:
 
 load_mask = _loader(Bits(MASK_BYTES))
 load_line = _loader(Bits(LINE_BYTES))
+REGISTER = Bits(REGISTER_BYTES)
 
 
 @intrinsic
@@ -134,14 +136,14 @@ def float_bits(_: Any, value: Any) -> Any:
 
 @intrinsic
 def count_four_below(_: Any, address: Any, value: Any) -> Any:
-    """How many of the four float64 at `address` are below `value`."""
+    """How many of the four floats at `address`, of the type of `value`, are below it."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        cuts = builder.load(at(builder, args[0], ir.VectorType(F64, 4)), align=8)
+        cuts = builder.load(at(builder, args[0], ir.VectorType(args[1].type, 4)), align=4)
         below = builder.fcmp_ordered("<", cuts, splat(builder, args[1], 4))
         return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(4)), I64))
 
-    return types.int64(types.int64, types.float64), build
+    return types.int64(types.int64, value), build
 
 
 def _shuffle_bytes(builder: Any, name: str | None, table: Any, index: Any) -> Any:
@@ -161,7 +163,7 @@ def _shuffle_bytes(builder: Any, name: str | None, table: Any, index: Any) -> An
     return builder.call(shuffle, [table, index])
 
 
-def _interleave(builder: Any, first: Any, second: Any, unit: Any) -> list[Any]:
+def interleave(builder: Any, first: Any, second: Any, unit: Any) -> list[Any]:
     """Zip two vectors by `unit` within each 16 bytes: the low halves, then the high halves."""
     per_16 = 128 // unit.width
     count = first.type.count * first.type.element.width // unit.width
@@ -183,7 +185,7 @@ def emit_add_shuffled(builder: Any, lanes: int, name: str | None, args: Any) -> 
     bytes_, words, floats = (
         ir.VectorType(*v) for v in [(I8, lanes), (I32, lanes // 4), (F32, lanes // 4)]
     )
-    # Shuffle the rows first, so that they are in order again after `_interleave`.
+    # Shuffle the rows first, so that they are in order again after `interleave`.
     order = [i % 4 * (lanes // 16) + i // 4 for i in range(lanes // 4)]
     # Two vectors of rows are taken at once: they share each table load, and fit 16 registers.
     indexes = [cgutils.alloca_once(builder, bytes_) for _ in range(2)]
@@ -212,8 +214,8 @@ def emit_add_shuffled(builder: Any, lanes: int, name: str | None, args: Any) -> 
         target = builder.add(sums, builder.mul(row, I64(4)))
         for k, value in enumerate(values):
             b0, b1, b2, b3 = map(builder.load, value)
-            halves = zip(_interleave(builder, b0, b1, I8), _interleave(builder, b2, b3, I8))
-            quarters = [q for low, high in halves for q in _interleave(builder, low, high, I16)]
+            halves = zip(interleave(builder, b0, b1, I8), interleave(builder, b2, b3, I8))
+            quarters = [q for low, high in halves for q in interleave(builder, low, high, I16)]
             for q, quarter in enumerate(quarters):
                 cell = at(builder, target, floats, (4 * k + q) * lanes)
                 total = builder.fadd(builder.load(cell, align=4), builder.bitcast(quarter, floats))

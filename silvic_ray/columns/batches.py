@@ -5,21 +5,20 @@ A batch holds the features that some split reads, in model order, and then the o
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.columns.values import table_values
 from silvic_ray.sources.base import Batch, Request
 from silvic_ray.sources.names import find_kept
 
 
 class Features(NamedTuple):
-    values: list[NDArray[Any]]
-    """An array for each of the model's features."""
+    values: InPlaceValues
     columns: pa.Table
     """The batch's columns. Features that came as text, from CSV or a folder's name, are parsed."""
     bad: list[BadCells]

@@ -27,6 +27,7 @@ from silvic_ray.sources.cells import (
 
 _GROUPED = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{2,3})*[.,'\s]\d{3}([.,]\d+)?")
 _MOST_VALUES_QUOTED = 1000
+_CELLS_THAT_TELL_WORDS = 50
 
 
 class _BadCellError(Exception):
@@ -60,7 +61,9 @@ class CellParser:
             return self._by_value(column, self._category, _strings)
         if self._is_wide:
             return self._by_value(column, lambda cell: _number(cell, mark), self._integers)
-        if mark == "." or not pc.any(pc.match_substring(column, ".")).as_py():
+        # Arrow is very slow to find that it cannot cast words, such as "true".
+        has_words = not all(is_missing(c) or is_number(c) for c in _first_cells(column))
+        if not has_words and (mark == "." or not pc.any(pc.match_substring(column, ".")).as_py()):
             text = pc.ascii_trim_whitespace(column)
             text = pc.replace_substring(text, ",", ".") if mark == "," else text
             absent = pc.is_in(text, as_strings(list(MISSING)))
@@ -90,7 +93,7 @@ class CellParser:
             if entry in reasons:
                 rows[reasons[entry]].append(row)
         bad = [BadCells(self._name, np.array(at, np.int64), reason) for reason, at in rows.items()]
-        return build(values).take(encoded.indices), bad
+        return pa.DictionaryArray.from_arrays(encoded.indices, build(values), safe=False), bad
 
     def _category(self, cell: str) -> str | None:
         if cell in self._texts:
@@ -123,6 +126,10 @@ class CellParser:
         for level in sorted(self._texts):
             alike[_loosely(level)].append(level)
         return alike
+
+
+def _first_cells(column: pa.ChunkedArray) -> list[str]:
+    return [unpadded(cell) for cell in column[:_CELLS_THAT_TELL_WORDS].to_pylist() if cell]
 
 
 def _loosely(cell: str) -> str:

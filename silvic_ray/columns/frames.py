@@ -69,12 +69,23 @@ def _from_pandas(frame: Any, find: Finder) -> Frame:
     return Frame(pa.Table.from_arrays(arrays, names), declared)
 
 
+def _decimals_as_floats(series: Any) -> NDArray[np.float64] | None:
+    """Arrow is slow to choose a type for `Decimal` objects, as which pandas reads decimals."""
+    if sys.modules["pandas"].api.types.infer_dtype(series) != "decimal":
+        return None
+    floats: NDArray[np.float64] = series.to_numpy(np.float64, na_value=np.nan)
+    # A larger one may be a category, which must stay exact.
+    return None if (np.abs(floats) >= 2**53).any() else floats
+
+
 def _array(name: str, series: Any) -> pa.Array:
     values = series.values
     if is_a(series.dtype, "pandas", "SparseDtype"):
         values = np.asarray(values)
     elif series.dtype.kind == "M":
         values = series  # Its `values` lack the time zone.
+    elif series.dtype == object and (floats := _decimals_as_floats(series)) is not None:
+        values = floats
     try:
         # NaN may stay NaN in a float column, which spares Arrow a pass over it.
         return pa.array(values, from_pandas=values.dtype.kind != "f")

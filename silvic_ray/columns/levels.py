@@ -1,22 +1,27 @@
 """Look values up among a feature's category levels."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.columns import buffers
 from silvic_ray.floats import cast
-from silvic_ray.model.forest import Level
+from silvic_ray.kernels.cpu.texts import (
+    SLOT,
+    TextTable,
+    fill_table,
+    find_by_offsets,
+    find_by_views,
+)
+from silvic_ray.model.forest import Level, starts_of
 
-# Texts are compared as bytes, so that invalid UTF-8 is an unseen category and not an error.
-_AS_BYTES = {
-    pa.string(): pa.binary(),
-    pa.large_string(): pa.large_binary(),
-    pa.string_view(): pa.binary_view(),
-}
+_VIEWS = (pa.string_view().id, pa.binary_view().id)
+_WIDE_OFFSETS = (pa.large_string().id, pa.large_binary().id)
+# Empty slots spare mispredicted branches, and take no room in the cache.
+_MOST_SPARSE_SLOTS = 1 << 13
 
 
 class LevelIndex:
@@ -29,20 +34,37 @@ class LevelIndex:
         self.has_huge_integers = any(isinstance(v, int) and abs(v) > 2**53 for v in levels)
         """Whether a level is too large to be exact in float64, as hashed ids often are."""
         self._sorted: dict[Any, tuple[NDArray[Any], NDArray[Any]]] = {}
-        # Consecutive batches and slices mostly share their dictionary.
-        self._latest: tuple[pa.Array, NDArray[Any]] | None = None
+
+    @cached_property
+    def _table(self) -> TextTable:
+        # The empty text always has a slot, so that a null row does not take the path of a miss.
+        positions = {b"": np.nan} | self._texts
+        size = max(min(16 * len(positions), _MOST_SPARSE_SLOTS), 2 * len(positions))
+        slots = np.zeros(1 << size.bit_length(), SLOT)
+        slots["length"], slots["position"] = -1, np.nan
+        table = TextTable(slots, np.frombuffer(bytearray().join([*positions, bytes(8)]), np.uint8))
+        starts = starts_of([len(text) for text in positions])
+        fill_table(table, starts, np.array(list(positions.values()), np.float64))
+        return table
 
     def of_texts(self, column: pa.Array) -> NDArray[Any]:
-        """For a column of strings or bytes, or a dictionary of them."""
-        if not pa.types.is_dictionary(column.type):
-            # Arrow encodes a null in a string view as an empty string.
-            return buffers.nulls_as_nan(column, self.of_texts(column.dictionary_encode()))
-        entries, latest = column.dictionary, self._latest
-        if latest is None or not latest[0].equals(entries):
-            texts = entries.view(_AS_BYTES.get(entries.type, entries.type)).to_pylist()
-            found = np.array([self._texts.get(text, np.nan) for text in texts], self._dtype)
-            latest = self._latest = entries, found
-        return buffers.per_row(column, latest[1], np.nan)
+        """For strings or bytes. A null row may get any position.
+
+        Texts are compared as bytes, so invalid UTF-8 is an unseen category and not an error.
+        """
+        if pa.types.is_fixed_size_binary(column.type):
+            column = column.cast(pa.large_binary())
+        found, (_, cells, *texts) = np.empty(len(column), self._dtype), column.buffers()
+        spans = np.array([(t.address, t.size) if t else (0, 0) for t in texts], np.int64)
+        if column.type.id in _VIEWS:
+            views = cells.address + 16 * column.offset
+            find_by_views(self._table, views, spans.reshape(-1, 2), found)
+        else:
+            width = 8 if column.type.id in _WIDE_OFFSETS else 4
+            stored = memoryview(cells).toreadonly()
+            offsets = np.frombuffer(stored, f"i{width}", len(column) + 1, width * column.offset)
+            find_by_offsets(self._table, offsets, spans[0, 0], np.zeros(8, np.uint8), found)
+        return found
 
     def of_numbers(self, numbers: Any) -> Any:
         """For a NumPy or CuPy array."""

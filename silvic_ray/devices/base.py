@@ -8,11 +8,22 @@ from numpy.typing import NDArray
 
 from silvic_ray.model.forest import Forest
 
-Values = Sequence[NDArray[Any]] | NDArray[Any]
-"""One float32 or float64 array per feature, of any stride, with NaN for a missing value.
 
-A matrix of shape (features, rows) is such a sequence. The array of a feature that no split reads
-may hold anything, and often has stride 0.
+class Matrix(Protocol):
+    """Floats of shape (features, rows): an array, or `InPlaceValues`."""
+
+    @property
+    def shape(self) -> Any: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, key: Any, /) -> Any: ...
+
+
+Values = Sequence[NDArray[Any]] | Matrix
+"""For each feature, its float32 or float64 values, of any stride, with NaN for a missing value.
+
+The values of a feature that no split reads may be anything.
 """
 
 Kernel = Callable[[Values], NDArray[np.float32]]

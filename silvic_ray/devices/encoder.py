@@ -1,24 +1,14 @@
 """Encode rows on the host: feature values in, byte planes of codes out."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.devices.codebook import Codebook, round_down
 from silvic_ray.kernels.cpu.encode import CHANNEL, SearchTables, encode, index_cuts
 from silvic_ray.model.forest import ZERO_BAND
-
-
-def locate_columns(values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.int64]:
-    """Each feature's address, stride and item size. Valid only while `values` is alive."""
-    if isinstance(values, np.ndarray):
-        columns = np.empty((len(values), 3), np.int64)
-        columns[:] = values.ctypes.data, values.strides[1], values.itemsize
-        columns[:, 0] += np.arange(len(values)) * values.strides[0]
-        return columns
-    return np.array([(v.ctypes.data, v.strides[0], v.itemsize) for v in values], np.int64)
 
 
 def _lay_out_heaps(channels: NDArray[Any], cuts: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -56,13 +46,12 @@ class Encoder:
         buckets = np.zeros(2 * channels["half"].sum(), np.int32)
         index_cuts(channels, cuts, buckets)
         heaps = _lay_out_heaps(channels, cuts)
-        self._tables = SearchTables(channels, cuts, buckets, round_down(heaps), heaps)
+        self._tables = SearchTables(
+            channels, round_down(cuts), cuts, buckets, round_down(heaps), heaps
+        )
 
     def encode(
-        self, columns: NDArray[np.int64], start: int, count: int, planes: NDArray[np.uint8]
+        self, values: InPlaceValues, start: int, count: int, planes: NDArray[np.uint8]
     ) -> None:
-        """Encode `count` rows, from row `start`, into `planes[:, :count]`.
-
-        `columns` is what `locate_columns` gave.
-        """
-        encode(columns, start, count, self._tables, planes)
+        """Encode `count` rows, from row `start`, into `planes[:, :count]`."""
+        encode(values.columns, start, count, self._tables, planes)

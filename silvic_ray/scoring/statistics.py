@@ -11,6 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.columns.binding import Binding
+from silvic_ray.columns.decoding import take_rows
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.columns.values import unseen_levels
 from silvic_ray.model.forest import Forest
 
@@ -145,7 +147,7 @@ class Profiler:
 
     def add(
         self,
-        values: Sequence[NDArray[Any]],
+        values: InPlaceValues,
         columns: pa.Table,
         scores: NDArray[np.float32],
         good: NDArray[np.int64],
@@ -164,13 +166,11 @@ class Profiler:
                 .clip(max=len(good) - 1)
             ]
         )
-        dtype = np.result_type(np.float32, *{values[index].dtype for index in binding.used})
-        gathered = np.empty((len(binding.used), count), dtype)
-        for position, index in enumerate(binding.used):
-            gathered[position] = values[index][rows]
-            if binding.features[index].levels and np.isnan(gathered[position]).any():
-                unseen = unseen_levels(columns.column(position), values[index])
-                gathered[position, unseen[rows]] = -np.inf
+        gathered = values.gather(list(binding.used), rows)
+        has_nan = np.flatnonzero(np.isnan(gathered).any(axis=1)).tolist()
+        if suspects := [at for at in has_nan if binding.features[binding.used[at]].levels]:
+            for at, cells in zip(suspects, take_rows(columns.select(suspects), rows).columns):
+                gathered[at, unseen_levels(cells, gathered[at])] = -np.inf
         self._waiting.append(gathered)
         if sum(some.size for some in self._waiting) > _MOST_WAITING_VALUES:
             self._bin_waiting()

@@ -80,7 +80,7 @@ class Verifier:
         expected["contributions"] = Explained(
             values,
             expected.get("raw_scores"),
-            lambda some, _: reference.contributions(self.forest, some),
+            lambda _, rows: reference.contributions(self.forest, values[:, rows]),
             np.arange(count),
             explained_share,
         )

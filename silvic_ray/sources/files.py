@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -20,9 +20,10 @@ from silvic_ray.sources.pieces import Extent, InputFile, Piece
 from silvic_ray.sources.sizing import batch_rows, resized
 from silvic_ray.storage import Location
 from silvic_ray.storage.cutoff import Threads
-from silvic_ray.storage.location import WholeFile
+from silvic_ray.storage.location import Fetched
 
 _SMALL_FILE_BYTES = 2 << 20
+_FOOTER_BYTES = 512 << 10
 _FILES_FETCHED_AHEAD = 16
 
 
@@ -95,36 +96,40 @@ class FileSource:
         located: dict[str, str] = {}
         empty: set[str] = set()
         known = None
-        for piece, fetching in self._fetching_ahead(pieces):
-            with self._open(piece.file, request, fetching) as opened:
-                if opened.reader.rows != 0:
-                    # Most files are like the one before, and matching names is slow.
-                    if empty or not (known and opened.schema.equals(known, check_metadata=True)):
-                        (located, empty), known = opened.locate(request), opened.schema
-                    rows = batch_rows(len(located), request.values_out)
-                    yield from opened.batches(piece, located, empty, rows)
-                note_extent(opened.reader.extent(piece))
+        by_file = [(file, list(own)) for file, own in groupby(pieces, lambda piece: piece.file)]
+        for (file, own), fetching in zip(by_file, self._fetch_ahead([f for f, _ in by_file])):
+            with self._open(file, request, fetching) as opened:
+                has_rows = opened.reader.rows != 0
+                # Most files are like the one before, and matching names is slow.
+                is_alike = known and not empty and opened.schema.equals(known, check_metadata=True)
+                if has_rows and not is_alike:
+                    (located, empty), known = opened.locate(request), opened.schema
+                rows = batch_rows(len(located), request.values_out)
+                for piece in own:
+                    if has_rows:
+                        yield from opened.batches(piece, located, empty, rows)
+                    note_extent(opened.reader.extent(piece))
 
-    def _fetching_ahead(
-        self, pieces: Sequence[Piece]
-    ) -> Iterator[tuple[Piece, Future[WholeFile] | None]]:
-        """A small remote file costs mostly waiting, so several are fetched at once."""
+    def _fetch_ahead(self, files: Sequence[InputFile]) -> Iterator[Future[Fetched] | None]:
+        """Opening a remote file is mostly waiting, so the next ones are opened meanwhile."""
+        if self.location.is_local:
+            yield from [None] * len(files)
+            return
         with Threads(_FILES_FETCHED_AHEAD) as threads:
 
-            def start(piece: Piece) -> Future[WholeFile] | None:
-                if self.location.is_local or piece.file.size > _SMALL_FILE_BYTES:
-                    return None
-                return threads.submit(self.location.of_uri(piece.file.uri).fetch)
+            def start(file: InputFile) -> Future[Fetched]:
+                tail_bytes = _SMALL_FILE_BYTES if file.size <= _SMALL_FILE_BYTES else _FOOTER_BYTES
+                return threads.submit(self.location.of_uri(file.uri).fetch, tail_bytes)
 
-            upcoming = map(start, pieces)
+            upcoming = map(start, files)
             started = deque(islice(upcoming, _FILES_FETCHED_AHEAD - 1))
-            for piece in pieces:
+            for _ in files:
                 started.extend(islice(upcoming, 1))
-                yield piece, started.popleft()
+                yield started.popleft()
 
     @contextmanager
     def _open(
-        self, file: InputFile, request: Request, fetching: Future[WholeFile] | None = None
+        self, file: InputFile, request: Request, fetching: Future[Fetched] | None = None
     ) -> Iterator[OpenFile]:
         """Open a file, checking that it is unchanged since it was listed. Errors get its URI."""
         place = self.location.of_uri(file.uri)

@@ -1,6 +1,7 @@
 """Make batches large enough to fill the kernels' tiles, and small enough to bound memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -55,6 +56,9 @@ def _join(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     columns = pa.concat_tables([batch.columns for batch in batches])
+    # Every later step has a cost for each chunk. Some dictionaries cannot be joined.
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        columns = columns.combine_chunks()
     return Batch(columns, [span for batch in batches for span in batch.spans], batches[0].untyped)
 
 

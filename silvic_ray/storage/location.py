@@ -19,9 +19,10 @@ from silvic_ray.storage.stores.base import Info, Listing, Store, version_of
 from silvic_ray.storage.stores.disk import Disk, disk_faults, temporary_file
 
 
-class WholeFile(NamedTuple):
+class Fetched(NamedTuple):
     info: Info
-    stored: bytes
+    tail: bytes
+    """The last bytes of the file as it is stored, or all of them."""
 
 
 @dataclass(frozen=True)
@@ -122,14 +123,18 @@ class Location:
         with self.named_in_errors():
             return self.store.glob(self.path)
 
-    def fetch(self) -> WholeFile:
-        """A remote file in one request, for `open`."""
+    def fetch(self, tail_bytes: int) -> Fetched:
+        """Begin to read a remote file, for `open`."""
         with self.named_in_errors():
             info = self._file_info()
-            return WholeFile(info, RemoteFile(self.store, self.path, info).read())
+            size = info["size"]
+            if not size or (size > tail_bytes and not info.get("has_ranges", True)):
+                return Fetched(info, b"")
+            start = max(size - tail_bytes, 0)
+            return Fetched(info, self.store.read_range(self.path, info, start, size))
 
     @contextmanager
-    def open(self, fetched: WholeFile | None = None) -> Iterator[tuple[Any, str | None]]:
+    def open(self, fetched: Fetched | None = None) -> Iterator[tuple[Any, str | None]]:
         """The file, for reads at any offset, and its `version_of` unless it is local.
 
         This place is added to the message of any error that is raised within.
@@ -139,19 +144,19 @@ class Location:
                 with pa.OSFile(self.path) as file:
                     yield file, None
             else:
-                info, stored = fetched or (self._file_info(), None)
-                with self._open_remote(info, stored) as file:
+                info, tail = fetched or (self._file_info(), b"")
+                with self._open_remote(info, tail) as file:
                     yield file, version_of(info)
 
     @contextmanager
-    def _open_remote(self, info: Info, stored: bytes | None) -> Iterator[Any]:
-        if stored is None and not info.get("has_ranges", True):
+    def _open_remote(self, info: Info, tail: bytes) -> Iterator[Any]:
+        if not tail and not info.get("has_ranges", True):
             with temporary_file() as copy:
                 self.store.download(self.path, info, copy)
                 copy.seek(0)
                 yield copy
             return
-        with RemoteFile(self.store, self.path, info, stored) as file:
+        with RemoteFile(self.store, self.path, info, tail) as file:
             try:
                 if encoding := info.get("encoding"):
                     with encoded.readable(file, encoding) as readable:
@@ -162,7 +167,7 @@ class Location:
                 if file.failure:
                     raise file.failure from None
                 if "encoding" not in info:
-                    encoded.refuse_if_packed(RemoteFile(self.store, self.path, info, stored))
+                    encoded.refuse_if_packed(RemoteFile(self.store, self.path, info, tail))
                 raise
 
     def read(self, start: int = 0, end: int | None = None) -> bytes:

@@ -2,19 +2,29 @@
 
 import io
 import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
-from silvic_ray.storage.cutoff import Cutoff
+from silvic_ray.storage.cutoff import REQUESTS_AT_ONCE, Cutoff, Threads
+from silvic_ray.storage.read_ahead import ReadAhead, Wanted
 from silvic_ray.storage.stores.base import Info, Store
 
 
 class RemoteFile(io.RawIOBase):
-    """Each read is one request. Arrow may read from threads of its own, even after a failure."""
+    """A read is one request, unless its bytes were fetched ahead.
 
-    def __init__(self, store: Store, path: str, info: Info, stored: bytes | None = None) -> None:
-        """`stored` is the whole file, if it has been fetched already."""
-        self._store, self._path, self._info, self._stored = store, path, info, stored
+    Arrow may read from threads of its own, even after a failure.
+    """
+
+    def __init__(self, store: Store, path: str, info: Info, tail: bytes = b"") -> None:
+        """`tail` is the end of the file, or all of it, if that has been fetched already."""
+        self._fetch = partial(store.read_range, path, info)
+        self._size, self._tail = int(info["size"]), tail
+        self._tail_start = self._size - len(tail)
+        self._ahead: list[ReadAhead] = []
         self._position, self._cutoff, self._reading = 0, Cutoff(), threading.Lock()
         with self._cutoff.applied():
             # Arrow's threads have no context, so they borrow the opener's cutoffs.
@@ -29,30 +39,54 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, int(self._info["size"]))[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+    @property
+    def whole(self) -> bytes | None:
+        """The file, if all of it is in memory."""
+        return None if self._tail_start else self._tail
+
+    @contextmanager
+    def reading_ahead(self, ranges: Iterable[Wanted]) -> Iterator[None]:
+        within = (Wanted(max(start, 0), min(end, self._size), turn) for start, end, turn in ranges)
+        with Threads(REQUESTS_AT_ONCE) as threads:
+            self._ahead.append(ahead := ReadAhead(within, self._fetch, threads))
+            try:
+                yield
+            finally:
+                self._ahead.remove(ahead)
+
     def read(self, size: int = -1) -> bytes:
-        start, end = self._position, self._info["size"]
-        end = end if size < 0 else min(start + size, end)
+        return bytes(self.read_buffer(size))
+
+    def read_buffer(self, size: int = -1) -> bytes | memoryview:
+        """As `read`, but with no copy. Arrow calls this where it can."""
+        start = self._position
+        end = self._size if size < 0 else min(start + size, self._size)
         if start >= end:
             return b""
-        data = self._fetch(start, end) if self._stored is None else self._stored[start:end]
-        self._position += len(data)
-        return data
-
-    def _fetch(self, start: int, end: int) -> bytes:
         with self._reading:
             if self.failure:
                 raise self.failure
             try:
-                return self._context.run(self._store.read_range, self._path, self._info, start, end)
+                data = self._context.run(self._range, start, end)
             except Exception as error:
                 self.failure = error
                 raise
+        self._position += len(data)
+        return data
+
+    def _range(self, start: int, end: int) -> bytes | memoryview:
+        for ahead in self._ahead:
+            if (data := ahead.take(start, end)) is not None:
+                return data
+        if start >= self._tail_start:
+            return memoryview(self._tail)[start - self._tail_start : end - self._tail_start]
+        return self._fetch(start, end)
 
     def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
+        data = self.read_buffer(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 

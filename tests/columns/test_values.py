@@ -13,7 +13,9 @@ from numpy.testing import assert_array_equal
 from silvic_ray import InputError
 from silvic_ray.columns.binding import Binding, bind
 from silvic_ray.columns.values import matrix_values, table_values, unseen_levels
+from silvic_ray.devices import cpu
 from silvic_ray.model.forest import Feature, InputRules
+from silvic_ray.verify import reference
 from tests.forests import random_forest
 
 NAN = np.nan
@@ -64,7 +66,8 @@ def test_a_wide_integer_beside_a_null_takes_no_detour_through_float64():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_float_column_is_not_copied_or_changed(dtype):
     numbers = np.arange(100, dtype=dtype)
-    assert np.shares_memory(converted(pa.array(numbers)[5:])[0], numbers)
+    values, _ = table_values(binding_of(), pa.table({"x": pa.array(numbers)[5:]}), [0])
+    assert values.columns["address"] == numbers.ctypes.data
     converted(pa.array(numbers, mask=numbers > 50), missing_value=3.0)
     assert_array_equal(numbers, np.arange(100))
 
@@ -84,6 +87,43 @@ def test_decimals_at_the_limits_of_float64(scale, largest):
         decimals = [Decimal(f"{sign}{n}e{-scale}") for n in digits]
         values, _ = converted(pa.array([None, *decimals, None], pa.decimal256(50, scale))[1:])
         assert_array_equal(values, [*map(float, decimals), NAN])
+
+
+@pytest.mark.parametrize("missing", [None, 3.0])
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_long_columns_are_read_alike_whole_in_slices_and_by_row(precision, missing):
+    rng, count = np.random.default_rng(0), 3000
+    whole, null = rng.integers(-5, 5, count), rng.random(count) < 0.3
+    large = np.where(np.arange(count) % 1500 == 700, 2**24 + 1, whole)
+    numbers = [whole / 3, whole.astype("f4"), large, large.astype("i4"), whole > 0]
+    columns = [pa.array(some, mask=null) for some in numbers]
+    columns += [columns[0].dictionary_encode(), columns[3].cast(pa.decimal128(14, 2))]
+    table = pa.table(columns, names=list("abcdefg"))[11:]
+    rules = InputRules(precision, missing_value=missing)
+    binding = Binding(tuple(map(Feature, "abcdefg")), tuple(range(7)), rules, frozenset(), True)
+    want = np.array([*numbers, numbers[0], large], precision)
+    want = np.where(null | (want == missing), NAN, want)[:, 11:]
+
+    values, _ = table_values(binding, table, range(7))
+    assert_array_equal(list(values), want)
+    assert_array_equal(list(values[:, 515:2000][:, 2:]), want[:, 517:2000])
+    for rows in (np.arange(0, 2989, 3), np.arange(0, 2989, 97), rng.integers(2989, size=50)):
+        assert_array_equal(values[:, rows], want[:, rows])
+    forest = random_forest(features=7)
+    forest = replace(forest, threshold=rng.choice([1 / 3, 2, 2**24 + 0.5], len(forest.threshold)))
+    for kernel in cpu.load(forest).kernels().values():
+        assert_array_equal(kernel(values), reference.raw_scores(forest, want))
+
+
+@pytest.mark.parametrize("text", [pa.binary(), pa.large_binary(), pa.binary_view()])
+def test_texts_that_differ_in_one_byte(text):
+    texts = [b"\0" * length for length in range(42)]
+    texts += [one[:at] + b"x" + one[at + 1 :] for one in texts for at in range(len(one))]
+    levels = tuple(one.decode() for one in texts[::2])
+    want = [NAN if number % 2 else number // 2 for number in range(len(texts))]
+    for step in (1, -1):
+        values, _ = converted(pa.array([*texts[::step], None], text), levels=levels)
+        assert_array_equal(values, [*want[::step], NAN])
 
 
 def test_a_column_of_the_null_type_is_missing():

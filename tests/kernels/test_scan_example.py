@@ -7,9 +7,10 @@ import numpy as np
 from silvic_ray.kernels.cpu.scan import LEAF_BITS, LEAF_INDEX, scan
 from silvic_ray.kernels.cpu.vectors import MASK_BYTES, TILE_ROWS
 
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cpu.programs import scan_program
-from silvic_ray.devices.encoder import Encoder, locate_columns
+from silvic_ray.devices.encoder import Encoder
 from tests.forests import random_forest
 
 PAGE = Path(__file__).parents[2] / "docs" / "kernels.md"
@@ -37,7 +38,7 @@ def test_every_number_in_the_table():
     values, program = np.array([table["x"], table["y"]]), scan_program(FOREST, codebook)
     planes, sums = np.zeros((2, TILE_ROWS), np.uint8), np.zeros((1, TILE_ROWS), np.float32)
     slots, scores = np.zeros((program.slot_count, MASK_BYTES), np.uint8), np.zeros((5, 1), "f4")
-    Encoder(codebook).encode(locate_columns(values), 0, 5, planes)
+    Encoder(codebook).encode(InPlaceValues.of(values), 0, 5, planes)
     scan(planes, program, FOREST.base, slots, sums, scores, None)
 
     masks = slots[:, :5] & 1  # Row `j` of the first 128 is the lowest bit of byte `j`.

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 from silvic_ray import CheckError, WrongScoreError, devices
-from silvic_ray.columns import buffers
 from silvic_ray.columns.cells import CellParser
+from silvic_ray.columns.conversion import Converter
 from silvic_ray.columns.levels import LevelIndex
 from silvic_ray.job import finish, prepare
 from silvic_ray.scoring.scorer import Scored
@@ -140,7 +140,7 @@ def test_pieces_that_overlap(tmp_path, monkeypatch):
 
 
 def test_a_null_that_is_read_as_zero(fails, monkeypatch):
-    after(monkeypatch, buffers, "nulls_as_nan", np.nan_to_num)
+    after(monkeypatch, Converter, "describe", lambda column: column._replace(validity=0))
     fails("the device's result is")
 
 

@@ -4,8 +4,10 @@ import base64
 import io
 import json
 from datetime import timedelta
+from decimal import Decimal
 
 import duckdb
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -49,7 +51,7 @@ def spark_marks(version="3.5.0", **marks):
 
 
 def opened(data):
-    return ParquetReader(pa.BufferReader(data), remote=False)
+    return ParquetReader(pa.BufferReader(data))
 
 
 def read(data, *names):
@@ -62,16 +64,15 @@ def values(data, name="v"):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 9])
-@pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize("file", [FILE, LARGE_FILE])
-def test_pieces_tile_the_file(count, remote, file):
+def test_pieces_tile_the_file(count, file):
     table, sink = pa.table({"v": range(10)}), io.BytesIO()
     with pq.ParquetWriter(sink, table.schema) as writer:
         for start, length in [(0, 0), (0, 4), (4, 0), (4, 1), (5, 5), (10, 0)]:
             writer.write_table(table.slice(start, length))
     end = 0
     for index in range(count):
-        reader, piece = ParquetReader(sink, remote), Piece(file, index, count)
+        reader, piece = ParquetReader(sink), Piece(file, index, count)
         start = end
         for first_row, got in reader.tables(["v"], piece, 3):
             assert got["v"].to_pylist() == list(range(first_row, first_row + len(got)))
@@ -79,6 +80,24 @@ def test_pieces_tile_the_file(count, remote, file):
             end += len(got)
         assert reader.extent(piece) == Extent(start, end - start, end == 10)
     assert end == reader.rows == reader.estimate_rows() == 10
+
+
+@pytest.mark.parametrize("as_integers", [False, True])
+def test_decimals_read_as_bare_digits_keep_their_values(as_integers):
+    rng, columns = np.random.default_rng(0), {}
+    for digits in range(1, 21):
+        most = 10**digits - 1
+        some = [most, -most, 0, -1, *rng.integers(-(10 ** min(digits, 18)) + 1, 1, 20).tolist()]
+        cells = [None, *(Decimal(f"{number}e-{digits // 2}") for number in some)]
+        columns["a" * digits] = pa.array(cells * 500, pa.decimal128(digits, digits // 2))
+    columns |= {"kept": columns["aaa"], "nested": [{"a": Decimal("1.5")}] * 12_500}
+    data = written(columns, store_decimal_as_integer=as_integers)
+    del columns["a"]  # It has the name of a nested field.
+    tables = ParquetReader(pa.BufferReader(data), ["kept"]).tables(list(columns), Piece(FILE), 5001)
+    got = pa.concat_tables(table for _, table in tables)
+    assert [t.bit_width for t in got.schema.types[:-1]] == 17 * [64] + 3 * [128]
+    assert got.cast(pa.schema(pa.table(columns).schema)).equals(pa.table(columns))
+    assert values(data, "a")[:5] == [None, 9, -9, 0, -1]
 
 
 def test_a_name_with_a_dot_is_not_a_nested_field():

@@ -9,11 +9,12 @@ import llvmlite.binding
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.devices.base import Kernel, Quantity, Values
 from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cpu.aligned import aligned_zeros
 from silvic_ray.devices.cpu.programs import leaves_from_left, scan_program, walk_program
-from silvic_ray.devices.encoder import Encoder, locate_columns
+from silvic_ray.devices.encoder import Encoder
 from silvic_ray.kernels.cpu.scan import (
     MAX_LEAVES,
     MAX_SLOTS,
@@ -112,13 +113,13 @@ class CpuDevice:
 
     def float64_scores(self, values: Values) -> NDArray[np.float64]:
         forest, terms = self._forest, self._float64_sum
-        sums = np.tile(terms.start, (len(values[0]), 1))
+        values = InPlaceValues.of(values)
+        sums = np.tile(terms.start, (values.row_count, 1))
         size = min(max(_LEAVES_AT_ONCE // forest.tree_count, 1), _SCAN_ROWS_AT_ONCE)
         size -= size % TILE_ROWS if size > TILE_ROWS else 0
         for start in range(0, len(sums), size):
             rows = slice(start, start + size)
-            some = values[:, rows] if isinstance(values, np.ndarray) else [v[rows] for v in values]
-            leaves = self.leaves(some)
+            leaves = self.leaves(values[:, rows])
             add_leaves(
                 leaves, forest.leaf_starts, forest.tree_output, terms.leaf_values, sums[rows]
             )
@@ -126,7 +127,8 @@ class CpuDevice:
             return sums * terms.scale + terms.shift
 
     def leaves(self, values: Values) -> NDArray[np.int32]:
-        leaves = np.empty((len(values[0]), self._forest.tree_count), np.int32)
+        values = InPlaceValues.of(values)
+        leaves = np.empty((values.row_count, self._forest.tree_count), np.int32)
         self._run_faster(values, leaves)
         return leaves
 
@@ -143,12 +145,13 @@ class CpuDevice:
 
     def _run_faster(self, values: Values, leaves: NDArray[np.int32] | None) -> NDArray[np.float32]:
         """The raw scores. If `leaves` is given, the kernel fills it too."""
-        kernel = self._scan if len(values[0]) >= self.scan_min_rows else self._walk
+        values = InPlaceValues.of(values)
+        kernel = self._scan if values.row_count >= self.scan_min_rows else self._walk
         return kernel(values, leaves)
 
     def _scan(self, values: Values, leaves: NDArray[np.int32] | None = None) -> NDArray[np.float32]:
-        columns, program = locate_columns(values), self._scan_program
-        scores = np.empty((len(values[0]), self._forest.output_count), np.float32)
+        columns, program = InPlaceValues.of(values), self._scan_program
+        scores = np.empty((columns.row_count, self._forest.output_count), np.float32)
         if not hasattr(self._local, "buffers"):
             # In a partial tile, the spare rows keep earlier codes. Their scores are discarded.
             self._local.buffers = (
@@ -169,8 +172,8 @@ class CpuDevice:
         return ScanLeaves(self._forest.leaf_starts, self._leaves_from_left, recent, reached)
 
     def _walk(self, values: Values, leaves: NDArray[np.int32] | None = None) -> NDArray[np.float32]:
-        columns, plane_count = locate_columns(values), self._encoder.plane_count
-        scores = np.empty((len(values[0]), self._forest.output_count), np.float32)
+        columns, plane_count = InPlaceValues.of(values), self._encoder.plane_count
+        scores = np.empty((columns.row_count, self._forest.output_count), np.float32)
         if not len(scores):
             return scores
         rows_at_once = min(len(scores), _WALK_CODES_AT_ONCE // (plane_count + 16) + 1)

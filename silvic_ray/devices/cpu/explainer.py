@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.devices.base import Values
 from silvic_ray.devices.cpu.aligned import aligned_zeros
 from silvic_ray.devices.cpu.patterns import pattern_tables
-from silvic_ray.devices.encoder import Encoder, locate_columns
+from silvic_ray.devices.encoder import Encoder
 from silvic_ray.devices.quadrature import CELL_BYTES, build_quadrature
 from silvic_ray.kernels.cpu.explain import (
     EXPLAIN_ROWS,
@@ -65,21 +66,22 @@ class Explainer:
         return partial(explain, program=self._program, trees=bounds, tables=tables)
 
     def contributions(self, values: Values) -> NDArray[np.float32]:
-        result = np.zeros((len(values[0]), *self._row_shape), np.float32)
+        columns = InPlaceValues.of(values)
+        result = np.empty((columns.row_count, *self._row_shape), np.float32)
         if not len(result):
             return result
-        result[:, :, -1] = self._quadrature.bias
-        columns = locate_columns(values)
         tile_rows = min(EXPLAIN_ROWS, -(-len(result) // WORD_ROWS) * WORD_ROWS)
         planes = aligned_zeros((self._encoder.plane_count, tile_rows), np.uint8)
         sums = aligned_zeros((*self._row_shape, tile_rows), np.float32)
-        for step in self._kept or map(self._step, self._quadrature.tree_ranges(_RANGE_TABLE_BYTES)):
+        steps = self._kept or map(self._step, self._quadrature.tree_ranges(_RANGE_TABLE_BYTES))
+        for number, step in enumerate(steps):
             for start in range(0, len(result), tile_rows):
                 target = result[start : start + tile_rows].transpose(1, 2, 0)
                 rows = target.shape[2]
                 self._encoder.encode(columns, start, rows, planes)
                 # The kernel goes on from the sums so far, so the ranges cannot change a bit.
-                sums[:, :, :rows] = target
+                sums[:, :, :rows] = target if number else 0
                 step(planes, rows, sums=sums)
                 target[...] = sums[:, :, :rows]
+        result[:, :, -1] = self._quadrature.bias
         return result

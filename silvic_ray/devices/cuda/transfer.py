@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.devices.base import Values
 from silvic_ray.devices.cuda.encoder import GpuRows
 from silvic_ray.errors import DeviceError
@@ -81,11 +82,10 @@ class HostTransfer:
                 self._idle.append(pair)
 
     def _compute_tiles(self, pair: list[_Buffer], values: Values, queue: Queue) -> NDArray[Any]:
-        results: NDArray[Any] = np.empty((len(values[0]), *self._row_shape), self._dtype)
-        if isinstance(values, np.ndarray):
-            sizes = np.full(len(self._features), values.itemsize)
-        else:
-            sizes = np.array([values[feature].itemsize for feature in self._features])
+        in_place = InPlaceValues.of(values)
+        results: NDArray[Any] = np.empty((in_place.row_count, *self._row_shape), self._dtype)
+        sizes = in_place.columns["size"][self._features]
+        values = values if _by_rows(values) else in_place
         row_bytes = int(sizes.sum()) + self._result_bytes
         tile_rows = (self._size - self._values_at) // row_bytes // 2 * 2
         running: list[tuple[_Buffer, NDArray[Any], NDArray[np.uint8]]] = []
@@ -125,7 +125,7 @@ class HostTransfer:
     def _fill(
         self, host: NDArray[np.uint8], values: Values, sizes: Any, start: int, count: int
     ) -> int:
-        """Copy rows into `host` without changing their types, and give the offset of their end."""
+        """Copy rows into `host` as floats of these `sizes`, and give the offset of their end."""
         columns = host[: _COLUMN_BYTES * len(sizes)].view(np.int64).reshape(-1, 3)
         room, before = host[self._values_at :], np.cumsum(sizes) - sizes
         # An even length keeps a float64 column aligned after a float32 one.
@@ -141,9 +141,8 @@ class HostTransfer:
                 rows.take(self._features, axis=1, out=pinned, mode="clip")
         else:
             columns[:, 0], columns[:, 1] = before * length, sizes
-            for feature, offset in zip(self._features.tolist(), columns[:, 0].tolist()):
-                column = values[feature][start : start + count]
-                np.ndarray(count, column.dtype, room, offset)[:] = column
+            targets = room.ctypes.data + columns[:, 0]
+            InPlaceValues.of(values).copy(self._features, start, count, targets)
         columns[:, 2] = sizes
         return self._values_at + int(sizes.sum()) * length
 

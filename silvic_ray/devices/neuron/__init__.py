@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.devices.base import Kernel, Quantity, Values
-from silvic_ray.devices.encoder import Encoder, locate_columns
+from silvic_ray.devices.encoder import Encoder
 from silvic_ray.devices.neuron import cache, sdk
 from silvic_ray.devices.neuron.grouping import Band, Grouping, group_forest, is_minus_zero
 from silvic_ray.devices.neuron.tensors import Packer, Tensors
@@ -120,8 +121,8 @@ class NeuronDevice:
         return {name: from_numpy(array, name=name) for name, array in tensors.items()}
 
     def raw_scores(self, values: Values) -> NDArray[np.float32]:
-        columns, tile_rows = locate_columns(values), self._shape.rows
-        scores = np.tile(self._base, (len(values[0]), 1))
+        columns, tile_rows = InPlaceValues.of(values), self._shape.rows
+        scores = np.tile(self._base, (columns.row_count, 1))
 
         def score_from(start: int) -> None:
             tile = scores[start : start + tile_rows]

@@ -41,7 +41,7 @@ def can_split(uri: str) -> bool:
 
 def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileReader:
     if _PARQUET.search(uri):
-        return ParquetReader(opened, remote, request.kept)
+        return ParquetReader(opened, request.kept)
     file = pa.PythonFile(opened, "r") if remote else opened
     magic, named_csv = file.read_at(min(10, file.size()), 0), _CSV.search(uri)
     if not named_csv:
@@ -51,7 +51,7 @@ def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileRe
         if magic.startswith(b"ARROW1\0") or _ARROW.search(uri):
             return IpcFileReader(file, remote)
         if magic.startswith(b"PAR1"):
-            return ParquetReader(opened, remote, request.kept)
+            return ParquetReader(opened, request.kept)
     elif named_csv[1] and not magic:
         raise pa.ArrowInvalid("it has no bytes, which no compressor writes")
     # The first bytes give the compression, because a download often unpacks a file but keeps its

@@ -7,7 +7,7 @@ read from the file itself.
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -58,9 +58,9 @@ def open_parquet(file: Any, int96_unit: str = "us", **options: Any) -> pq.Parque
     return reader
 
 
-def open_footer(file: Any, pre_buffer: bool) -> Footer:
+def open_footer(file: Any) -> Footer:
     try:
-        return Footer(open_parquet(file, pre_buffer=pre_buffer), {}, is_copy=False)
+        return Footer(open_parquet(file), {}, is_copy=False)
     except Exception as error:  # An extension type's deserializer may raise anything.
         if not is_about_content(error):
             raise
@@ -95,6 +95,22 @@ def column_descriptions(reader: pq.ParquetReader) -> dict[str, str]:
     if len(texts) == len(names):
         return dict(zip(names, texts))
     return dict(zip(reader.schema_arrow.names, texts))
+
+
+def without_decimals(metadata: pq.FileMetaData, names: Collection[str]) -> pq.FileMetaData | None:
+    """The metadata, with these columns as integers or bytes. None unless just those changed."""
+    stream = pa.BufferOutputStream()
+    metadata.write_metadata_file(stream)
+    footer = stream.getvalue().to_pybytes()[4:-8]
+    before = _try_opening(footer)
+    # The byte before a short name is its length.
+    whole_names = {chr(len(name.encode()) % 128) + name for name in names}
+    after = _try_opening(_without(footer, _annotations(footer, whole_names, _AFTER_DECIMAL_NAME)))
+    if before is None or after is None:
+        return None
+    fields = zip(before.schema_arrow, after.schema_arrow)
+    changed = {old.name for old, new in fields if old.type != new.type}
+    return after.metadata if changed == set(names) else None
 
 
 def _as_file(footer: bytes) -> pa.BufferReader:

@@ -2,13 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from silvic_ray.errors import InputError
-from silvic_ray.sources.bundling import bundle
 from silvic_ray.sources.formats.pandas_metadata import named_columns, with_range_index
 from silvic_ray.sources.formats.parquet.batching import (
     Columns,
@@ -16,6 +17,7 @@ from silvic_ray.sources.formats.parquet.batching import (
     bounded_batches,
     may_be_large,
 )
+from silvic_ray.sources.formats.parquet.decimals import bare_decimals
 from silvic_ray.sources.formats.parquet.footer import open_footer, open_parquet
 from silvic_ray.sources.formats.parquet.types import ColumnTypes, leaf_numbers
 from silvic_ray.sources.formats.refusals import (
@@ -26,28 +28,24 @@ from silvic_ray.sources.formats.refusals import (
 )
 from silvic_ray.sources.names import fold
 from silvic_ray.sources.pieces import Extent, Piece
+from silvic_ray.storage.read_ahead import Wanted
+from silvic_ray.storage.remote_file import RemoteFile
 
 _BUFFER_BYTES = 64 << 20
-# Arrow holds all that it has fetched ahead until it is given other row groups.
-_FETCHED_BYTES = 64 << 20
-_MOST_FETCHED_BYTES = 256 << 20
 _SMALL_BYTES = 1 << 20
 _MOST_BYTES_READ_AT_ONCE = 128 << 20
+_BARE_DECIMAL_ROWS_A_GROUP = 10_000
 _STRING_TYPES = (pa.string(), pa.large_string())
-
-
-class _RowGroup(NamedTuple):
-    number: int
-    size: int
-    """Its share of the file's bytes, judged by its rows."""
 
 
 class ParquetReader:
     """Reads INT96 timestamps as microseconds, or as nanoseconds in a batch that needs them."""
 
-    def __init__(self, file: Any, remote: bool, kept: Collection[str] = ()) -> None:
-        self._file, self._remote, self._kept = file, remote, set(map(fold, kept))
-        self._footer = footer = open_footer(file, pre_buffer=remote)
+    def __init__(self, file: Any, kept: Collection[str] = ()) -> None:
+        if isinstance(file, RemoteFile) and file.whole is not None:
+            file = pa.BufferReader(file.whole)
+        self._file, self._kept = file, set(map(fold, kept))
+        self._footer = footer = open_footer(file)
         metadata = footer.reader.metadata
         counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
         self._starts = [0, *accumulate(counts)]
@@ -99,7 +97,8 @@ class ParquetReader:
     def _corrected_batches(
         self, names: Sequence[str], piece: Piece, rows: int
     ) -> Iterator[pa.RecordBatch]:
-        batches = self._batches(names, piece, rows)
+        decimals = bare_decimals(self._footer.reader, self._decimals(names, piece))
+        batches = map(decimals.restore, self._batches(names, piece, rows, bare=decimals.metadata))
         if not (int96 := self._types.may_hold_nanoseconds(names)):
             for batch in batches:
                 yield self._types.correct(batch, None)
@@ -108,47 +107,64 @@ class ParquetReader:
             yield self._types.correct(batch, in_nanos)
 
     def _batches(
-        self, names: Sequence[str], piece: Piece, rows: int, int96_unit: str = "us"
+        self,
+        names: Sequence[str],
+        piece: Piece,
+        rows: int,
+        int96_unit: str = "us",
+        bare: pq.FileMetaData | None = None,
     ) -> Iterator[pa.RecordBatch]:
+        """`bare` is metadata to use in place of the footer's."""
         stored, large = self._footer.reader, self._large_columns(names)
 
-        def columns(names: Sequence[str], fetch_ahead: bool) -> Columns:
-            # A few large requests suit an object store. Otherwise buffers bound the memory.
-            buffer = min(max(_BUFFER_BYTES // max(len(names), 1), 1 << 16), 4 << 20)
-            options = {"pre_buffer": fetch_ahead, "buffer_size": 0 if fetch_ahead else buffer}
+        def columns(names: Sequence[str]) -> Columns:
             reader = open_parquet(
                 self._file,
                 int96_unit,
-                metadata=stored.metadata,
+                metadata=bare or stored.metadata,
                 read_dictionary=leaf_numbers(stored, self._categories(names)),
-                **options,
+                buffer_size=min(max(_BUFFER_BYTES // max(len(names), 1), 1 << 16), 4 << 20),
             )
             return Columns(reader, leaf_numbers(reader, names))
 
-        for run in self._runs(piece):
-            groups, size = [group.number for group in run], sum(group.size for group in run)
-            fetch_ahead = self._remote and size <= _MOST_FETCHED_BYTES
-            if large and (size > _SMALL_BYTES or self._may_expand(groups, large)):
-                others = columns([name for name in names if name not in large], fetch_ahead)
-                yield from bounded_batches(columns(large, False), others, groups, rows)
-            elif size > _SMALL_BYTES or self._footer.is_copy or int96_unit != "us":
-                yield from columns(names, fetch_ahead).batches(groups, rows)
+        starts = self._starts
+        groups = [number for number in self._groups(piece) if starts[number + 1] > starts[number]]
+        is_small = piece.file.size * self.extent(piece).rows <= _SMALL_BYTES * starts[-1]
+        with self._reading_ahead(groups, names):
+            if large and (not is_small or self._may_expand(groups, large)):
+                others = columns([name for name in names if name not in large])
+                yield from bounded_batches(columns(large), others, groups, rows)
+            elif not is_small or self._footer.is_copy or int96_unit != "us" or bare:
+                yield from columns(names).batches(groups, rows)
             else:  # A small file needs no buffers, so the reader that opened it will do.
                 yield from Columns(stored, leaf_numbers(stored, names)).batches(groups, rows)
 
-    def _runs(self, piece: Piece) -> list[list[_RowGroup]]:
-        """The piece's row groups that have rows, in the runs that are opened together."""
-        starts, groups = self._starts, []
-        for number in self._groups(piece):
-            if rows := starts[number + 1] - starts[number]:
-                groups.append(_RowGroup(number, piece.file.size * rows // starts[-1]))
-        return bundle(groups, _FETCHED_BYTES, len(groups)) if self._remote else [groups]
+    def _reading_ahead(
+        self, groups: Sequence[int], names: Sequence[str]
+    ) -> AbstractContextManager[None]:
+        if not isinstance(self._file, RemoteFile):
+            return nullcontext()
+        reader, wanted = self._footer.reader, []
+        leaves = leaf_numbers(reader, names)
+        for number in groups:
+            for chunk in map(reader.metadata.row_group(number).column, leaves):
+                start = chunk.data_page_offset
+                start = min(chunk.dictionary_page_offset or start, start)
+                wanted.append(Wanted(start, start + chunk.total_compressed_size, number))
+        return self._file.reading_ahead(wanted)
 
     def _categories(self, names: Sequence[str]) -> list[str]:
         """Text that is not kept is read as a dictionary, which saves decoding and hashing it."""
         wanted = set(names) - self._types.corrected
         texts = [f.name for f in self._types.schema if f.type in _STRING_TYPES and f.name in wanted]
         return [name for name in texts if fold(name) not in self._kept]
+
+    def _decimals(self, names: Sequence[str], piece: Piece) -> set[str]:
+        """Those that are not kept, if the piece has enough rows to repay editing the footer."""
+        if self.extent(piece).rows < _BARE_DECIMAL_ROWS_A_GROUP * (len(self._starts) - 1):
+            return set()
+        decimals = {f.name for f in self._types.schema if pa.types.is_decimal(f.type)}
+        return {name for name in names if name in decimals and fold(name) not in self._kept}
 
     def _may_expand(self, groups: Sequence[int], names: Sequence[str]) -> bool:
         """At worst, a column's stored bytes are one cell that a dictionary repeats in each row."""

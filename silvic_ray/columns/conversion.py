@@ -1,0 +1,138 @@
+"""Decide how an Arrow column becomes floats, exactly as the training library would make them."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from silvic_ray.arrays import as_arrow
+from silvic_ray.columns import buffers
+from silvic_ray.columns.in_place import Column, InPlaceValues
+from silvic_ray.columns.kinds import kind_of
+from silvic_ray.columns.levels import LevelIndex
+from silvic_ray.floats import cast
+from silvic_ray.kernels.cpu.columns import BITS, FLOAT32, FLOAT64, INDEX, INT32, INT64, INT128
+from silvic_ray.model.forest import InputRules
+
+_MOST_EXACT_POWER_OF_TEN = 22
+_MOST_EXACT_DIGITS = 15
+# By Arrow's type id: the storage, the bytes of a cell, and whether float32 holds every value.
+_READ_IN_PLACE = {
+    pa.float32().id: (FLOAT32, 4, True),
+    pa.float64().id: (FLOAT64, 8, False),
+    pa.int32().id: (INT32, 4, False),
+    pa.int64().id: (INT64, 8, False),
+    pa.bool_().id: (BITS, 0, True),
+}
+_DECIMALS_IN_PLACE = {8: INT64, 16: INT128}
+_NAN = np.full(1, np.nan, np.float32)
+ALL_MISSING = Column(FLOAT32, _NAN.ctypes.data, 0)
+
+
+class Converter:
+    """Describes columns to the kernels, and keeps alive the memory that it describes."""
+
+    def __init__(self, rules: InputRules) -> None:
+        self._rules, self._is_narrow = rules, rules.precision == "float32"
+        self._missing = missing_value(rules)
+        self._owners: list[object] = []
+
+    def values(self, columns: list[Column], rows: int) -> InPlaceValues:
+        return InPlaceValues.of_columns(columns, rows, self._owners)
+
+    def describe(self, chunks: list[pa.Array], levels: LevelIndex | None) -> Column:
+        if len(chunks) == 1:
+            return self._array(chunks[0], levels)
+        return self._floats(np.concatenate([self._read(chunk, levels) for chunk in chunks]))
+
+    def _read(self, array: pa.Array, levels: LevelIndex | None) -> NDArray[Any]:
+        return np.asarray(self.values([self._array(array, levels)], len(array))[0])
+
+    def _array(self, array: pa.Array, levels: LevelIndex | None) -> Column:
+        data_type = array.type
+        if array.null_count == len(array):
+            return ALL_MISSING
+        if levels is None and (stored := _READ_IN_PLACE.get(data_type.id)):
+            storage, stride, fits_float32 = stored
+            return self._in_place(array, storage, stride, fits_float32, missing=self._missing)
+        if pa.types.is_dictionary(data_type):
+            return self._dictionary(array, levels)
+        if levels is not None and kind_of(data_type) == "text":
+            return self._floats(levels.of_texts(array), array)
+        if pa.types.is_decimal(data_type):
+            return self._decimals(array, levels)
+        numbers = buffers.numbers(array)
+        floats = apply_rules(numbers, self._rules) if levels is None else levels.of_numbers(numbers)
+        return self._floats(floats, array)
+
+    def _in_place(
+        self, array: pa.Array, storage: int, stride: int, fits_float32: bool, **others: Any
+    ) -> Column:
+        self._owners.append(array)
+        validity, cells = array.buffers()
+        bitmap = validity.address if array.null_count else 0
+        size = 4 if fits_float32 or self._is_narrow else 8
+        return Column(storage, cells.address, stride, array.offset, bitmap, size, **others)
+
+    def _floats(self, floats: NDArray[Any], nulls_of: pa.Array | None = None) -> Column:
+        self._owners += floats, nulls_of
+        column = Column.of_floats(floats)
+        if nulls_of is None or not nulls_of.null_count:
+            return column
+        # The bitmap has rows before the array's first, so the floats must seem to have them too.
+        skipped, bitmap = nulls_of.offset, nulls_of.buffers()[0].address
+        address = column.address - skipped * column.stride
+        return column._replace(address=address, first_row=skipped, validity=bitmap)
+
+    def _dictionary(self, array: pa.DictionaryArray, levels: LevelIndex | None) -> Column:
+        entries, indexes = self._read(array.dictionary, levels), array.indices
+        if not len(entries):
+            return ALL_MISSING
+        self._owners.append(table := entries.astype(np.float64))
+        if indexes.type.bit_width != 32:
+            indexes = indexes.cast(pa.int32())
+        look_up = {"table": table.ctypes.data, "last_index": len(table) - 1}
+        column = self._in_place(indexes, INDEX, 4, True, **look_up)
+        return column if entries.itemsize == 4 else column._replace(size=8)
+
+    def _decimals(self, array: pa.Array, levels: LevelIndex | None) -> Column:
+        for whole in (pa.int64(), pa.uint64()) if levels and levels.has_huge_integers else ():
+            with suppress(pa.ArrowInvalid):
+                return self._array(array.cast(whole), levels)
+        # If the digits and the power of ten are exact in float64, so is their rounded quotient.
+        data_type = array.type
+        if 0 <= data_type.scale <= _MOST_EXACT_POWER_OF_TEN:
+            width, divisor = data_type.byte_width, 10.0**data_type.scale
+            is_short = data_type.precision <= _MOST_EXACT_DIGITS
+            if levels is None and is_short and (storage := _DECIMALS_IN_PLACE.get(width)):
+                options = {"divisor": divisor, "missing": self._missing}
+                return self._in_place(array, storage, width, False, **options)
+            if (unscaled := buffers.unscaled(array)) is not None:
+                quotients = buffers.nulls_as_nan(array, unscaled / divisor)
+                return self._array(as_arrow(quotients), levels)
+        # Arrow's direct cast often misses the nearest float64.
+        return self._array(array.cast(pa.string()).cast(pa.float64()), levels)
+
+
+def missing_value(rules: InputRules) -> float:
+    """The number that stands for a missing value, as the library rounds it. NaN if none does."""
+    if rules.missing_value is None:
+        return np.nan
+    return float(np.array(rules.missing_value, rules.precision))
+
+
+def apply_rules(numbers: Any, rules: InputRules) -> Any:
+    """Convert a NumPy or CuPy array to floats, with NaN for the library's missing value.
+
+    They become float32 if the library compares in float32, or if float32 holds their type exactly.
+    Otherwise they become float64. Either way they are rounded at most once.
+    """
+    narrow = rules.precision == "float32" or np.can_cast(numbers.dtype, np.float32)
+    dtype = np.float32 if narrow else np.float64
+    if numbers.dtype != dtype:
+        numbers = cast(numbers, dtype)
+    if rules.missing_value is not None:
+        numbers = np.where(cast(numbers, np.float64) == missing_value(rules), np.nan, numbers)
+    return numbers
