@@ -9,7 +9,7 @@ import click
 from benchmarks.measure import print_tables
 
 # `scale` measures this process's memory, so it comes first.
-SUITES = ("scale", "forests", "interfaces", "jobs", "reasons", "startup", "memory")
+SUITES = ("scale", "lake", "forests", "interfaces", "jobs", "reasons", "startup", "memory")
 
 
 @click.command()

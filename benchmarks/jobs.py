@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import silvic_ray
 from benchmarks.files import scratch_folder
-from benchmarks.measure import seconds_of
+from benchmarks.measure import check_agreement, seconds_of
 from benchmarks.workloads import Matrix, Workload
 from silvic_ray.machine import usable_cores
+
+_CHECKED_ROWS = 2000
 
 
 def time_job(model: Path, source: Path | str, **options: Any) -> tuple[float, dict[str, Any]]:
@@ -82,7 +85,18 @@ def time_ray_data(
             compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),
             **{"num_cpus": 0, "batch_size": None} | options,
         ).write_parquet(str(folder))
-        return time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        _check_scores(folder, workload, files[0])
+        return seconds
+
+
+def _check_scores(folder: Path, workload: Workload, file: Path) -> None:
+    """Hold a peer's output for the first rows of one file against ours."""
+    rows = next(pq.ParquetFile(file).iter_batches(_CHECKED_ROWS))
+    written = pq.read_table(folder, filters=[("id", "in", rows["id"].to_pylist())])
+    theirs = written["score"].take(pc.index_in(rows["id"], written["id"].combine_chunks()))
+    ours = silvic_ray.Predictor(workload.model_file).predict(rows)
+    check_agreement("the pipeline on Ray Data", theirs.to_numpy(), ours)
 
 
 def time_decoding(files: list[Path], then: Callable[[pa.Table, str], Any] | None = None) -> float:

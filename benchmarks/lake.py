@@ -92,3 +92,10 @@ class Lake(Workload):
 
 
 LAKE = Lake("lake", 120, 600, 63, training_rows=50_000)
+
+
+def fresh_lake(seed: int) -> Lake:
+    """A shape drawn at random, so that nothing can have been tuned to it."""
+    features, trees, leaves = np.random.default_rng(seed).integers([24, 200, 16], [240, 1000, 128])
+    name = f"lake-{trees}x{leaves}x{features}"
+    return Lake(name, int(features), int(trees), int(leaves), training_rows=30_000)

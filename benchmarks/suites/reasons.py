@@ -3,8 +3,11 @@
 Times are CPU seconds.
 """
 
+import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
+from unittest.mock import patch
 
 from benchmarks.files import input_folder
 from benchmarks.jobs import time_job
@@ -13,7 +16,7 @@ from benchmarks.measure import Figure, Result, cpu_seconds_of
 from benchmarks.shap_peers import CHECKED_ROWS, time_peers
 from benchmarks.workloads import WORKLOADS, Workload, fresh_workloads
 from silvic_ray import Predictor
-from silvic_ray.devices import cpu
+from silvic_ray.devices.cpu import CpuDevice
 
 _NAMES = ("small", "medium", "deep", "xgboost-depth-6", "catboost")
 _ROWS, _OUR_ROWS = 100_000, 16_384
@@ -30,19 +33,27 @@ def _against_peers(workload: Workload) -> Result:
 
 
 def _job(workload: Workload) -> Iterator[Result | Figure]:
-    """Once started, a job costs what it takes beyond a tiny one."""
-    path, values = workload.model_file, workload.rows(_OUR_ROWS).T
-    kernel = partial(cpu.load(Predictor(path).forest).contributions, values)
-    job = partial(time_job, path, outputs="score,reasons", engine="inline", max_workers=1)
+    """The kernel is timed within the job, so that a noisy spell hits both alike."""
+
+    def timed_kernel(device: CpuDevice, values: Any, kernel: Any = CpuDevice.contributions) -> Any:
+        began = time.thread_time()
+        contributions = kernel(device, values)
+        kernel_s.append(time.thread_time() - began)
+        return contributions
+
+    kernel_s: list[float] = []
+    options = {"outputs": "score,reasons", "engine": "inline", "max_workers": 1}
+    job = partial(time_job, workload.model_file, **options)
     large, tiny = input_folder(workload, 2, _JOB_FILE_ROWS), input_folder(workload, 1, _TINY_ROWS)
     job(tiny)
-    reports, kernel_s = [], [cpu_seconds_of(kernel) for _ in range(3)]
-    job_s = cpu_seconds_of(lambda: reports.append(job(large)[1]))
-    job_s -= cpu_seconds_of(partial(job, tiny))
-    kernel_s += [cpu_seconds_of(kernel) for _ in range(3)]
-    case, seconds = f"job with 4 reasons, {workload.name}", reports[0]["seconds"]
-    alone = {"the kernel alone": sum(kernel_s[1:]) / len(kernel_s[1:]) / _OUR_ROWS}
-    yield Result(case, job_s / reports[0]["rows"], alone)
+    # Once started, a job costs what it takes beyond a tiny one.
+    with patch.object(CpuDevice, "contributions", timed_kernel):
+        start_s = cpu_seconds_of(partial(job, tiny))
+        kernel_s[:], reports = [-sum(kernel_s)], []
+        job_s = cpu_seconds_of(lambda: reports.append(job(large)[1])) - start_s
+    case, rows = f"job with 4 reasons, {workload.name}", reports[0]["rows"]
+    yield Result(case, job_s / rows, {"the kernel alone": sum(kernel_s) / rows})
+    seconds = reports[0]["seconds"]
     yield Figure(case, f"verify {seconds['verify'] / seconds['total']:.1%}")
 
 

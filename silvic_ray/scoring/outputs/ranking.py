@@ -10,7 +10,7 @@ RANKED = np.dtype([("group", np.int32), ("value", np.float32)])
 NO_GROUP = -1
 
 
-@cached_njit()
+@cached_njit(error_model="numpy")
 def rank_groups(
     contributions: Any,
     outputs: Any,
@@ -27,23 +27,26 @@ def rank_groups(
     as they are written, in float32, and a tie goes to the earlier group. `magnitudes` gains each
     group's absolute values.
     """
-    sums, most = np.empty(len(magnitudes)), ranked.shape[1]
+    count = len(magnitudes)
+    sums, values, keys = np.empty(count), np.empty(count, np.float32), np.empty(count, np.int64)
+    bits = values.view(np.int32)
     for row in range(len(contributions)):
-        output, best, count = outputs[row], ranked[row], 0
+        own, floor = contributions[row, outputs[row]], floors[outputs[row]]
         sums[:] = 0
         for feature in range(len(group_of)):
-            sums[group_of[feature]] += contributions[row, output, feature]
-        for group in range(len(sums)):
-            value = np.float32(sums[group] / divisor)
-            magnitudes[group] += abs(value)
-            least = sign * best[most - 1].value if count == most else 0.0
-            if sign * value <= max(least, floors[output, group]):
-                continue
-            place = min(count, most - 1)
-            while place and sign * value > sign * best[place - 1].value:
-                best[place] = best[place - 1]
-                place -= 1
-            best[place].group, best[place].value = group, value
-            count = min(count + 1, most)
-        for place in range(count, most):
-            best[place].group, best[place].value = NO_GROUP, 0
+            sums[np.uint64(group_of[feature])] += own[feature]
+        for group in range(count):
+            values[group] = sign * sums[group] / divisor
+            magnitudes[group] += abs(values[group])
+        # Positive floats sort as their bits do. The largest of such keys is found with no branch.
+        for group in range(count):
+            key = np.int64(bits[group]) << 32 | count - group
+            keys[group] = key if values[group] > floor[group] else 0
+        for place in range(ranked.shape[1]):
+            best, largest = ranked[row, place], 0
+            for group in range(count):
+                largest = max(largest, keys[group])
+            best.group, best.value = NO_GROUP, 0
+            if largest:
+                group = count - (largest & 0xFFFFFFFF)
+                best.group, best.value, keys[group] = group, sign * values[group], 0
