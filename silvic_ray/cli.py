@@ -51,6 +51,9 @@ _CONFIG = click.option(
     help="A TOML job file. Flags override it; only `score` reads more than its storage options.",
 )
 _ADDRESS = click.option("--address", metavar="RAY", help="A Ray cluster to join.")
+_TRUST = click.option(
+    "--trust-model", is_flag=True, default=None, help="Allow a pickle, which runs code as it loads."
+)
 _COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_default": True}
 
 
@@ -61,7 +64,8 @@ def commands() -> None:
 
 
 @commands.command()
-@click.option("--model", help="A LightGBM, XGBoost, CatBoost or skops file.", **_ONE_URI)
+@click.option("--model", help="A model's file, or an MLflow or Spark folder.", **_ONE_URI)
+@_TRUST
 @click.option("--input", help="A file, folder or glob of Parquet, Arrow or CSV.", **_ONE_URI)
 @click.option("--output", metavar="URI", help="The folder to write Parquet to.")
 @click.option("--keep", metavar="COLUMNS", help="Input columns to copy, such as id,day.", **_LIST)
@@ -130,18 +134,21 @@ def score(job_file: dict[str, Any], **flags: Any) -> None:
 
 @commands.command()
 @click.argument("model")
+@_TRUST
 @_CONFIG
-def inspect(model: str, job_file: dict[str, Any]) -> None:
+def inspect(model: str, trust_model: bool | None, job_file: dict[str, Any]) -> None:
     """Show a model, the columns that it expects, and its devices."""
     from silvic_ray.commands.inspect import describe_model
     from silvic_ray.model import load_forest
 
-    click.echo(describe_model(load_forest(model, storage=_storage(job_file))))
+    forest = load_forest(model, trust_model=bool(trust_model), storage=_storage(job_file))
+    click.echo(describe_model(forest))
 
 
 @commands.command()
 @click.argument("output")
 @click.option("--model", help="The model, if it has moved or was an object.", **_ONE_URI)
+@_TRUST
 @click.option("--rows", default=10_000, help="Rows to score again.", **_COUNT)
 @click.option("--shards", default=8, help="The most shards to draw them from.", **_COUNT)
 @click.option("--seed", type=int, help="Repeats an earlier sample (default: a fresh one).")
@@ -149,6 +156,7 @@ def inspect(model: str, job_file: dict[str, Any]) -> None:
 def verify(
     output: str,
     model: str | None,
+    trust_model: bool | None,
     rows: int,
     shards: int,
     seed: int | None,
@@ -159,7 +167,15 @@ def verify(
 
     storage = _storage(job_file)
     seed = secrets.randbits(32) if seed is None else seed
-    for line in audit(output, model=model, storage=storage, rows=rows, shards=shards, seed=seed):
+    for line in audit(
+        output,
+        model=model,
+        trust_model=bool(trust_model),
+        storage=storage,
+        rows=rows,
+        shards=shards,
+        seed=seed,
+    ):
         click.echo(line)
 
 

@@ -60,7 +60,9 @@ class Predictor:
         iterations: Use only this many boosting rounds.
         features: Every feature's column in model order, or a mapping from feature to column.
         categories: The columns that were pandas categories in training, if that is ambiguous.
+        levels: For features whose categories the model does not store: those, from code 0 on.
         missing: A number that stood for a missing value in training.
+        trust_model: Allow a pickle or joblib file, which runs code as it loads.
         verify_rate: The share of each call's rows to check against the reference.
         storage: fsspec options by protocol, for a model behind a URI.
         reasons: How many reasons `reasons` gives for each row; by default 4.
@@ -79,7 +81,9 @@ class Predictor:
         iterations: int | None = None,
         features: ColumnNames | None = None,
         categories: Sequence[str] | None = None,
+        levels: Mapping[str, Sequence[Level]] | None = None,
         missing: float | None = None,
+        trust_model: bool = False,
         verify_rate: float = 0,
         storage: Mapping[str, Any] | None = None,
         reasons: int | None = None,
@@ -93,7 +97,14 @@ class Predictor:
             raise InputError(f"verify_rate is {verify_rate}; it must be from 0 to 1")
         is_accelerator = devices.kind_named(device).is_accelerator
         with hiding_secrets():
-            forest = load_forest(model, iterations=iterations, missing=missing, storage=storage)
+            forest = load_forest(
+                model,
+                iterations=iterations,
+                missing=missing,
+                levels=levels,
+                trust_model=trust_model,
+                storage=storage,
+            )
         self.forest, self.device, self.threads = forest, device, threads or usable_cores()
         self._given_threads, self._verify_rate = threads, verify_rate
         self._features, self._categories = features, categories

@@ -29,6 +29,10 @@ _Groups = Annotated[
     dict[Annotated[str, Meta(min_length=1)], Annotated[tuple[str, ...], Meta(min_length=1)]],
     Meta(description="a table of NAME = [columns], with a column or more in each"),
 ]
+_Levels = Annotated[
+    dict[str, tuple[str | int, ...]],
+    Meta(description="a table of FEATURE = [categories], each a text or a whole number"),
+]
 _Switch = Annotated[bool, Meta(description="true or false")]
 
 
@@ -60,6 +64,8 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Meta(description="every column in model order, or FEATURE=COLUMN pairs"),
     ] = None
     categories: _Names | None = None
+    levels: _Levels | None = None
+    trust_model: _Switch = False
     verify_rate: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] = 1e-4
     seed: _Count = 0
     wait_for_devices: _Amount = 0

@@ -115,14 +115,17 @@ class Binding:
             ):
                 raise ColumnTypeError(
                     f"column {name!r} holds categories, but the model stores none for it, so it "
-                    "needs a number: the code used in training; give those as plain integers",
+                    "needs a number: the code used in training, counted from 0 (R's factors count "
+                    "from 1); give those as plain integers, or list the categories in `levels`",
                     column=name,
                 )
             if value_kind != "unknown" and value_kind not in wanted:
+                remedy = "give it the type that it had in training"
+                if pa.types.is_temporal(data_type):
+                    remedy = "it records no unit of time, so convert the column as training did"
                 raise ColumnTypeError(
                     f"column {name!r} is {data_type}, but the model "
-                    f"needs {'text' if 'text' in wanted else 'a number'}; "
-                    "give it the type that it had in training",
+                    f"needs {'text' if 'text' in wanted else 'a number'}; {remedy}",
                     column=name,
                 )
         return positions

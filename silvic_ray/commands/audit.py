@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from silvic_ray.columns.batches import request_for
 from silvic_ray.errors import CheckError, InputError, ModelError
 from silvic_ray.job.prepare import input_files, load_model
 from silvic_ray.job.survey import bind_to_files
+from silvic_ray.model import model_uri
 from silvic_ray.model.forest import Forest
 from silvic_ray.report import words
 from silvic_ray.scoring.identity import Identity
@@ -33,7 +35,14 @@ _SCORE_AFRESH = "delete the output and score again"
 
 
 def audit(
-    output: str, *, model: str | None, storage: Mapping[str, Any], rows: int, shards: int, seed: int
+    output: str,
+    *,
+    model: str | None,
+    trust_model: bool,
+    storage: Mapping[str, Any],
+    rows: int,
+    shards: int,
+    seed: int,
 ) -> Iterator[str]:
     """Yield a line for each check that passes, and raise at the first that fails.
 
@@ -44,7 +53,7 @@ def audit(
     manifest = _manifest(contents)
     yield _check_files(contents, manifest)
 
-    job = _job(place, manifest, model, storage)
+    job = msgspec.structs.replace(_job(place, manifest, model, storage), trust_model=trust_model)
     forest = _forest(job, place, manifest)
     yield f"Model: {forest.fingerprint[:12]} is the one that made these scores"
 
@@ -175,12 +184,12 @@ def _forest(job: Job, place: Location, manifest: Manifest) -> Forest:
         raise ModelError(f"{error}, or {remedy}") from None
     if forest.fingerprint != manifest.model_fingerprint:
         raise ModelError(
-            f"{Location.parse(job.model, job.storage)} is a different model: its fingerprint is "
+            f"{model_uri(job.model, job.storage)} is a different model: its fingerprint is "
             f"{forest.fingerprint[:12]}, not {manifest.model_fingerprint[:12]}; {remedy}"
         )
     if forest.extras_digest != manifest.options.get("extras_digest"):
         raise ModelError(
-            f"{Location.parse(job.model, job.storage)} gives the same scores, but has other "
+            f"{model_uri(job.model, job.storage)} gives the same scores, but has other "
             f"covers, float64 values or leaf numbers; {remedy}"
         )
     return forest

@@ -51,6 +51,7 @@ def describe_model(forest: Forest) -> str:
         "objective": f"{words.printable(forest.objective)} (link: {forest.link.function})",
         "size": size,
         "outputs": f"{forest.output_count:,}",
+        "base score": words.listed([words.number(base) for base in forest.base.tolist()], 5),
         "classes": _some(forest.classes or ()),
         "features": f"{len(forest.features):,} ({len(used):,} used), "
         f"compared as {forest.rules.precision}{unnamed}",

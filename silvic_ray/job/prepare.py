@@ -9,7 +9,7 @@ from silvic_ray.columns.batches import request_for
 from silvic_ray.columns.binding import Binding
 from silvic_ray.errors import InputError
 from silvic_ray.job.survey import bind_to_files, survey_files
-from silvic_ray.model import load_forest
+from silvic_ray.model import load_forest, model_uri
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.precision import is_float64
 from silvic_ray.scoring.identity import Identity
@@ -37,6 +37,8 @@ def load_model(options: Scoring) -> Forest:
         options.model,
         iterations=options.iterations,
         missing=options.missing,
+        levels=options.levels,
+        trust_model=options.trust_model,
         storage=options.storage,
     ).without_extras(but=extras_for(options))
 
@@ -96,16 +98,19 @@ def reuse_key(forest: Forest, binding: Binding, options: Scoring, outputs: Seque
 
 
 def stored_options(job: Job, forest: Forest, identity: Identity) -> dict[str, Any]:
-    """What an audit needs. Storage options are left out, because they may hold secrets."""
+    """What an audit needs. Storage options are left out, because they may hold secrets.
+
+    So is `trust_model`, or a manifest could make an audit run code.
+    """
     names = ("keep", "outputs", "transform", "iterations", "features", "categories")
     is_file = isinstance(job.model, str)
     extras = {"extras_digest": forest.extras_digest} if forest.extras_digest else {}
     return {name: getattr(job, name) for name in names} | {
         **job.reason_options,
         **extras,
-        **({"precision": job.precision} if job.precision else {}),
+        **{name: value for name in ("precision", "levels") if (value := getattr(job, name))},
         "missing": None if job.missing is None else repr(job.missing),
-        "model": str(Location.parse(job.model, job.storage)) if is_file else None,
+        "model": model_uri(job.model, job.storage) if is_file else None,
         "input": str(Location.parse(job.input, job.storage)),
         "in_path": identity.in_path,
     }

@@ -1,19 +1,24 @@
 """Load a model of any supported format, from a file or a trained object, as a `Forest`."""
 
 import os
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from silvic_ray.errors import ModelError
-from silvic_ray.model.forest import Forest
+from silvic_ray.model import folders
+from silvic_ray.model.forest import Forest, Level
 from silvic_ray.model.formats import detect
+from silvic_ray.model.formats.packed import MAX_MODEL_BYTES
 from silvic_ray.storage import Location
 
-MAX_MODEL_BYTES = 16 << 30
+_REGISTRY_URIS = ("models:/", "runs:/")
 
 # What a reader raises when a field of the model is absent or has the wrong type or value.
 _READER_ERRORS = (
@@ -27,19 +32,22 @@ def load_forest(
     *,
     iterations: int | None = None,
     missing: float | None = None,
+    levels: Mapping[str, Sequence[Level]] | None = None,
+    trust_model: bool = False,
     storage: Mapping[str, Any] | None = None,
 ) -> Forest:
     """Load a path, a URI, a model file's bytes or a trained object.
 
     `iterations` is how many boosting rounds to use, in place of the model's best round.
     `missing` is a number to read as a missing value, in place of the one that the model records.
+    `levels` lists the categories, from code 0 on, of features for which the model stores none.
+    `trust_model` allows a file that runs code as it loads.
     """
-    place = type(model).__name__
-    if isinstance(model, str | os.PathLike):
-        location = Location.parse(model, storage)
-        place, model = str(location), _read_file(location)
+    is_named = isinstance(model, str | os.PathLike)
+    place = model_uri(model, storage) if is_named else type(model).__name__
     try:
-        forest = _as_forest(model).with_missing(missing)
+        forest = _fetch(model, storage, trust_model) if is_named else _as_forest(model, trust_model)
+        forest = _with_levels(forest, levels or {}).with_missing(missing)
         _check_missing(forest)
     except ModelError as error:
         raise ModelError(f"{place}: {error}") from None
@@ -48,25 +56,76 @@ def load_forest(
     return forest if iterations is None else forest.first_rounds(iterations)
 
 
-def _read_file(location: Location) -> bytes:
-    info = location.info()
-    if info is None or info["type"] == "directory":
-        raise ModelError(f"{location}: there is no such model file; check the path")
-    if (info["size"] or 0) > MAX_MODEL_BYTES:
-        raise ModelError(f"{location}: the file is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
-    return location.read()
+def model_uri(model: str | os.PathLike[str], storage: Mapping[str, Any] | None) -> str:
+    """How a model's place is shown and stored."""
+    uri = os.fspath(model)
+    return uri if uri.startswith(_REGISTRY_URIS) else str(Location.parse(uri, storage))
 
 
-def _as_forest(model: Any) -> Forest:
+def _fetch(model: Any, storage: Mapping[str, Any] | None, is_trusted: bool) -> Forest:
+    if not os.fspath(model).startswith(_REGISTRY_URIS):
+        return _read_place(Location.parse(model, storage), is_trusted)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            import mlflow.artifacts
+
+            path = mlflow.artifacts.download_artifacts(model, dst_path=folder)
+        except Exception as error:  # Each of MLflow's stores raises its own.
+            raise ModelError(
+                f"MLflow did not fetch it ({error}); install MLflow, and check its tracking URI"
+            ) from None
+        return _read_place(Location.parse(path), is_trusted)
+
+
+def _read_place(location: Location, is_trusted: bool) -> Forest:
+    if (info := location.info()) is None:
+        raise ModelError("there is no such model file; check the path")
+    saved = _run_reader(
+        folders.in_folder if info["type"] == "directory" else folders.of_file, location
+    )
+    if saved.file != location:
+        info = saved.file.info() or info
+    if (info.get("size") or 0) > MAX_MODEL_BYTES:
+        raise ModelError(f"the file is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
+    return saved.apply(_as_forest(saved.file.read(), is_trusted))
+
+
+def _as_forest(model: Any, is_trusted: bool) -> Forest:
     if isinstance(model, Forest):
         return model
     if not isinstance(model, bytes | bytearray):
         return _run_reader(detect.read_object, model)
     try:
-        return _run_reader(detect.read_bytes, bytes(model))
+        return _run_reader(partial(detect.read_bytes, is_trusted=is_trusted), bytes(model))
     except ModelError:
         _refuse_copying_damage(bytes(model))
         raise
+
+
+def _with_levels(forest: Forest, levels: Mapping[str, Sequence[Level]]) -> Forest:
+    features = {feature.name: feature for feature in forest.features}
+    for name, listed in levels.items():
+        feature = features.get(name)
+        if feature is None or not feature.categorical:
+            raise ModelError(f"`levels` names {name!r}, but it has no such categorical feature")
+        if feature.levels is not None or forest.unpaired_levels:
+            raise ModelError(f"it stores its own categories; take {name!r} out of `levels`")
+        if len(set(listed)) < len(listed):
+            raise ModelError(f"`levels` lists a category of {name!r} twice; list each once")
+        if len(listed) <= (last := _last_code(forest, forest.features.index(feature))):
+            raise ModelError(
+                f"it splits {name!r} on code {last}, but `levels` lists only {len(listed)}; "
+                "list every category, from code 0 on"
+            )
+    listed_features = (
+        replace(f, levels=tuple(levels[f.name])) if f.name in levels else f for f in forest.features
+    )
+    return replace(forest, features=tuple(listed_features)) if levels else forest
+
+
+def _last_code(forest: Forest, index: int) -> int:
+    sets = forest.category_set[(forest.feature == index) & (forest.category_set >= 0)]
+    return max((int(forest.categories(one).max(initial=0)) for one in sets), default=0)
 
 
 def _refuse_copying_damage(data: bytes) -> None:
@@ -87,7 +146,7 @@ def _refuse_copying_damage(data: bytes) -> None:
     )
 
 
-def _run_reader(reader: Callable[[Any], Forest], model: Any) -> Forest:
+def _run_reader[T](reader: Callable[[Any], T], model: Any) -> T:
     try:
         # No warning is needed for a number that overflows: `Forest` refuses it with a message.
         with np.errstate(all="ignore"):

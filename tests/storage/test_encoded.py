@@ -62,13 +62,11 @@ def test_every_format_is_scored_whether_or_not_it_is_really_gzip(folder, pack, m
 def test_s3_scores_a_csv_and_refuses_the_rest_with_the_cause(s3):
     night = Night(s3.bucket(), files=0)
     add_every_format(night, gzip.compress)
-    with pytest.raises(InputError, match="it is compressed"):
-        night.run(model=str(night.root / "model.txt"))
     for name in ("b.csv.gz", "c.parquet", "d.arrow"):
         with pytest.raises(InputError, match=f"{name}: .* packed with gzip"):
             night.run(input=str(night.input / name))
         night.drop(name)
-    night.run()
+    night.run(model=str(night.root / "model.txt"))
     assert_each_row_once(night)
 
 

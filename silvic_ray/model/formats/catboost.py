@@ -61,6 +61,19 @@ def from_object(model: Any) -> Forest:
         return read(json.loads(path.read_bytes()))
 
 
+def read_binary(data: bytes) -> Forest:
+    try:
+        import catboost
+    except ImportError:
+        raise ModelError(
+            "reading a .cbm file needs CatBoost; install it, or use save_model(path, format='json')"
+        ) from None
+    try:
+        return from_object(catboost.CatBoost().load_model(blob=data))
+    except catboost.CatBoostError as error:
+        raise ModelError(f"CatBoost cannot read it ({error}); copy or save it again") from None
+
+
 def read(document: Document) -> Forest:
     described, info = document["features_info"], document.get("model_info", {})
     _refuse_features(

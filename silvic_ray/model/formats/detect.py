@@ -9,7 +9,7 @@ import msgspec
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model.forest import Forest
-from silvic_ray.model.formats import catboost, lightgbm, sklearn, skops, ubjson, xgboost
+from silvic_ray.model.formats import catboost, lightgbm, packed, sklearn, skops, ubjson, xgboost
 
 _HOW_TO_SAVE = (
     "save LightGBM with save_model('model.txt'), XGBoost with save_model('model.ubj'), CatBoost "
@@ -19,15 +19,8 @@ _HOW_TO_SAVE = (
 _TEXT_START = rb"(\xef\xbb\xbf)?\s*"
 _REFUSAL_BY_PREFIX = {
     _TEXT_START + rb"\Z": "the file is empty; copy or save it again",
-    rb"\x80[\x02-\x05]|c(copy_reg|sklearn|xgboost|lightgbm|catboost)": (
-        f"it is a pickle or joblib file, which could run any code if loaded; {_HOW_TO_SAVE}"
-    ),
-    rb"\x1f\x8b|x[\x01\x5e\x9c\xda]|BZh|\xfd7zXZ|\]\x00\x00|\x04\x22\x4d\x18|\x28\xb5\x2f\xfd": (
-        f"it is compressed; unpack it or, if joblib wrote it, {_HOW_TO_SAVE}"
-    ),
     rb"\xff\xfe|\xfe\xff": "it is UTF-16 text; save it as UTF-8",
     _TEXT_START + rb"```": "it starts with a Markdown code fence; remove the ``` lines",
-    rb"CBM1": "CatBoost's .cbm format is not supported; use save_model(path, format='json')",
     rb"binf|bs64": (
         "XGBoost's old binary format is not supported; "
         "load it in XGBoost 3.0 or earlier and use save_model('model.json')"
@@ -53,13 +46,23 @@ class CopyingDamage(NamedTuple):
     """The file without it."""
 
 
-def read_bytes(data: bytes) -> Forest:
+def read_bytes(data: bytes, is_trusted: bool = False) -> Forest:
+    data = packed.decompressed(data)
     if re.match(_TEXT_START + rb"tree\s*\n", data):
         return lightgbm.read(data)
     if re.match(_TEXT_START + rb"tree\s*\r", data):
         return lightgbm.read(data.replace(b"\r", b"\n"))
     if data.startswith(b"PK\x03\x04"):
-        return skops.read_skops(data)
+        return read_object(skops.load(data, is_trusted))
+    if data.startswith(b"CBM1"):
+        return catboost.read_binary(data)
+    if packed.PICKLE.match(data):
+        if is_trusted:
+            return read_object(packed.unpickled(data))
+        raise ModelError(
+            "it is a pickle or joblib file, which could run any code if loaded; "
+            f"give --trust-model if you trust its author, or else {_HOW_TO_SAVE}"
+        )
     if re.match(rb"\{[iUIlL]", data):
         return _read_document("UBJ", ubjson.decode, data)
     if re.match(_TEXT_START + rb"[{\[]", data):
@@ -83,6 +86,7 @@ def copying_damage(data: bytes) -> CopyingDamage | None:
 
 
 def read_object(model: Any) -> Forest:
+    model = sklearn.unwrapped(model)
     # The other libraries' wrappers inherit from scikit-learn's classes, so search the model's own
     # class first and its base classes after it.
     for base in type(model).__mro__:

@@ -25,6 +25,18 @@ _LINKS = {
 _NUMERIC_SPLIT, _BITSET_SPLIT, _HASH_SPLIT = range(3)
 
 
+def unwrapped(model: Any) -> Any:
+    """The estimator in a search or a pipeline of one step, which add nothing to its scores."""
+    while type(model).__module__.startswith("sklearn."):
+        if type(model).__name__.endswith("SearchCV") and hasattr(model, "best_estimator_"):
+            model = model.best_estimator_
+        elif type(model).__name__ == "Pipeline" and len(model.steps) == 1:
+            model = model.steps[0][1]
+        else:
+            break
+    return model
+
+
 def from_object(model: Any) -> Forest:
     name = type(model).__name__
     reader = _READERS.get(name.removesuffix("Regressor").removesuffix("Classifier"))
@@ -32,8 +44,8 @@ def from_object(model: Any) -> Forest:
     if reader is None or not type(model).__module__.startswith("sklearn."):
         raise ModelError(
             f"{name} is not supported; give scikit-learn's own {', '.join(_READERS)} regressor "
-            "or classifier (for a pipeline, its last step and transformed rows; "
-            "for a search, its best_estimator_)"
+            "or classifier. An estimator inside it would give other scores, unless its rows "
+            "and its results pass through the same steps"
         )
     if not hasattr(model, "n_features_in_"):
         raise ModelError("it is not fitted; train it first")

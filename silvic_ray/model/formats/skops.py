@@ -1,4 +1,4 @@
-"""Read the scikit-learn model in a skops file."""
+"""Load the estimator in a skops file."""
 
 import io
 import json
@@ -7,8 +7,6 @@ import zipfile
 from typing import Any
 
 from silvic_ray.errors import ModelError
-from silvic_ray.model.forest import Forest
-from silvic_ray.model.formats.sklearn import from_object
 
 _SCHEMA = "schema.json"
 # The types in these models that skops does not trust by default. It distrusts `TreePredictor`
@@ -18,10 +16,22 @@ _TRUSTED = [
     "sklearn.compose._column_transformer._RemainderColsList",
     "sklearn.utils.validation.check_array",
     "functools.partial",
+    # These hold a model's own bytes and its settings. Loading them runs no code from the file.
+    *(f"lightgbm.sklearn.LGBM{role}" for role in ("Classifier", "Regressor", "Ranker")),
+    *(f"xgboost.sklearn.XGB{role}" for role in ("Classifier", "Regressor", "Ranker")),
+    *(f"xgboost.sklearn.XGBRF{role}" for role in ("Classifier", "Regressor")),
+    *(f"catboost.core.CatBoost{role}" for role in ("", "Classifier", "Regressor", "Ranker")),
+    "lightgbm.basic.Booster",
+    "xgboost.core.Booster",
+    "collections.OrderedDict",
+    # What a fitted search holds beside its estimators.
+    "sklearn.metrics._scorer._PassthroughScorer",
+    "sklearn.model_selection._split.KFold",
+    "sklearn.model_selection._split.StratifiedKFold",
 ]
 
 
-def read_skops(data: bytes) -> Forest:
+def load(data: bytes, is_trusted: bool) -> Any:
     data = _with_plain_trees(data)
     try:
         import skops.io
@@ -30,20 +40,24 @@ def read_skops(data: bytes) -> Forest:
             "reading a skops file needs skops and scikit-learn; install silvic-ray's `skops` extra"
         ) from None
     try:
-        model = skops.io.loads(data, trusted=_TRUSTED)
+        trusted = skops.io.get_untrusted_types(data=data) if is_trusted else _TRUSTED
+        return skops.io.loads(data, trusted=trusted)
+    except ImportError as error:
+        raise ModelError(
+            f"it needs a library that is not installed ({error}); install it"
+        ) from None
     except skops.io.exceptions.UntrustedTypesFoundException:
         others = sorted(set(skops.io.get_untrusted_types(data=data)) - set(_TRUSTED))
         # skops trusts only those private classes that the installed scikit-learn has.
         remedy = (
             "if another version of scikit-learn saved it, install that one and the latest skops"
             if all(re.match(r"(sklearn|_loss)\.", name) for name in others)
-            else "save only the scikit-learn estimator with skops, "
-            "and other libraries' models with save_model()"
+            else "or else save only the estimator"
         )
         raise ModelError(
-            f"it holds types that are not trusted ({', '.join(others)}); {remedy}"
+            f"it holds types that are not trusted ({', '.join(others)}); "
+            f"give --trust-model if you trust its author; {remedy}"
         ) from None
-    return from_object(model)
 
 
 def _with_plain_trees(data: bytes) -> bytes:

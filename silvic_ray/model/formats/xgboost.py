@@ -24,6 +24,7 @@ _LINKS = {
     **dict.fromkeys(["binary:logistic", "reg:logistic"], "sigmoid"),
     **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], "exp"),
     **dict.fromkeys(["survival:cox", "survival:aft"], "exp"),
+    "reg:expectileerror": "identity",
     "multi:softprob": "softmax",
     "multi:softmax": "argmax",
     "binary:hinge": "step",
@@ -60,6 +61,8 @@ def read(document: Document) -> Forest:
     if objective not in _LINKS:
         raise ModelError(f"the XGBoost objective {objective!r} is not supported")
     outputs = max(int(parameters["num_class"]), int(parameters.get("num_target", 1)), 1)
+    if objective == "reg:expectileerror" and outputs > 1:
+        raise ModelError("a model of several expectiles is not supported; train one for each")
     trees = model["trees"]
     check_limits(features=int(parameters["num_feature"]), outputs=outputs, trees=len(trees))
     attributes = learner.get("attributes", {})

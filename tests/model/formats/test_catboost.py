@@ -127,7 +127,7 @@ def test_refusals(tmp_path):
     for model, message in [
         (categorical, "categorical features"),
         (tmp_path / "model.json", "categorical features"),
-        (tmp_path / "model.cbm", "format='json'"),
+        (tmp_path / "model.cbm", "categorical features"),
         (Regressor(), "not fitted"),
         (Classifier(**QUICK, classes_count=31).fit(X, THREE), "no training rows"),
     ]:

@@ -1,7 +1,6 @@
 """Damaged, oversized and foreign models are refused at load, since kernels check no bounds."""
 
 import contextlib
-import gzip
 import io
 import json
 import re
@@ -176,7 +175,6 @@ FOREIGN = {
     "supported format": b"id,x\n1,2\n",
     "UTF-16": "tree\n".encode("utf-16"),
     "code fence": b"```json\n{}\n```\n",
-    "compressed": gzip.compress(b"tree\n"),
     "not a skops file": empty_zip(),
     "old binary format": b"binf\0\0\0?",
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
@@ -193,8 +191,8 @@ def test_other_files_are_named_for_what_they_are(message, tmp_path):
 
 
 def test_no_model_at_all(tmp_path):
-    for path in (tmp_path, tmp_path / "absent.txt"):
-        with pytest.raises(ModelError, match="no such model file"):
+    for path, message in ((tmp_path, "a folder"), (tmp_path / "absent.txt", "no such model file")):
+        with pytest.raises(ModelError, match=message):
             load_forest(path)
     with pytest.raises(ModelError, match="dict: it is not a model"):
         load_forest({})

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import skops.io
 from sklearn import ensemble, linear_model, pipeline, tree
+from sklearn.preprocessing import StandardScaler
 
 from silvic_ray import InputError, Predictor
 from silvic_ray.columns.values import matrix_values
@@ -178,7 +179,11 @@ class OwnTree(tree.DecisionTreeRegressor):
     ("model", "y", "message"),
     [
         (linear_model.Ridge(), Y, "Ridge is not supported"),
-        (pipeline.make_pipeline(tree.DecisionTreeRegressor()), Y, "Pipeline is not supported"),
+        (
+            pipeline.make_pipeline(StandardScaler(), tree.DecisionTreeRegressor()),
+            Y,
+            "Pipeline is not supported",
+        ),
         (OwnTree(), Y, "OwnTree is not supported"),
         (tree.DecisionTreeClassifier(), np.column_stack([TWO, TWO]), "several targets"),
         (tree.DecisionTreeClassifier(), np.zeros(len(X)), "single class"),

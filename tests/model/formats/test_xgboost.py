@@ -218,7 +218,7 @@ def test_refusals():
         (xgboost.XGBRegressor(), "not fitted"),
         (booster.save_config().encode(), "configuration"),
         (f"[{','.join(booster.get_dump(dump_format='json'))}]".encode(), "dump_model"),
-        (booster.save_raw("json").replace(b"squarederror", b"expectileerror"), "expectileerror"),
+        (booster.save_raw("json").replace(b"squarederror", b"othererror"), "othererror"),
     ]:
         with pytest.raises(ModelError, match=message):
             load_forest(model)

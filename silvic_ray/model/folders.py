@@ -1,0 +1,106 @@
+"""Find the model in a folder that MLflow or Spark saved, and the settings recorded beside it."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model.forest import Forest
+from silvic_ray.storage import Location
+
+# MLflow's flavors, each with the key that names its model's file.
+_FLAVORS = {"lightgbm": "data", "xgboost": "data", "catboost": "data", "sklearn": "pickled_model"}
+_HIDDEN = re.compile(r"(^|/)[._]")
+_SPARK_MODEL = re.compile(r"(model|data)/[^/]+")
+
+
+class Saved(NamedTuple):
+    """A model's file, and what its folder adds to it."""
+
+    file: Location
+    missing: float | None = None
+    names: tuple[str, ...] = ()
+    uses_all_rounds: bool = False
+
+    def apply(self, forest: Forest) -> Forest:
+        if self.uses_all_rounds:
+            forest = replace(forest, best_rounds=None)
+        if not forest.named and len(self.names) == len(forest.features):
+            features = (replace(f, name=name) for f, name in zip(forest.features, self.names))
+            forest = replace(forest, features=tuple(features), named=True)
+        return forest.with_missing(self.missing)
+
+
+def in_folder(folder: Location) -> Saved:
+    names = sorted(name for name in folder.files() if not _HIDDEN.search(name))
+    if "MLmodel" in names:
+        return _by_mlflow(folder, names)
+    if saved := _by_spark(folder, names):
+        return saved
+    if len(names) == 1:  # As SynapseML's `saveNativeModel` writes.
+        return Saved(folder / names[0])
+    raise ModelError(
+        f"it is a folder of {len(names):,} files, and not a model of MLflow, xgboost.spark or "
+        "SynapseML's saveNativeModel; name the model's own file or folder"
+    )
+
+
+def of_file(file: Location) -> Saved:
+    """A part file in a Spark folder keeps that folder's missing value, which it does not record."""
+    if inside := re.fullmatch(r"(.+)/model/part-[^/]+", file.path):
+        folder = file.at(inside[1])
+        notes = [name for name in (folder / "metadata").files() if name.startswith("part-")]
+        names = [*(f"metadata/{name}" for name in notes), file.path[len(inside[1]) + 1 :]]
+        if saved := _by_spark(folder, names):
+            return Saved(file, saved.missing)
+    return Saved(file)
+
+
+def _by_mlflow(folder: Location, names: Collection[str]) -> Saved:
+    import yaml
+
+    try:
+        described = yaml.safe_load((folder / "MLmodel").read())
+    except yaml.YAMLError as error:
+        raise ValueError(f"MLmodel is not YAML: {error}") from None
+    flavors = described["flavors"]
+    if not (kind := next((kind for kind in _FLAVORS if kind in flavors), None)):
+        raise ModelError(
+            f"it has the MLflow flavors {', '.join(flavors)}, whose code may do more than add up "
+            f"trees; only {', '.join(_FLAVORS)} are supported"
+        )
+    flavor = flavors[kind]
+    if (name := flavor[_FLAVORS[kind]]) not in names:
+        raise ModelError(f"its MLmodel names the file {name!r}, which is not there; copy it again")
+    columns = json.loads((described.get("signature") or {}).get("inputs") or "[]")
+    return Saved(
+        folder / name,
+        names=tuple(str(c["name"]) for c in columns if "name" in c and c["type"] != "tensor"),
+        # MLflow loads it as a Booster, whose `predict` does not stop at the best round.
+        uses_all_rounds=kind == "xgboost"
+        and flavor.get("model_class", "Booster").endswith("Booster"),
+    )
+
+
+def _by_spark(folder: Location, names: Collection[str]) -> Saved | None:
+    notes = [name for name in names if name.startswith("metadata/part-")]
+    if len(notes) != 1:
+        return None
+    described = json.loads((folder / notes[0]).read())
+    models = list(filter(_SPARK_MODEL.fullmatch, names))
+    if not described["class"].startswith("xgboost.spark.") or len(models) != 1:
+        raise ModelError(
+            f"it is Spark's {described['class']}, which is not supported; give the folder of an "
+            "xgboost.spark model, or one from SynapseML's saveNativeModel"
+        )
+    settings: dict[str, Any] = described.get("defaultParamMap", {}) | described["paramMap"]
+    if settings.get("base_margin_col"):
+        raise ModelError("it adds a base margin to each row, which is not supported")
+    missing = settings.get("missing")
+    return Saved(
+        folder / models[0],
+        missing=None if missing is None else float(missing),
+        names=tuple(settings.get("features_cols") or ()),
+    )
