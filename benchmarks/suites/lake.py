@@ -84,18 +84,21 @@ class _Races:
     def __init__(self, lake: Lake, only: str) -> None:
         self._lake, self._only = lake, only
         self._predictor, self._table = Predictor(lake.model_file, threads=1), lake.input_table(ROWS)
-        self._matrix = matrix = lake.matrix(self._table)
+        matrix = lake.matrix(self._table)
         peers = load_peers(lake.model_file)
-        self._kernel_s, self._peers = against_peers(self._predictor, matrix, matrix, peers)
+        self._float32_s, self._peers = against_peers(self._predictor, matrix, matrix, peers)
+        # Only float64 holds the table's values, so that is the floor for reading it.
+        self._kernel = partial(self._predictor.predict, matrix.astype("f8", order="F"))
+        self._kernel_s = race({"": self._kernel})[""] / ROWS
         self._library = min(self._peers, key=self._peers.__getitem__)
         self._tiny = input_folder(lake, usable_cores(), _TINY_ROWS, pq.write_table)
 
     def in_memory(self) -> Iterator[Result]:
-        yield Result(f"{self._lake.name}, a ready matrix", self._kernel_s, self._peers)
+        yield Result(f"{self._lake.name}, a float32 matrix", self._float32_s, self._peers)
         predict = self._predictor.predict
         for name, rows in _tables(self._table).items():
             if self._only in (case := f"{self._lake.name}, `Predictor` on {name}"):
-                times = race({name: partial(predict, rows), "": partial(predict, self._matrix)})
+                times = race({name: partial(predict, rows), "": self._kernel})
                 peers = {self._library: self._peers[self._library], "our kernel": times[""] / ROWS}
                 yield Result(case, times[name] / ROWS, peers, rival=self._library)
 
@@ -131,10 +134,8 @@ class _Races:
             return _once_started(seconds, folder(count), folder(count // 4))
 
         if self._only in (case := "`score_dataset`"):
-            floor_s = timed(_pass_through, _SLOW_FILES) + self._kernel_s / usable_cores()
-            yield Result(
-                case, timed(self._dataset, _SLOW_FILES), {"Ray Data + our kernel": floor_s}
-            )
+            floor_s = timed(_pass_through, _FILES) + self._kernel_s / usable_cores()
+            yield Result(case, timed(self._dataset, _FILES), {"Ray Data + our kernel": floor_s})
         if self._only in (case := "lake, pyarrow, ray"):
             peer_s = timed(self._lightgbm, 2 * _SLOW_FILES, _PEER_FILE_ROWS)
             ours = timed(partial(self._job, "ray", ""), _FILES)

@@ -14,7 +14,9 @@ from silvic_ray.state.records import Shard
 
 _BUSY_SHARE = 0.25
 # Calls that one verifier may have in flight. Their pool grows at `_BUSY_SHARE` of this many.
-_VERIFIER_CALLS = 16
+# With fewer, a burst of short shards would start a verifier, which costs seconds.
+_VERIFIER_CALLS = 64
+_MANY_BLOCKS_AN_ACTOR = 32
 _MOST_VERIFIERS_TO_COME = 64
 _MOST_FAILED_STARTS = 8
 
@@ -50,11 +52,13 @@ class Pipeline:
         has_queue = len(blocks) > size
         # With several threads, a second call keeps them busy while the first one ends.
         calls = 2 if has_queue and threads > 1 else 1
+        # Ray Data refills a queue only a few times a second, and a block may have no rows.
+        in_flight = 4 if len(blocks) >= _MANY_BLOCKS_AN_ACTOR * size else 2 if has_queue else 1
         actors = ray.data.ActorPoolStrategy(
             min_size=1,
             initial_size=size,
             max_size=min(len(blocks), most or len(blocks)),
-            max_tasks_in_flight_per_actor=2 if has_queue else 1,
+            max_tasks_in_flight_per_actor=in_flight,
             max_concurrent_calls_per_actor=calls,
             enable_true_multi_threading=calls > 1,
         )
