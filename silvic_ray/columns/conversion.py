@@ -1,7 +1,7 @@
 """Decide how an Arrow column becomes floats, exactly as the training library would make them."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,20 @@ _NAN = np.full(1, np.nan, np.float32)
 ALL_MISSING = Column(FLOAT32, _NAN.ctypes.data, 0)
 
 
+class _Table(NamedTuple):
+    """A dictionary's entries as feature values. `size` is as in `Column`."""
+
+    entries: pa.Array
+    levels: LevelIndex | None
+    values: NDArray[np.float64]
+    size: int
+
+
+def _place(array: pa.Array) -> tuple[object, ...]:
+    addresses = [buffer.address if buffer else 0 for buffer in array.buffers()]
+    return array.type, array.offset, len(array), addresses
+
+
 class Converter:
     """Describes columns to the kernels, and keeps alive the memory that it describes."""
 
@@ -38,6 +52,7 @@ class Converter:
         self._rules, self._is_narrow = rules, rules.precision == "float32"
         self._missing = missing_value(rules)
         self._owners: list[object] = []
+        self._latest_table: _Table | None = None
 
     def values(self, columns: list[Column], rows: int) -> InPlaceValues:
         return InPlaceValues.of_columns(columns, rows, self._owners)
@@ -45,10 +60,14 @@ class Converter:
     def describe(self, chunks: list[pa.Array], levels: LevelIndex | None) -> Column:
         if len(chunks) == 1:
             return self._array(chunks[0], levels)
-        return self._floats(np.concatenate([self._read(chunk, levels) for chunk in chunks]))
+        # Each chunk is copied, so a converter of their own need not keep them.
+        own = Converter(self._rules)
+        return self._floats(np.concatenate([own._copy(chunk, levels) for chunk in chunks]))
 
-    def _read(self, array: pa.Array, levels: LevelIndex | None) -> NDArray[Any]:
-        return np.asarray(self.values([self._array(array, levels)], len(array))[0])
+    def _copy(self, array: pa.Array, levels: LevelIndex | None) -> NDArray[Any]:
+        floats: NDArray[Any] = self.values([self._array(array, levels)], len(array))[0]
+        self._owners.clear()
+        return floats
 
     def _array(self, array: pa.Array, levels: LevelIndex | None) -> Column:
         data_type = array.type
@@ -87,15 +106,19 @@ class Converter:
         return column._replace(address=address, first_row=skipped, validity=bitmap)
 
     def _dictionary(self, array: pa.DictionaryArray, levels: LevelIndex | None) -> Column:
-        entries, indexes = self._read(array.dictionary, levels), array.indices
+        entries, indexes, table = array.dictionary, array.indices, self._latest_table
         if not len(entries):
             return ALL_MISSING
-        self._owners.append(table := entries.astype(np.float64))
+        # The chunks of a column often share one dictionary.
+        if not (table and table.levels is levels and _place(table.entries) == _place(entries)):
+            floats = Converter(self._rules)._copy(entries, levels)
+            table = _Table(entries, levels, floats.astype(np.float64), floats.itemsize)
+        self._latest_table = table
+        self._owners.append(table)
         if indexes.type.bit_width != 32:
             indexes = indexes.cast(pa.int32())
-        look_up = {"table": table.ctypes.data, "last_index": len(table) - 1}
-        column = self._in_place(indexes, INDEX, 4, True, **look_up)
-        return column if entries.itemsize == 4 else column._replace(size=8)
+        look_up = {"table": table.values.ctypes.data, "last_index": len(entries) - 1}
+        return self._in_place(indexes, INDEX, 4, True, **look_up)._replace(size=table.size)
 
     def _decimals(self, array: pa.Array, levels: LevelIndex | None) -> Column:
         for whole in (pa.int64(), pa.uint64()) if levels and levels.has_huge_integers else ():

@@ -5,7 +5,7 @@ values that Arrow cannot hold.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.errors import InputError
+from silvic_ray.sources.names import fold
 
 Finder = Callable[[Sequence[str]], Iterable[int]]
 """Gives the positions of the wanted columns among a frame's names."""
@@ -29,12 +30,13 @@ def is_a(value: Any, package: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
-def as_frame(rows: Any, find: Finder) -> Frame:
+def as_frame(rows: Any, find: Finder, kept: Collection[str] = ()) -> Frame:
+    """Columns other than `kept` are only scored, so `Decimal` objects in them become floats."""
     if isinstance(rows, pa.Table):
         return Frame(rows)
     try:
         if is_a(rows, "pandas", "DataFrame"):
-            return _from_pandas(rows, find)
+            return _from_pandas(rows, find, kept)
         if is_a(rows, "polars", "DataFrame"):
             # Polars selects faster by name than by position.
             names = rows.columns
@@ -55,7 +57,7 @@ def as_matrix(rows: Any) -> NDArray[Any]:
         raise InputError(f"the rows are not a matrix of numbers: {error}") from None
 
 
-def _from_pandas(frame: Any, find: Finder) -> Frame:
+def _from_pandas(frame: Any, find: Finder, kept: Collection[str]) -> Frame:
     names = [str(name) for name in frame.columns.tolist()]
     series = [column for _, column in frame.items()]
     for position, name in enumerate(frame.index.names):
@@ -63,29 +65,31 @@ def _from_pandas(frame: Any, find: Finder) -> Frame:
             names.append(str(name))
             series.append(frame.index.get_level_values(position).to_series())
     positions = sorted(set(find(names)))
-    arrays = [_array(names[position], series[position]) for position in positions]
+    exact = set(map(fold, kept))
+    arrays = [_array(names[at], series[at], fold(names[at]) in exact) for at in positions]
     names = [names[position] for position in positions]
     declared = frozenset(n for n, a in zip(names, arrays) if pa.types.is_dictionary(a.type))
     return Frame(pa.Table.from_arrays(arrays, names), declared)
 
 
-def _decimals_as_floats(series: Any) -> NDArray[np.float64] | None:
-    """Arrow is slow to choose a type for `Decimal` objects, as which pandas reads decimals."""
-    if sys.modules["pandas"].api.types.infer_dtype(series) != "decimal":
-        return None
-    floats: NDArray[np.float64] = series.to_numpy(np.float64, na_value=np.nan)
-    # A larger one may be a category, which must stay exact.
-    return None if (np.abs(floats) >= 2**53).any() else floats
+def _decimals_as_floats(series: Any) -> NDArray[Any]:
+    """pandas holds decimals as `Decimal` objects, and Arrow is slow to choose a type for those."""
+    if sys.modules["pandas"].api.types.infer_dtype(series) == "decimal":
+        floats: NDArray[Any] = series.to_numpy(np.float64, na_value=np.nan)
+        # A larger one may be a category, which must stay exact.
+        if not (np.abs(floats) >= 2**53).any():
+            return floats
+    return np.asarray(series)
 
 
-def _array(name: str, series: Any) -> pa.Array:
+def _array(name: str, series: Any, is_kept: bool) -> pa.Array:
     values = series.values
     if is_a(series.dtype, "pandas", "SparseDtype"):
         values = np.asarray(values)
     elif series.dtype.kind == "M":
         values = series  # Its `values` lack the time zone.
-    elif series.dtype == object and (floats := _decimals_as_floats(series)) is not None:
-        values = floats
+    elif series.dtype == object and not is_kept:
+        values = _decimals_as_floats(series)
     try:
         # NaN may stay NaN in a float column, which spares Arrow a pass over it.
         return pa.array(values, from_pandas=values.dtype.kind != "f")

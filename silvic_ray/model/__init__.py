@@ -4,7 +4,8 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -46,7 +47,11 @@ def load_forest(
     is_named = isinstance(model, str | os.PathLike)
     place = model_uri(model, storage) if is_named else type(model).__name__
     try:
-        forest = _fetch(model, storage, trust_model) if is_named else _as_forest(model, trust_model)
+        if is_named:
+            with _fetched(os.fspath(model), storage) as location:
+                forest = _read_place(location, trust_model, needs_missing=missing is None)
+        else:
+            forest = _as_forest(model, trust_model)
         forest = _with_levels(forest, levels or {}).with_missing(missing)
         _check_missing(forest)
     except ModelError as error:
@@ -62,32 +67,35 @@ def model_uri(model: str | os.PathLike[str], storage: Mapping[str, Any] | None) 
     return uri if uri.startswith(_REGISTRY_URIS) else str(Location.parse(uri, storage))
 
 
-def _fetch(model: Any, storage: Mapping[str, Any] | None, is_trusted: bool) -> Forest:
-    if not os.fspath(model).startswith(_REGISTRY_URIS):
-        return _read_place(Location.parse(model, storage), is_trusted)
+@contextmanager
+def _fetched(uri: str, storage: Mapping[str, Any] | None) -> Iterator[Location]:
+    if not uri.startswith(_REGISTRY_URIS):
+        yield Location.parse(uri, storage)
+        return
     with tempfile.TemporaryDirectory() as folder:
         try:
             import mlflow.artifacts
 
-            path = mlflow.artifacts.download_artifacts(model, dst_path=folder)
+            path = mlflow.artifacts.download_artifacts(uri, dst_path=folder)
         except Exception as error:  # Each of MLflow's stores raises its own.
             raise ModelError(
                 f"MLflow did not fetch it ({error}); install MLflow, and check its tracking URI"
             ) from None
-        return _read_place(Location.parse(path), is_trusted)
+        yield Location.parse(path)
 
 
-def _read_place(location: Location, is_trusted: bool) -> Forest:
+def _read_place(location: Location, is_trusted: bool, needs_missing: bool) -> Forest:
     if (info := location.info()) is None:
         raise ModelError("there is no such model file; check the path")
-    saved = _run_reader(
-        folders.in_folder if info["type"] == "directory" else folders.of_file, location
-    )
-    if saved.file != location:
-        info = saved.file.info() or info
-    if (info.get("size") or 0) > MAX_MODEL_BYTES:
+    if info["type"] == "directory":
+        saved = _run_reader(folders.in_folder, location)
+        return saved.apply(_read_place(saved.file, is_trusted, needs_missing=False))
+    if (info["size"] or 0) > MAX_MODEL_BYTES:
         raise ModelError(f"the file is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
-    return saved.apply(_as_forest(saved.file.read(), is_trusted))
+    forest = _as_forest(location.read(), is_trusted)
+    if needs_missing and forest.format == "XGBoost":
+        return forest.with_missing(_run_reader(folders.missing_value_for, location))
+    return forest
 
 
 def _as_forest(model: Any, is_trusted: bool) -> Forest:

@@ -47,15 +47,14 @@ def in_folder(folder: Location) -> Saved:
     )
 
 
-def of_file(file: Location) -> Saved:
-    """A part file in a Spark folder keeps that folder's missing value, which it does not record."""
-    if inside := re.fullmatch(r"(.+)/model/part-[^/]+", file.path):
-        folder = file.at(inside[1])
-        notes = [name for name in (folder / "metadata").files() if name.startswith("part-")]
-        names = [*(f"metadata/{name}" for name in notes), file.path[len(inside[1]) + 1 :]]
-        if saved := _by_spark(folder, names):
-            return Saved(file, saved.missing)
-    return Saved(file)
+def missing_value_for(file: Location) -> float | None:
+    """If an XGBoost file is a part of a Spark folder: the value that only the folder records."""
+    if not (inside := re.fullmatch(r"(.+)/(model/part-[^/]+)", file.path)):
+        return None
+    folder = file.at(inside[1])
+    notes = [f"metadata/{name}" for name in (folder / "metadata").files()]
+    saved = _by_spark(folder, [*notes, inside[2]])
+    return saved.missing if saved else None
 
 
 def _by_mlflow(folder: Location, names: Collection[str]) -> Saved:

@@ -6,12 +6,15 @@ from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
 from silvic_ray import InputError
 from silvic_ray.columns.binding import Binding, bind
+from silvic_ray.columns.frames import as_frame
+from silvic_ray.columns.levels import LevelIndex
 from silvic_ray.columns.values import matrix_values, table_values, unseen_levels
 from silvic_ray.devices import cpu
 from silvic_ray.model.forest import Feature, InputRules
@@ -124,6 +127,23 @@ def test_texts_that_differ_in_one_byte(text):
     for step in (1, -1):
         values, _ = converted(pa.array([*texts[::step], None], text), levels=levels)
         assert_array_equal(values, [*want[::step], NAN])
+
+
+def test_chunks_that_share_a_dictionary_look_it_up_once(monkeypatch):
+    sizes, of_texts = [], LevelIndex.of_texts
+    monkeypatch.setattr(LevelIndex, "of_texts", lambda s, c: sizes.append(len(c)) or of_texts(s, c))
+    shared, other = (pa.array(list(letters)).dictionary_encode() for letters in ("abcb", "cb"))
+    column = pa.chunked_array([shared[:2], shared[2:], other])
+    assert_array_equal(converted(column, levels=("b", "c"))[0], [NAN, 0, 1, 0, 1, 0])
+    assert sizes == [3, 2]
+
+
+def test_decimal_objects_become_floats_unless_they_are_kept_or_huge():
+    cells = [Decimal("123456789012345.6789"), None]
+    frame = pd.DataFrame({"x": cells, "Kept": cells, "huge": [Decimal(2**53 + 1), None]})
+    got = as_frame(frame, lambda _: range(3), ["kept"]).table.to_pydict()
+    assert_array_equal(got["x"], [float(cells[0]), NAN])
+    assert (got["Kept"], got["huge"]) == (cells, [2**53 + 1, None])
 
 
 def test_a_column_of_the_null_type_is_missing():

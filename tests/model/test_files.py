@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import catboost
@@ -83,6 +84,21 @@ def test_a_wrapper_in_skops_or_in_a_trusted_pickle(name, tmp_path):
         assert_scores(tmp_path / "model", want, trust_model=True)
         with pytest.raises(ModelError, match="--trust-model"):
             load_forest(tmp_path / "model")
+
+
+def test_no_library_parses_the_model_in_a_skops_file(monkeypatch):
+    model = CLASSIFIERS["lightgbm"]().fit(ROWS, np.where(Y > 0.5, "yes", "no"))
+    assert load_forest(skops.io.dumps(model)).fingerprint == load_forest(model).fingerprint
+    # LightGBM's own parser would abort the process.
+    text = model.booster_.model_to_string().replace("leaf_value=", "leaf_valuf=", 1)
+    monkeypatch.setattr(lightgbm.Booster, "model_to_string", lambda *_, **__: text)
+    with pytest.raises(ModelError, match="leaf_value"):
+        load_forest(skops.io.dumps(model))
+
+    model = CLASSIFIERS["xgboost"]().fit(ROWS, Y > 0.5)
+    model.get_booster = partial(xgboost.Booster, model_file="other.ubj")
+    with pytest.raises(ModelError, match="not trusted"):
+        load_forest(skops.io.dumps(model))
 
 
 def test_an_audit_does_not_take_trust_from_the_manifest(tmp_path, capsys):

@@ -100,6 +100,14 @@ def test_decimals_read_as_bare_digits_keep_their_values(as_integers):
     assert values(data, "a")[:5] == [None, 9, -9, 0, -1]
 
 
+def test_a_piece_is_not_held_whole(tmp_path):
+    numbers = np.random.default_rng(0).random(4_000_000)
+    pq.write_table(pa.table({"v": numbers}), tmp_path / "a", 100_000, use_dictionary=False)
+    before = pa.total_allocated_bytes()
+    tables = ParquetReader(pa.OSFile(str(tmp_path / "a"))).tables(["v"], Piece(LARGE_FILE), 50_000)
+    assert max(pa.total_allocated_bytes() for _ in tables) - before < numbers.nbytes / 3
+
+
 def test_a_name_with_a_dot_is_not_a_nested_field():
     data = written({"a": [{"b": 1, "c": 2}], "a.b": [3], "ab": [4], "a.b.c": [5]})
     assert read(data, "a.b").to_pylist() == [{"a.b": 3}]

@@ -47,7 +47,7 @@ class BatchWork:
 
         def score(block: Any) -> pa.Table:
             nonlocal rows_seen
-            scorer, table = loaded_scorer(), as_frame(block, find).table
+            scorer, table = loaded_scorer(), as_frame(block, find, self.keep).table
             rows = len(table)
             batch = Batch(select_as(table, request.locate(table.schema)), [Span(_PLACE, 0, rows)])
             scored = scorer.score(batch, self.binding, self.outputs)

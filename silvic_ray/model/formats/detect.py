@@ -53,7 +53,8 @@ def read_bytes(data: bytes, is_trusted: bool = False) -> Forest:
     if re.match(_TEXT_START + rb"tree\s*\r", data):
         return lightgbm.read(data.replace(b"\r", b"\n"))
     if data.startswith(b"PK\x03\x04"):
-        return read_object(skops.load(data, is_trusted))
+        model = sklearn.unwrapped(skops.load(data, is_trusted))
+        return skops.read_state(model) if isinstance(model, dict) else read_object(model)
     if data.startswith(b"CBM1"):
         return catboost.read_binary(data)
     if packed.PICKLE.match(data):

@@ -33,11 +33,17 @@ Block = dict[str, str]
 def from_object(model: Any) -> Forest:
     """Read a Booster or a scikit-learn wrapper, including any rounds after the best one."""
     booster = getattr(model, "booster_", model)
-    forest = read(booster.model_to_string(num_iteration=-1).encode())
+    text = booster.model_to_string(num_iteration=-1)
+    return from_parts(text, booster.best_iteration, getattr(model, "classes_", None))
+
+
+def from_parts(text: str, best_iteration: int, labels: Any) -> Forest:
+    """`labels` are a wrapper's classes, or None."""
+    forest = read(text.encode())
     classes = forest.classes
-    if classes and hasattr(model, "classes_"):
-        classes = python_levels(model.classes_, "its class labels")
-    best = booster.best_iteration if booster.best_iteration > 0 else None
+    if classes and labels is not None:
+        classes = python_levels(labels, "its class labels")
+    best = best_iteration if best_iteration > 0 else None
     # A wrapper's training data may have had fewer labels than the model has classes.
     if len(classes or ()) != len(forest.classes or ()):
         classes = None

@@ -4,9 +4,12 @@ import io
 import json
 import re
 import zipfile
+from dataclasses import replace
 from typing import Any
 
 from silvic_ray.errors import ModelError
+from silvic_ray.model.forest import Forest
+from silvic_ray.model.formats import catboost, lightgbm, ubjson, xgboost
 
 _SCHEMA = "schema.json"
 # The types in these models that skops does not trust by default. It distrusts `TreePredictor`
@@ -16,23 +19,39 @@ _TRUSTED = [
     "sklearn.compose._column_transformer._RemainderColsList",
     "sklearn.utils.validation.check_array",
     "functools.partial",
-    # These hold a model's own bytes and its settings. Loading them runs no code from the file.
-    *(f"lightgbm.sklearn.LGBM{role}" for role in ("Classifier", "Regressor", "Ranker")),
-    *(f"xgboost.sklearn.XGB{role}" for role in ("Classifier", "Regressor", "Ranker")),
-    *(f"xgboost.sklearn.XGBRF{role}" for role in ("Classifier", "Regressor")),
-    *(f"catboost.core.CatBoost{role}" for role in ("", "Classifier", "Regressor", "Ranker")),
-    "lightgbm.basic.Booster",
-    "xgboost.core.Booster",
     "collections.OrderedDict",
     # What a fitted search holds beside its estimators.
     "sklearn.metrics._scorer._PassthroughScorer",
     "sklearn.model_selection._split.KFold",
     "sklearn.model_selection._split.StratifiedKFold",
 ]
+# These load as dicts of their state. So no library parses an untrusted model, which may abort the
+# process, and a `Tree` loads whatever its version.
+_LOADED_AS_STATE = re.compile(
+    r"sklearn\.tree\._tree\.Tree|lightgbm\.basic\.Booster|xgboost\.core\.Booster"
+    r"|(lightgbm\.sklearn\.LGBM|xgboost\.sklearn\.XGB(RF)?|catboost\.core\.CatBoost)"
+    r"(Classifier|Regressor|Ranker)"
+)
+
+
+def read_state(state: dict[str, Any]) -> Forest:
+    """Read another library's model or wrapper, which `load` gives as a dict."""
+    if "__model" in state:
+        return catboost.read_binary(state["__model"])
+    booster = state.get("_Booster", state)
+    saved = booster["_handle"] if "_handle" in booster else booster["handle"]
+    if isinstance(saved, str):
+        return lightgbm.from_parts(saved, booster["best_iteration"], state.get("_classes"))
+    forest = xgboost.read(ubjson.decode(bytes(saved))["Model"])
+    return (
+        replace(forest, best_rounds=None)
+        if booster is state
+        else forest.with_missing(state["missing"])
+    )
 
 
 def load(data: bytes, is_trusted: bool) -> Any:
-    data = _with_plain_trees(data)
+    data = _with_plain_states(data)
     try:
         import skops.io
     except ImportError:
@@ -60,11 +79,12 @@ def load(data: bytes, is_trusted: bool) -> Any:
         ) from None
 
 
-def _with_plain_trees(data: bytes) -> bytes:
-    """The file with a dict of arrays in place of each `Tree`, whose layout varies by version."""
-
+def _with_plain_states(data: bytes) -> bytes:
     def plain(item: dict[str, Any]) -> Any:
-        return item["content"] if item.get("__loader__") == "TreeNode" else item
+        name = f"{item.get('__module__')}.{item.get('__class__')}"
+        is_instance = item.get("__loader__") in ("TreeNode", "ObjectNode")
+        # The outermost item also has the file's version, which must stay.
+        return item | item["content"] if is_instance and _LOADED_AS_STATE.fullmatch(name) else item
 
     copy = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(copy, "w") as target:

@@ -85,10 +85,11 @@ def test_many_tiles_in_every_layout(cupy, monkeypatch):
         check(device, forest, values)
 
 
-def test_unread_features_are_not_touched(cupy):
+def test_unread_features_may_hold_anything(cupy):
     forest = random_forest(trees=2, leaves=3, features=30)
     values = probe_values(forest, 40)
-    sparse = [v if i == 0 or i in forest.used_features else None for i, v in enumerate(values)]
+    unread = np.broadcast_to(np.float64(np.inf), 40)
+    sparse = [v if i in forest.used_features else unread for i, v in enumerate(values)]
     assert_same_bits(cuda.load(forest).raw_scores(sparse), reference.raw_scores(forest, values))
 
 

@@ -53,6 +53,7 @@ def open_parquet(file: Any, int96_unit: str = "us", **options: Any) -> pq.Parque
         coerce_int96_timestamp_unit=int96_unit,
         arrow_extensions_enabled=True,
         page_checksum_verification=True,
+        pre_buffer=False,  # It would hold every row group that is asked for.
         **options,
     )
     return reader
