@@ -67,7 +67,7 @@ def transpose_bytes(source: int, target: int) -> None:
 
 @intrinsic
 def _fetch_words(_: Any, table: Any, codes: Any, row: Any) -> Any:
-    """A register for each bit of the masks' bytes, whose rows lie MASK_BYTES apart.
+    """Eight registers of `table[codes[r]]`. Register `i` starts at row `row + i * MASK_BYTES`.
 
     Each 16 bytes of a register have the words of two neighbouring rows, with their bytes zipped.
     The next 16 bytes are for the rows 16 later.

@@ -295,7 +295,7 @@ def _compile(digest: str) -> Any:
         `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
         Numba compiles the kernel apart for `leaves` of None, so scoring does not pay for them.
         """
-        _ = digest  # Makes the digest a line of the cache's key.
+        _ = digest  # Makes the digest a part of the cache's key.
         test_steps, missing_tests = program.test_steps, program.missing_tests
         answers, values = np.int64(program.set_answers.ctypes.data), program.leaf_values
         slots, stride = np.int64(scratch.ctypes.data), planes.strides[0]

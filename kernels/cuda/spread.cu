@@ -2,7 +2,8 @@
 // `reach` notes each row's leaf in each tree, in any order. `total` then adds them in model order.
 
 // All the warps of a thread block take the same ROWS strips, and different trees. Blocks that
-// differ in y share the trees too. `reached`, of shape (tree_count, row_count), gets what each
+// differ only in y take the same strips and different trees.
+// `reached`, of shape (tree_count, row_count), gets what each
 // leaf holds.
 KERNEL(1024) reach(const u8* __restrict__ strips, i64 row_count, u32* __restrict__ reached,
                    const u8* __restrict__ records, const i64* __restrict__ record_starts,

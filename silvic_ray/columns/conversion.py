@@ -60,7 +60,7 @@ class Converter:
     def describe(self, chunks: list[pa.Array], levels: LevelIndex | None) -> Column:
         if len(chunks) == 1:
             return self._array(chunks[0], levels)
-        # Each chunk is copied, so a converter of their own need not keep them.
+        # The chunks are copied. A separate converter reads them, so this one does not keep them.
         own = Converter(self._rules)
         return self._floats(np.concatenate([own._copy(chunk, levels) for chunk in chunks]))
 

@@ -53,7 +53,7 @@ class Explained:
     values: Values
     raw_scores: Any
     compute: Callable[[Values, Rows], Any]
-    """The contributions of these values, which are those of these rows."""
+    """Takes some rows' values and those rows' numbers, and gives their contributions."""
     good: NDArray[np.int64]
     """The rows that will be written."""
     checked_share: float = 1.0

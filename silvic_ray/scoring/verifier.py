@@ -35,9 +35,9 @@ class Verifier:
     """None if only the outputs are written."""
     outputs: Sequence[Output]
     explained_rate: float = 1.0
-    """The share of all rows whose contributions are worked out again, as far as the sample goes.
+    """The share of written rows whose contributions are checked. They come from the sample.
 
-    It leaves out the rows that a small job adds to its sample, because that reference is slow.
+    A small job enlarges its sample but not this share, because the SHAP reference is slow.
     """
 
     def warm_up(self) -> None:

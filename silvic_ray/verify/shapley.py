@@ -6,8 +6,9 @@ value in the mean of the leaves reached.
 
 So a leaf's part in that mean is its value times one number for each feature on its path: `known`
 (1 or 0) if the feature is known, and `unknown` (a product of shares) if not. The weights of the
-subsets are built up a feature at a time, as by Lundberg and others (arXiv 1802.03888). Their way
-to take a feature out again loses all precision on long paths, so here it is never put in.
+subsets are built up a feature at a time, as by Lundberg and others (arXiv 1802.03888).
+They add every feature and then remove the one being valued, which loses all precision on long
+paths. Here the features before it and those after it are combined, so nothing is removed.
 """
 
 from typing import Any

@@ -55,7 +55,7 @@ def build_chains(forest: Forest, planes: Planes, exit_bits: int) -> Chains:
     steps = np.zeros((forest.tree_count + 1, largest + -largest % _STEPS_AT_ONCE), STEP)
     steps["masks"] = _NO_ROWS_MASK
     high, low = np.divmod(planes.index + 1, 16)
-    # Every low half is 0 or more, as every high half is, so those two share mask 0.
+    # `low >= 0` is true of every row, so it uses mask 0, which is `high >= 0`.
     masks = np.column_stack([high, high + 1, np.where(low > 0, _LOW_MASKS_AFTER + low, 0)])
     at = np.repeat(np.arange(forest.tree_count), sizes), step
     steps["masks"][at] = PLANE_MASKS * planes.plane[:, None] + masks

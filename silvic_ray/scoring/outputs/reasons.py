@@ -23,8 +23,8 @@ from silvic_ray.verify.compare import Difference
 from silvic_ray.verify.reasons import Reason, fault_in_form, fault_in_ranking
 
 _DEFAULT_COUNT = 4
-# Contributions are held for a tile of rows at a time: as many as have this many values, in steps
-# that fill the kernels' own tiles.
+# Contributions are held for one tile of rows at a time, of about `_TILE_VALUES` numbers. A large
+# tile is rounded down to a multiple of `_TILE_STEP_ROWS` rows, to fill the kernels' own tiles.
 _TILE_VALUES = 1 << 21
 _TILE_STEP_ROWS = 512
 
@@ -104,7 +104,10 @@ class Reasons:
         ]
 
     def _is_beyond(self, raw_scores: Any, outputs: Any, shift_ulps: int = 0) -> NDArray[np.bool_]:
-        """Which rows need reasons, once each score has been moved further in the direction."""
+        """Which rows have a score beyond the limit, and so need reasons.
+
+        Each score is first moved `shift_ulps` units in the last place, in the reasons' direction.
+        """
         if self.beyond is None:
             return np.ones(len(raw_scores), np.bool_)
         scores = self._sign * self.score.compute(raw_scores)[np.arange(len(outputs)), outputs]
