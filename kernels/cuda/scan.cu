@@ -26,8 +26,8 @@ struct Room {
 };
 
 // Two steps. A step's first word has the numbers of two masks, in 16 bits each. Its second has the
-// third mask's number, a byte for the slot to pop and seven bits for the slot to push. Each is 4 times the slot's number (from 1), or 0 for none. The top bit is set if the exit is
-// on the left.
+// third mask's number, a byte for the slot to pop and seven bits for the slot to push. Each is
+// 4 times the slot's number (from 1), or 0 for none. The top bit is set if the exit is on the left.
 typedef Quad StepPair;
 
 // Any function of three words, bit by bit, in one instruction. TABLE is its value for A, B and C.

@@ -2,9 +2,8 @@
 // `reach` notes each row's leaf in each tree, in any order. `total` then adds them in model order.
 
 // All the warps of a thread block take the same ROWS strips, and different trees. Blocks that
-// differ only in y take the same strips and different trees.
-// `reached`, of shape (tree_count, row_count), gets what each
-// leaf holds.
+// differ only in y take the same strips and different trees. `reached`, of shape
+// (tree_count, row_count), gets what each leaf holds.
 KERNEL(1024) reach(const u8* __restrict__ strips, i64 row_count, u32* __restrict__ reached,
                    const u8* __restrict__ records, const i64* __restrict__ record_starts,
                    u32 row_bytes, u32 tree_count, u32 set_unit) {
