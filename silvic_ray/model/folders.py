@@ -13,7 +13,7 @@ from silvic_ray.storage import Location
 # MLflow's flavors, each with the key that names its model's file.
 _FLAVORS = {"lightgbm": "data", "xgboost": "data", "catboost": "data", "sklearn": "pickled_model"}
 _HIDDEN = re.compile(r"(^|/)[._]")
-_SPARK_MODEL = re.compile(r"(model|data)/[^/]+")
+_SPARK_MODEL = re.compile(r"model/[^/]+")
 
 
 class Saved(NamedTuple):

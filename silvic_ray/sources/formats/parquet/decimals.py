@@ -1,4 +1,4 @@
-"""Read short decimals as their bare digits, which pyarrow decodes 5 to 10 times as fast."""
+"""Read short decimals as their bare digits, which pyarrow decodes faster."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class BareDecimals(NamedTuple):
 def bare_decimals(reader: pq.ParquetReader, names: Collection[str]) -> BareDecimals:
     """For those of these columns whose digits are stored in 8 bytes or fewer."""
     metadata, types = reader.metadata, {}
-    for number, path in enumerate(reader.column_paths):
+    for number, path in enumerate(reader.column_paths if names else ()):
         if len(path) == 1 and path[0] in names:
             column = metadata.schema.column(number)
             is_short = column.physical_type in ("INT32", "INT64") or 0 < column.length <= 8
