@@ -97,8 +97,12 @@ def commands() -> None:
 )
 @click.option("--iterations", type=int, help="Use only the first N boosting rounds.")
 @click.option(
-    "--features", metavar="COLUMNS", help="All in model order, or FEATURE=COLUMN pairs.", **_LIST
+    "--features",
+    metavar="COLUMNS",
+    help="All in model order, one vector, or FEATURE=COLUMN pairs.",
+    **_LIST,
 )
+@click.option("--offset", metavar="COLUMN", help="Each row's offset, such as log(exposure).")
 @click.option("--categories", metavar="COLUMNS", help="Those that were pandas categories.", **_LIST)
 @click.option("--missing", type=float, help="A number that meant 'missing' in training.")
 @click.option("--verify-rate", type=float, help="The share of rows to verify (default 0.0001).")
@@ -149,6 +153,9 @@ def inspect(model: str, trust_model: bool | None, job_file: dict[str, Any]) -> N
 @click.argument("output")
 @click.option("--model", help="The model, if it has moved or was an object.", **_ONE_URI)
 @_TRUST
+@click.option(
+    "--against-library", is_flag=True, help="Score the rows with the training library too."
+)
 @click.option("--rows", default=10_000, help="Rows to score again.", **_COUNT)
 @click.option("--shards", default=8, help="The most shards to draw them from.", **_COUNT)
 @click.option("--seed", type=int, help="Repeats an earlier sample (default: a fresh one).")
@@ -157,6 +164,7 @@ def verify(
     output: str,
     model: str | None,
     trust_model: bool | None,
+    against_library: bool,
     rows: int,
     shards: int,
     seed: int | None,
@@ -171,6 +179,7 @@ def verify(
         output,
         model=model,
         trust_model=bool(trust_model),
+        against_library=against_library,
         storage=storage,
         rows=rows,
         shards=shards,

@@ -10,18 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from silvic_ray import devices
-from silvic_ray.arrays import as_arrow, on_host
+from silvic_ray.arrays import as_arrow, as_lists, on_host
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding, ColumnNames, bind, name_columns
-from silvic_ray.columns.frames import Frame, as_frame, as_matrix, is_a
+from silvic_ray.columns.frames import Frame, as_frame, as_matrix, as_table, is_a, offset_column
+from silvic_ray.columns.offsets import Offset
 from silvic_ray.columns.stacking import Stacker, can_stack
-from silvic_ray.columns.values import matrix_values, table_values
+from silvic_ray.columns.values import matrix_values, table_features
 from silvic_ray.errors import InputError, hiding_secrets
 from silvic_ray.machine import usable_cores
 from silvic_ray.model import load_forest
 from silvic_ray.model.forest import Feature, Level
+from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.model.precision import Precision
-from silvic_ray.scoring.outputs import Output
+from silvic_ray.scoring.outputs import Output, require_link
 from silvic_ray.scoring.outputs.contributions import Contributions
 from silvic_ray.scoring.outputs.gpu_score import GpuScore
 from silvic_ray.scoring.outputs.leaves import Leaves
@@ -31,12 +33,14 @@ from silvic_ray.scoring.scorer import Scorer
 from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sources.base import Batch, Span
 from silvic_ray.spec import Scoring
+from silvic_ray.verify.reference import Offsets
 from silvic_ray.verify.sample import generator, rows_to_verify, take_sample
 
 # Rows are scored a slice at a time, to bound the memory that casts take. The size of a slice is a
 # multiple of `_SLICE_STEP_ROWS`, which is a whole number of CPU tiles.
 _SLICE_VALUES = 1 << 22
 _SLICE_STEP_ROWS = 4096
+_OFFSET = "the offset"
 
 
 class _Rows(NamedTuple):
@@ -47,6 +51,18 @@ class _Rows(NamedTuple):
     features: Sequence[Feature]
     columns: Callable[[slice], pa.Table]
     """The rows as the verifier takes them: unconverted, under the names of `features`."""
+    vector: str | None = None
+    offsets: Offsets = None
+
+
+def _is_matrix(rows: Any) -> bool:
+    return isinstance(rows, np.ndarray | list | tuple) or is_a(rows, "cupy", "ndarray")
+
+
+def _refuse(bad: Sequence[BadCells], first_row: int) -> None:
+    if bad:
+        first = min(bad, key=lambda cells: cells.rows[0])
+        raise InputError(f"row {first_row + first.rows[0]}: column {first.column!r} {first.reason}")
 
 
 class Predictor:
@@ -58,7 +74,9 @@ class Predictor:
         threads: The most CPU threads to use; by default one for each core the process may use.
         precision: With 'library', scores are added as the training library adds them.
         iterations: Use only this many boosting rounds.
-        features: Every feature's column in model order, or a mapping from feature to column.
+        features: Every feature's column in model order, a mapping from feature to column, or one
+            column of vectors.
+        offset: The column of offsets, for calls that give none of their own.
         categories: The columns that were pandas categories in training, if that is ambiguous.
         levels: For features whose categories the model does not store: those, from code 0 on.
         missing: A number that stood for a missing value in training.
@@ -80,6 +98,7 @@ class Predictor:
         precision: Precision | None = None,
         iterations: int | None = None,
         features: ColumnNames | None = None,
+        offset: str | None = None,
         categories: Sequence[str] | None = None,
         levels: Mapping[str, Sequence[Level]] | None = None,
         missing: float | None = None,
@@ -102,6 +121,7 @@ class Predictor:
                 iterations=iterations,
                 missing=missing,
                 levels=levels,
+                columns=features if isinstance(features, list | tuple) else (),
                 trust_model=trust_model,
                 storage=storage,
             )
@@ -109,7 +129,9 @@ class Predictor:
         self._given_threads, self._verify_rate = threads, verify_rate
         self._features, self._categories = features, categories
         self._names = name_columns(forest, features)
-        self._stack = Stacker(self._names) if can_stack(forest) and not categories else None
+        self._offset = offset or forest.offset_column
+        may_stack = can_stack(forest) and not (categories or self._names.vector)
+        self._stack = Stacker(self._names) if may_stack else None
         self._bound: tuple[Frame, Binding, list[int]] | None = None
         self._options = options = Scoring.parse(
             {
@@ -134,6 +156,7 @@ class Predictor:
             threads=self._given_threads,
             precision=self._options.precision,
             features=self._features,
+            offset=self._offset,
             categories=self._categories,
             verify_rate=self._verify_rate,
             **self._options.reason_options,
@@ -153,38 +176,42 @@ class Predictor:
         """
         return None if self.forest.classes is None else list(self.forest.classes)
 
-    def predict(self, rows: Any, raw: bool = False) -> Any:
+    def predict(self, rows: Any, raw: bool = False, *, offset: Any = None) -> Any:
         """Scores of shape (n,), or (n, k) for several outputs. By default they are float32.
 
         Tables (Arrow, pandas, Polars) are matched by name, and matrices (NumPy, CuPy) by
         position. A CuPy matrix gives a CuPy array. With `raw`, the link is left out.
+        `offset` is an array with a number for each score, or the name of a column of `rows`.
         """
+        if not raw:
+            require_link(self.forest)
         score = self._gpu_score if is_a(rows, "cupy", "ndarray") else self._score
-        scores = self._run(rows, self._raw_score if raw else score)
+        scores = self._run(rows, self._raw_score if raw else score, offset)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def leaves(self, rows: Any) -> Any:
         """The leaf reached in each tree, as the training library numbers it: int32 (n, trees)."""
-        return self._run(rows, Leaves.of(self.forest, self._options))
+        return self._run(rows, Leaves.of(self.forest, self._options), None)
 
-    def contributions(self, rows: Any) -> Any:
+    def contributions(self, rows: Any, *, offset: Any = None) -> Any:
         """Float32 SHAP values of the raw score, in the order of `feature_names`, and then the bias.
 
         The shape is (n, features + 1), or (n, k, features + 1) for several outputs.
         """
-        values = self._run(rows, self._contributions)
+        values = self._run(rows, self._contributions, offset)
         return values[:, 0] if values.shape[1] == 1 else values
 
-    def reasons(self, rows: Any) -> pa.Table:
+    def reasons(self, rows: Any, *, offset: Any = None) -> pa.Table:
         """The columns `reason_1`, `reason_1_value`, `reason_2` and so on, as a job writes them."""
-        if isinstance(rows, np.ndarray | list | tuple) or is_a(rows, "cupy", "ndarray"):
+        if _is_matrix(rows) or self._names.vector:
             output = self._reasons.with_columns(self.feature_names)
-            ranked = self._run(rows, output)
+            ranked = self._run(rows, output, offset)
         else:
             frame = as_frame(rows, self._names.find)
             names = frame.table.column_names
             output = self._reasons.with_columns([names[at] for at in self._names.find(names)])
-            ranked = self._compute_in_slices(self._table_rows(frame), output)
+            own = self._with_offsets(self._table_rows(frame), rows, offset)
+            ranked = self._compute_in_slices(own, output)
         return pa.Table.from_arrays(output.arrays(ranked), schema=pa.schema(output.fields))
 
     @cached_property
@@ -195,24 +222,48 @@ class Predictor:
     def _reasons(self) -> Reasons:
         return Reasons.of(self.forest, self._options)
 
-    def _run(self, rows: Any, output: Output) -> Any:
-        if is_a(rows, "cupy", "ndarray"):
-            if not devices.backend(self.device).TAKES_CUPY:
-                raise InputError(f"a CuPy array needs a GPU, but the device is {self.device!r}")
-            with rows.device:  # CuPy works on the GPU that is current for the thread.
-                scores = self._compute(self._matrix_rows(rows), output, slice(0, len(rows)))
-        elif isinstance(rows, np.ndarray | list | tuple):
-            scores = self._compute_in_slices(self._matrix_rows(as_matrix(rows)), output)
+    def _run(self, rows: Any, output: Output, offset: Any) -> Any:
+        is_cupy, is_derived = is_a(rows, "cupy", "ndarray"), self._names.is_derived
+        if is_cupy and not devices.backend(self.device).TAKES_CUPY:
+            raise InputError(f"a CuPy array needs a GPU, but the device is {self.device!r}")
+        if is_cupy and is_derived:
+            raise InputError(
+                "the host derives this model's features; give a table or a NumPy array"
+            )
+        if _is_matrix(rows) and is_derived:
+            ready = self._table_rows(as_table(rows, self.feature_names, self._names.vector))
+        elif _is_matrix(rows):
+            ready = self._matrix_rows(rows if is_cupy else as_matrix(rows))
         elif self._stack and (matrix := self._stack(rows)) is not None:
-            scores = self._compute_in_slices(self._matrix_rows(matrix), output)
+            ready = self._matrix_rows(matrix)
         else:
-            frame = as_frame(rows, self._names.find)
-            scores = self._compute_in_slices(self._table_rows(frame), output)
-        return scores
+            ready = self._table_rows(as_frame(rows, self._names.find))
+        if output.needs != "leaves":
+            ready = self._with_offsets(ready, rows, offset)
+        if not is_cupy:
+            return self._compute_in_slices(ready, output)
+        with rows.device:  # CuPy works on the GPU that is current for the thread.
+            return self._compute(ready, output, slice(0, len(rows)))
+
+    def _with_offsets(self, ready: _Rows, rows: Any, given: Any) -> _Rows:
+        if (given := self._offset if given is None else given) is None:
+            return ready
+        offset = Offset.of(self.forest, given if isinstance(given, str) else _OFFSET)
+        column = offset_column(rows, on_host(given))
+        offset.check(column.type)
+        if len(column) != ready.row_count:
+            raise InputError(f"there are {len(column):,} offsets for {ready.row_count:,} rows")
+        offsets, bad = offset.read(column)
+        _refuse(bad, 0)
+        return ready._replace(offsets=offsets)
 
     def _compute_in_slices(self, rows: _Rows, output: Output) -> Any:
-        count, largest = rows.row_count, _SLICE_VALUES // min(len(self.forest.features), 64)
-        size = int(-(-min(largest, count / self.threads) // _SLICE_STEP_ROWS) * _SLICE_STEP_ROWS)
+        inputs = self.forest.inputs
+        held = inputs.derivation.values_held if inputs.derivation else 0
+        count, largest = rows.row_count, _SLICE_VALUES // max(min(len(inputs.features), 64), held)
+        size = int(
+            -(-min(max(largest, 1), count / self.threads) // _SLICE_STEP_ROWS) * _SLICE_STEP_ROWS
+        )
         if count <= size:
             return self._compute(rows, output, slice(0, count))
         slices = [slice(start, min(start + size, count)) for start in range(0, count, size)]
@@ -224,12 +275,10 @@ class Predictor:
 
     def _compute(self, rows: _Rows, output: Output, some: slice) -> Any:
         values, bad = rows.convert(some)
-        if bad:
-            first = min(bad, key=lambda cells: cells.rows[0])
-            row = some.start + first.rows[0]
-            raise InputError(f"row {row}: column {first.column!r} {first.reason}")
+        _refuse(bad, some.start)
+        offsets = None if rows.offsets is None else rows.offsets[some]
         quantities, computed = self._scorer.compute(
-            values, [output], lambda row: ("the rows", some.start + row)
+            values, offsets, [output], lambda row: ("the rows", some.start + row)
         )
         if self._verify_rate and some.stop > some.start:
             self._verify(rows, output, some, quantities, computed[output.name])
@@ -240,12 +289,18 @@ class Predictor:
     ) -> None:
         count = some.stop - some.start
         drawn, _ = rows_to_verify(generator(some.start, count), count, self._verify_rate)
-        batch = Batch(rows.columns(some), [Span("the rows", some.start, count)])
+        columns, others = rows.columns(some), OtherColumns(rows.vector)
+        if rows.offsets is not None:
+            columns = pa.Table.from_arrays(
+                [*columns.columns, as_lists(rows.offsets[some])], [*columns.column_names, _OFFSET]
+            )
+            others = others._replace(offset=_OFFSET)
+        batch = Batch(columns, [Span("the rows", some.start, count)])
         sample = take_sample(batch, drawn, drawn, {n: on_host(q) for n, q in quantities.items()})
         written = pa.Table.from_arrays(
             output.arrays(on_host(scores)), schema=pa.schema(output.fields)
         )
-        verifier = Verifier(self.forest, rows.features, None, [output])
+        verifier = Verifier(self.forest, rows.features, None, [output], others=others)
         verifier.check(sample, written, self._scorer.device)
 
     def _table_rows(self, frame: Frame) -> _Rows:
@@ -262,13 +317,15 @@ class Predictor:
         _, binding, positions = bound
 
         def columns(some: slice) -> pa.Table:
-            used = table[some].select([positions[index] for index in binding.used])
-            return used.rename_columns([binding.features[index].name for index in binding.used])
+            used = {binding.vector or binding.names[i]: positions[i] for i in binding.used}
+            return table[some].select(list(used.values())).rename_columns(list(used))
 
         def convert(some: slice) -> tuple[Any, list[BadCells]]:
-            return table_values(binding, table[some], positions)
+            features = table_features(binding, table[some], positions, some.stop - some.start)
+            _refuse(features.bad, some.start)
+            return self._scorer.derive(features, binding.names)
 
-        return _Rows(len(table), convert, binding.features, columns)
+        return _Rows(len(table), convert, binding.features, columns, binding.vector)
 
     def _matrix_rows(self, matrix: Any) -> _Rows:
         forest, width = self.forest, len(self.forest.features)

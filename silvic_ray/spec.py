@@ -63,6 +63,7 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         tuple[str, ...] | dict[str, str] | None,
         Meta(description="every column in model order, or FEATURE=COLUMN pairs"),
     ] = None
+    offset: Annotated[str, Meta(min_length=1, description="the name of a column")] | None = None
     categories: _Names | None = None
     levels: _Levels | None = None
     trust_model: _Switch = False

@@ -10,11 +10,14 @@ from numba import njit
 
 from silvic_ray.jit import cached_njit
 
+from .changes import apply_changes
 from .vectors import SOURCE_DIGEST, pointer
 
 CHUNK_ROWS = 512
-# A chunk of float64 values, and then a byte for each of its rows and of a few rows around it.
-SCRATCH_BYTES = 9 * CHUNK_ROWS + 16
+# A chunk of float64 values, then a byte for each of its rows and of a few rows around it, and then
+# a second chunk of values for a column that has changes.
+_SECOND_CHUNK = 9 * CHUNK_ROWS + 64
+SCRATCH_BYTES = _SECOND_CHUNK + 8 * CHUNK_ROWS
 
 # How a column's cells are stored. An index is an int32 position in a table of float64 values.
 FLOAT32, FLOAT64, INT32, INT64, INT128, BITS, INDEX = range(7)
@@ -32,6 +35,7 @@ COLUMN = np.dtype(
         ("missing", np.float64),  # A value that becomes NaN, or NaN if there is none.
         ("table", np.int64),
         ("last_index", np.int64),
+        ("changes", np.int64),  # The address of an array of CHANGE, to apply in float64, or 0.
     ]
 )
 
@@ -105,6 +109,13 @@ def read_chunk(column: Any, start: int, rows: int, size: int, scratch: int) -> i
     They are in `scratch`, unless the column holds them already.
     """
     first = column.first_row + start
+    if column.changes:
+        wide = scratch + (_SECOND_CHUNK if size == 4 else 0)
+        _convert(column, first, rows, scratch, pointer(wide, np.float64))
+        apply_changes(column.changes, pointer(wide, np.float64), rows)
+        if size == 4:
+            _copy(wide, 8, rows, pointer(scratch, np.float32), np.float64, 8)
+        return scratch
     is_ready = column.storage == (FLOAT32 if size == 4 else FLOAT64) and column.stride == size
     if is_ready and not column.validity and np.isnan(column.missing):
         return int(column.address + first * size)
@@ -127,7 +138,7 @@ def _is_small(cells: Any, rows: int) -> bool:
 def least_size(column: Any, start: int, rows: int) -> int:
     """The column's `size`, or 4 if these rows are integers that float32 holds exactly."""
     source = column.address + (column.first_row + start) * column.stride
-    if column.size == 8 and column.divisor == 1:
+    if column.size == 8 and column.divisor == 1 and not column.changes:
         if column.storage == INT32 and _is_small(pointer(source, np.int32), rows):
             return 4
         if column.storage == INT64 and _is_small(pointer(source, np.int64), rows):

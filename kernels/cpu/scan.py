@@ -284,13 +284,12 @@ def _compile(digest: str) -> Any:
     def scan(
         planes: Any,
         program: ScanProgram,
-        base: Any,
         scratch: Any,
         sums: Any,
         scores: Any,
         leaves: ScanLeaves | None,
     ) -> None:
-        """Score the first `len(scores)` rows. Each plane's length must be a multiple of TILE_ROWS.
+        """Add the trees to `scores`. Each plane's length must be a multiple of TILE_ROWS.
 
         `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
         Numba compiles the kernel apart for `leaves` of None, so scoring does not pay for them.
@@ -319,9 +318,9 @@ def _compile(digest: str) -> Any:
             for i in range(len(missing_tests)):
                 missing = load_mask(slots + missing_tests[i, 2]) ^ -1
                 store(slots + missing_tests[i, 0], load_mask(slots + missing_tests[i, 1]) | missing)
-            for output in range(len(base)):
-                for row in range(TILE_ROWS):
-                    sums[output, row] = base[output]
+            for output in range(len(sums)):
+                for row in range(min(TILE_ROWS, len(scores) - start)):
+                    sums[output, row] = scores[start + row, output]
             group = step = 0
             for index, tree in enumerate(program.trees):
                 while group < tree.end_group:
@@ -342,7 +341,7 @@ def _compile(digest: str) -> Any:
                         slots + LEAF_INDEX * MASK_BYTES,
                         np.int64(sums.ctypes.data) + 4 * TILE_ROWS * (tree.output + k),
                     )
-            for output in range(len(base)):
+            for output in range(len(sums)):
                 for row in range(min(TILE_ROWS, len(scores) - start)):
                     scores[start + row, output] = sums[output, row]
 

@@ -68,10 +68,8 @@ def _drop_arrived(count: int, at: Any, row_start: Any, pair: Any, reached: Any) 
 
 def _compile(digest: str) -> Any:
     @cached_njit()
-    def walk(
-        planes: Any, program: WalkProgram, base: Any, scratch: Any, scores: Any, leaves: Any
-    ) -> None:
-        """Score the first `len(scores)` rows of the encoder's byte planes.
+    def walk(planes: Any, program: WalkProgram, scratch: Any, scores: Any, leaves: Any) -> None:
+        """Add the trees to `scores`, for the first `len(scores)` rows of the encoder's byte planes.
 
         `scratch` has an int32 for each row and channel, and 4 * PAIRS_AT_ONCE more. `leaves` is
         None, or gets each row's leaf in each tree. Numba compiles the two cases apart.
@@ -79,7 +77,7 @@ def _compile(digest: str) -> Any:
         _ = digest  # Makes the digest a part of the cache's key.
         plane_starts, split_starts = program.plane_starts, program.split_starts
         tree_output, leaf_values = program.tree_output, program.leaf_values
-        width, outputs, leaf_width = len(plane_starts) - 1, len(base), leaf_values.shape[1]
+        width, outputs, leaf_width = len(plane_starts) - 1, scores.shape[1], leaf_values.shape[1]
         # Pointers spare Numba's check for negative indexes.
         first_node = np.int64(program.nodes.ctypes.data) + _NODE_BYTES
         nodes, sums = pointer(first_node, np.int32), pointer(scores.ctypes.data, np.float32)
@@ -97,8 +95,6 @@ def _compile(digest: str) -> Any:
                 for plane in range(plane_starts[channel + 1] - 1, plane_starts[channel] - 1, -1):
                     code = code << 8 | planes[plane, row]
                 codes[row * width + channel] = code
-            for output in range(outputs):
-                sums[row * outputs + output] = base[output]
 
         group = max(1, PAIRS_AT_ONCE // len(scores))
         for first in range(0, len(tree_output), group):

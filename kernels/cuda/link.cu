@@ -36,8 +36,13 @@ FUNCTION void exp(Row row) { row.each([](double z) { return exp(z); }); }
 FUNCTION void step(Row row) { row.each([](double z) { return double(z > 0); }); }
 FUNCTION void argmax(Row row) { row.scores[0] = rounded(row.largest()); }
 
-FUNCTION void softplus(Row row) {
-  row.each([](double z) { return fmax(z, 0.0) + log1p(exp(-fabs(z))); });
+FUNCTION double softplus_of(double z) { return fmax(z, 0.0) + log1p(exp(-fabs(z))); }
+FUNCTION void softplus(Row row) { row.each([](double z) { return softplus_of(z); }); }
+
+FUNCTION void expectiles(Row row) {
+  double total = row[0];
+  row.scores[0] = rounded(total);
+  for (i64 k = 1; k < row.count; k++) row.scores[k] = rounded(total += softplus_of(row[k]) + 1e-6);
 }
 
 FUNCTION void softmax(Row row) {

@@ -1,48 +1,55 @@
 """Ask a source for one model's columns, and turn the batches that it gives into feature values.
 
-A batch holds the features that some split reads, in model order, and then the other kept columns.
+A batch holds the inputs that are used, in model order, then the offset, and then the kept columns.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
-from silvic_ray.columns.in_place import InPlaceValues
-from silvic_ray.columns.values import table_values
+from silvic_ray.columns.cells import CellParser
+from silvic_ray.columns.values import Features, table_features
+from silvic_ray.model.forest import Feature
 from silvic_ray.sources.base import Batch, Request
 from silvic_ray.sources.names import find_kept
 
 
-class Features(NamedTuple):
-    values: InPlaceValues
-    columns: pa.Table
-    """The batch's columns. Features that came as text, from CSV or a folder's name, are parsed."""
-    bad: list[BadCells]
-
-
 def request_for(binding: Binding, keep: tuple[str, ...], values_out: int = 1) -> Request:
-    names = tuple(feature.name for feature in binding.features)
-    numbers = frozenset(n for n, parser in zip(names, binding.cell_parsers) if parser.wants_floats)
-    return Request(names, numbers, keep, partial(_locate, binding, keep), values_out)
+    vector, offset = binding.others
+    names = [vector] if vector else [feature.name for feature in binding.features]
+    numbers = {n for n, parser in zip(names, binding.cell_parsers) if parser.wants_floats}
+    if offset and offset not in names:
+        names, numbers = [*names, offset], {*numbers, offset}
+    locate = partial(_locate, binding, keep)
+    return Request(tuple(names), frozenset(numbers), keep, locate, values_out)
 
 
 def _locate(binding: Binding, keep: tuple[str, ...], schema: pa.Schema) -> dict[str, str]:
-    positions, names = binding.locate(schema), schema.names
-    features = {binding.features[index].name: names[positions[index]] for index in binding.used}
-    return features | {name: find_kept(name, names) for name in keep if name not in features}
+    positions, names, vector = binding.locate(schema), schema.names, binding.others.vector
+    located = {vector or binding.features[i].name: names[positions[i]] for i in binding.used}
+    if offset := binding.offset:
+        located[offset.name] = find_kept(offset.name, names, "--offset")
+        offset.check(schema.field(located[offset.name]).type)
+    return located | {name: find_kept(name, names) for name in keep if name not in located}
 
 
 def find_wanted(binding: Binding, keep: Sequence[str], names: Sequence[str]) -> list[int]:
-    """The positions of the features and of the kept columns, from names alone."""
-    return [*binding.find(names), *(names.index(find_kept(name, names)) for name in keep)]
+    """The positions of the inputs, the offset and the kept columns, from names alone."""
+    others = [find_kept(name, names) for name in keep]
+    others += [find_kept(binding.offset.name, names, "--offset")] if binding.offset else []
+    return [*binding.find(names), *map(names.index, others)]
 
 
 def batch_features(binding: Binding, batch: Batch) -> Features:
+    """Inputs that came as text, from CSV or a folder's name, are parsed."""
     table, bad = batch.columns, []
+    if binding.others.vector:
+        return table_features(binding, table, dict.fromkeys(binding.used, 0), batch.rows)
     if batch.untyped:
         columns = table.columns
         for position, index in enumerate(binding.used):
@@ -52,5 +59,17 @@ def batch_features(binding: Binding, batch: Batch) -> Features:
                 bad += cells
         table = pa.Table.from_arrays(columns, table.column_names)
     positions = {index: position for position, index in enumerate(binding.used)}
-    values, refused = table_values(binding, table, positions, batch.rows)
-    return Features(values, table, bad + refused)
+    features = table_features(binding, table, positions, batch.rows)
+    return features._replace(bad=bad + features.bad)
+
+
+def batch_offsets(
+    binding: Binding, batch: Batch
+) -> tuple[NDArray[np.float64] | None, list[BadCells]]:
+    if not (offset := binding.offset):
+        return None, []
+    column, bad = batch.columns[offset.name], list[BadCells]()
+    if offset.name in batch.untyped:
+        column, bad = CellParser(Feature(offset.name))(column, batch.untyped[offset.name])
+    offsets, refused = offset.read(pa.chunked_array(column))
+    return offsets, bad + refused

@@ -12,23 +12,34 @@ import pyarrow as pa
 from silvic_ray.columns.cells import CellParser
 from silvic_ray.columns.kinds import ValueKind, kind_of, pandas_categories
 from silvic_ray.columns.levels import LevelIndex
+from silvic_ray.columns.offsets import Offset
 from silvic_ray.columns.pairing import level_kinds, pair_levels
+from silvic_ray.columns.times import is_moment, unit_shown_by
+from silvic_ray.columns.vectors import is_vector
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Feature, Forest, InputRules
+from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.sources.base import ColumnTypeError
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import find_kept, fold
 
 ColumnNames = Sequence[str] | Mapping[str, str]
-"""A list of every feature's column in model order, or a mapping from some features to columns."""
+"""A list of every feature's column in model order, or of one column that holds them all, or a
+mapping from some features to columns."""
 
 
 def _saved_name(name: str, rules: InputRules) -> str:
     return name.replace(" ", "_") if rules.names_lose_spaces else name
 
 
+def _kinds(feature: Feature) -> set[ValueKind]:
+    if feature.takes:
+        return {"number", "text", "other"} if feature.takes == "any" else {"number", "text"}
+    return level_kinds(feature.levels) if feature.levels else {"number"}
+
+
 @dataclass(frozen=True)
 class Binding:
-    """The model's features, each renamed after the column that feeds it, and given its levels."""
+    """The model's inputs, each renamed after the column that feeds it, and given its levels."""
 
     features: tuple[Feature, ...]
     used: tuple[int, ...]
@@ -40,11 +51,41 @@ class Binding:
     """False if the model was trained without feature names, so that it has ones such as f0."""
     spellings: tuple[str, ...] = ()
     """Each feature's column as the bound table spells it. Empty until `bind`."""
+    vector: str | None = None
+    """The column that holds all the features, if one does. They then keep their own names."""
+    offset: Offset | None = None
+    is_derived: bool = False
+    """Whether the trees test other features, which are derived from these."""
+
+    @property
+    def others(self) -> OtherColumns:
+        return OtherColumns(self.vector, self.offset.name if self.offset else None)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @cached_property
+    def picky(self) -> list[int]:
+        """The used features that refuse an unseen category, or a missing hash or moment."""
+        rules, features = self.rules, {index: self.features[index] for index in self.used}
+        return [
+            index
+            for index, feature in features.items()
+            if feature.time_unit
+            or (rules.refuses_unseen and feature.levels is not None)
+            or (rules.refuses_missing_category and feature.categorical)
+        ]
+
+    @cached_property
+    def used_as_columns(self) -> Sequence[int]:
+        """The used features whose columns are needed again after they are converted."""
+        return self.used if self.is_derived else [i for i in self.used if self.features[i].levels]
 
     @cached_property
     def kinds(self) -> list[set[ValueKind]]:
         """For each feature, what its column may hold: numbers, text or either."""
-        return [level_kinds(f.levels) if f.levels else {"number"} for f in self.features]
+        return list(map(_kinds, self.features))
 
     @cached_property
     def level_indexes(self) -> list[LevelIndex | None]:
@@ -56,6 +97,8 @@ class Binding:
 
     def find(self, names: Sequence[str]) -> list[int]:
         """Each feature's position among a table's column names."""
+        if self.vector:
+            return [names.index(find_kept(self.vector, names, "--features"))] * len(self.features)
         as_written, as_saved = defaultdict(list), defaultdict(list)
         for position, name in enumerate(names):
             as_written[name].append(position)
@@ -101,16 +144,27 @@ class Binding:
         """
         names, types = schema.names, schema.types
         positions = self.find(names)
+        if self.vector:
+            self._check_vector(types[positions[0]])
+            return positions
         declared = pandas_categories(schema) if declared is None else declared
         for index in self.used:
             name, data_type = names[positions[index]], types[positions[index]]
             feature, wanted = self.features[index], self.kinds[index]
             value_kind = kind_of(data_type)
+            if feature.time_unit and is_moment(data_type):
+                continue
+            if feature.takes == "hashed" and not _can_be_hashed(data_type):
+                raise ColumnTypeError(
+                    f"column {name!r} is {data_type}, but a category of CatBoost's is a text or "
+                    "an integer; give it the type that it had in training",
+                    column=name,
+                )
             # The library would score such a column by pandas' category codes. The model stores no
             # levels for it, so we cannot work those codes out from its values.
             if (
                 feature.categorical
-                and feature.levels is None
+                and feature.is_number
                 and (value_kind == "text" or (name in declared and value_kind != "unknown"))
             ):
                 raise ColumnTypeError(
@@ -129,6 +183,18 @@ class Binding:
                     column=name,
                 )
         return positions
+
+    def _check_vector(self, data_type: pa.DataType) -> None:
+        if not is_vector(data_type):
+            raise ColumnTypeError(
+                f"--features lists 1 column, but the model has {len(self.features)} features, and "
+                f"{self.vector!r} is {data_type}, not a list of numbers or a vector of Spark's",
+                column=self.vector,
+            )
+        for index in self.used:
+            if "number" not in self.kinds[index] or self.features[index].takes == "hashed":
+                name = self.features[index].name
+                raise InputError(f"feature {name!r} needs text, so give it a column of its own")
 
     def _refuse_lookalikes(self, names: Sequence[str]) -> None:
         """Refuse if the model's names are made up (f0, f1) and the table has more like them."""
@@ -158,16 +224,37 @@ class Binding:
         )
 
 
-def name_columns(forest: Forest, columns: ColumnNames | None = None) -> Binding:
-    """A binding with its columns' names. It lacks the levels in `forest.unpaired_levels`."""
-    names = [feature.name for feature in forest.features]
+def _can_be_hashed(data_type: pa.DataType) -> bool:
+    if pa.types.is_dictionary(data_type):
+        return _can_be_hashed(data_type.value_type)
+    return not (pa.types.is_floating(data_type) or getattr(data_type, "scale", 0))
+
+
+def name_columns(
+    forest: Forest, columns: ColumnNames | None = None, offset: str | None = None
+) -> Binding:
+    """A binding with its columns' names. It lacks what only a table's types can settle."""
+    inputs = forest.inputs
+    plain = Binding(
+        inputs.features,
+        inputs.used,
+        inputs.rules,
+        frozenset(),
+        inputs.named,
+        offset=Offset.of(forest, offset) if offset else None,
+        is_derived=inputs.derivation is not None,
+    )
+    names = [feature.name for feature in inputs.features]
+    columns = [columns] if isinstance(columns, str) else columns
     given: Collection[str] = ()
     if isinstance(columns, Mapping):
-        saved = {_saved_name(name, forest.rules): column for name, column in columns.items()}
+        saved = {_saved_name(name, inputs.rules): column for name, column in columns.items()}
         if unknown := sorted(set(saved) - set(names)):
             raise InputError(f"the model has no feature {unknown[0]!r}; see `silvic-ray inspect`")
         names, given = [saved.get(name, name) for name in names], saved.values()
     elif columns is not None:
+        if len(columns) == 1 < len(names):
+            return _in_one_column(plain, columns[0])
         if len(columns) != len(names):
             raise InputError(
                 f"--features lists {len(columns)} columns, but the model has {len(names)} features"
@@ -178,9 +265,26 @@ def name_columns(forest: Forest, columns: ColumnNames | None = None) -> Binding:
             f"the column {twice[0]!r} would feed more than one feature; "
             "give each feature a column of its own with --features"
         )
-    features = tuple(replace(f, name=name) for f, name in zip(forest.features, names))
-    used = tuple(forest.used_features.tolist())
-    return Binding(features, used, forest.rules, frozenset(given), forest.named)
+    features = tuple(replace(f, name=name) for f, name in zip(inputs.features, names))
+    return replace(plain, features=features, given=frozenset(given))
+
+
+def _in_one_column(binding: Binding, column: str) -> Binding:
+    """A vector is read as the library reads a row of an array."""
+    features = binding.features
+    if binding.rules.arrays_hold_codes and not binding.is_derived:
+        features = tuple(replace(feature, levels=None) for feature in features)
+    spellings = tuple(feature.name for feature in features)
+    return replace(binding, features=features, vector=column, spellings=spellings)
+
+
+def _fitted_to(forest: Forest, index: int, feature: Feature, data_type: pa.DataType) -> Feature:
+    """The feature, with what its column's type settles."""
+    if feature.takes == "any":
+        return replace(feature, categorical=kind_of(data_type) == "text")
+    if is_moment(data_type) and feature.is_number and not feature.categorical:
+        return replace(feature, time_unit=unit_shown_by(forest.input_thresholds[index]))
+    return feature
 
 
 def bind(
@@ -189,15 +293,21 @@ def bind(
     columns: ColumnNames | None = None,
     categories: Sequence[str] | None = None,
     declared: Collection[str] | None = None,
+    offset: str | None = None,
 ) -> Binding:
     """Bind a forest to tables like `schema`.
 
     `categories` is the user's list of the columns that have levels. `declared` is as in `locate`.
     """
     declared = pandas_categories(schema) if declared is None else declared
-    binding = name_columns(forest, columns)
+    binding = name_columns(forest, columns, offset)
     positions, lists = binding.find(schema.names), forest.unpaired_levels
     fields = [schema.field(position) for position in positions]
+    if len(fields) == 1 and is_vector(fields[0].type) and binding.features[0].takes != "any":
+        binding = _in_one_column(binding, binding.features[0].name)
+    if binding.vector:
+        binding.locate(schema)
+        return binding
     if categories and not lists:
         raise InputError("the model stores no unnamed category lists; leave --categories out")
     if categories is not None:
@@ -219,7 +329,8 @@ def bind(
     else:
         pairing = {}
     features = [
-        replace(f, levels=pairing[i]) if i in pairing else f for i, f in enumerate(binding.features)
+        replace(f, levels=pairing[i]) if i in pairing else _fitted_to(forest, i, f, fields[i].type)
+        for i, f in enumerate(binding.features)
     ]
     binding = replace(binding, features=tuple(features), spellings=tuple(f.name for f in fields))
     binding.locate(schema, declared)

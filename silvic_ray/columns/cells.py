@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from silvic_ray.arrays import as_arrow, as_strings
 from silvic_ray.columns.bad_cells import BadCells
+from silvic_ray.columns.hashing import hashes
 from silvic_ray.model.forest import Feature
 from silvic_ray.sources.cells import (
     BOOLEANS,
@@ -42,12 +43,13 @@ class CellParser:
 
     def __init__(self, feature: Feature) -> None:
         levels = feature.levels or ()
-        self._name = feature.name
+        self._name, self._feature = feature.name, feature
+        self._is_any_text = feature.categorical and feature.takes is not None
         self._texts = frozenset(level for level in levels if isinstance(level, str))
         # Categories such as hashed ids would collide in float64.
         self._is_wide = any(isinstance(level, int) and abs(level) > 2**53 for level in levels)
         self._is_unsigned = any(isinstance(level, int) and level >= 2**63 for level in levels)
-        self.wants_floats = not self._texts and not self._is_wide
+        self.wants_floats = not (self._texts or self._is_wide or self._is_any_text)
 
     def __call__(
         self, column: pa.ChunkedArray, mark: DecimalMark
@@ -55,6 +57,8 @@ class CellParser:
         """The converted column and its bad cells. In the column, a bad cell is a missing value."""
         if pa.types.is_floating(column.type):
             return column, []
+        if self._is_any_text:
+            return self._by_value(column, self._any_category, _strings)
         if self._texts:
             if pc.all(pc.is_in(column, self._levels)).as_py():
                 return column, []
@@ -106,6 +110,18 @@ class CellParser:
         if alike:
             raise _BadCellError(f"which may be a new category or the model's {alike[0]!r}")
         return cell
+
+    def _any_category(self, cell: str) -> str | None:
+        """For a model that lists no categories. CatBoost's often include words such as "nan"."""
+        if self._feature.takes == "any":
+            return None if is_missing(cell) else unpadded(cell)
+        if cell != unpadded(cell) and hashes(as_strings([cell]))[0] not in self._known_hashes:
+            raise _BadCellError("whose spaces or quotes may or may not be part of the category")
+        return cell or None
+
+    @cached_property
+    def _known_hashes(self) -> frozenset[int]:
+        return frozenset(self._feature.known_codes or ())
 
     def _integers(self, numbers: list[str | None]) -> pa.Array:
         dtype = np.dtype(np.uint64 if self._is_unsigned else np.int64)

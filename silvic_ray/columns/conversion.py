@@ -64,6 +64,10 @@ class Converter:
         own = Converter(self._rules)
         return self._floats(np.concatenate([own._copy(chunk, levels) for chunk in chunks]))
 
+    def exactly(self, floats: NDArray[Any]) -> Column:
+        """Values that the library's rules do not apply to."""
+        return self._floats(floats)
+
     def _copy(self, array: pa.Array, levels: LevelIndex | None) -> NDArray[Any]:
         floats: NDArray[Any] = self.values([self._array(array, levels)], len(array))[0]
         self._owners.clear()

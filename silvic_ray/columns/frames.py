@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from silvic_ray.arrays import as_column
 from silvic_ray.errors import InputError
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import find_kept, fold
 
 Finder = Callable[[Sequence[str]], Iterable[int]]
 """Gives the positions of the wanted columns among a frame's names."""
@@ -55,6 +56,38 @@ def as_matrix(rows: Any) -> NDArray[Any]:
         return np.asarray(matrix, np.float64 if matrix.dtype == object else None)
     except (TypeError, ValueError) as error:
         raise InputError(f"the rows are not a matrix of numbers: {error}") from None
+
+
+def as_table(rows: Any, names: Sequence[str], vector: str | None) -> Frame:
+    """A matrix that may hold text, under these names or else as one column of vectors."""
+    if vector:
+        return Frame(pa.table({vector: as_column(as_matrix(rows))}))
+    matrix = np.asanyarray(rows, None if isinstance(rows, np.ndarray) else object)
+    if matrix.ndim != 2 or matrix.shape[1] != len(names):
+        raise InputError(
+            f"the matrix has shape {matrix.shape}, but the model needs (rows, {len(names)})"
+        )
+    try:
+        return Frame(pa.Table.from_arrays([pa.array(c, from_pandas=True) for c in matrix.T], names))
+    except pa.ArrowException as error:
+        raise InputError(f"cannot read the matrix as a table: {error}") from None
+
+
+def offset_column(rows: Any, given: Any) -> pa.ChunkedArray:
+    """The column of `rows` that `given` names, or else `given` itself as a column."""
+    if not isinstance(given, str):
+        offsets = as_matrix(given).astype(np.float64)
+        if offsets.ndim not in (1, 2):
+            raise InputError(f"the offsets have shape {offsets.shape}; give one for each score")
+        return pa.chunked_array([as_column(offsets[:, None] if offsets.ndim == 1 else offsets)])
+    if isinstance(rows, np.ndarray | list | tuple):
+        raise InputError(f"a matrix has no column {given!r}; give `offset` as an array")
+
+    def find(names: Sequence[str]) -> list[int]:
+        return [names.index(find_kept(given, names, "--offset"))]
+
+    table = as_frame(rows, find).table
+    return table.column(find(table.column_names)[0])
 
 
 def _from_pandas(frame: Any, find: Finder, kept: Collection[str]) -> Frame:

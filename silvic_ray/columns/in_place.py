@@ -29,6 +29,7 @@ class Column(NamedTuple):
     missing: float = np.nan
     table: int = 0
     last_index: int = 0
+    changes: int = 0
 
     @classmethod
     def of_floats(cls, floats: NDArray[Any]) -> Self:

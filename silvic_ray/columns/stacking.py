@@ -23,7 +23,7 @@ def can_stack(forest: Forest) -> bool:
     """
     categorical = any(f.categorical or f.levels is not None for f in forest.features)
     refuses = forest.rules.refuses_missing or forest.rules.refuses_infinite
-    return not (categorical or forest.unpaired_levels or refuses)
+    return not (categorical or forest.unpaired_levels or forest.derived_from or refuses)
 
 
 class Stacker:

@@ -1,21 +1,56 @@
 """Give a table's or a matrix's feature values, and find the cells that the library would refuse."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from silvic_ray.arrays import as_arrow
 from silvic_ray.columns import buffers
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.conversion import ALL_MISSING, Converter, apply_rules
-from silvic_ray.columns.in_place import InPlaceValues
+from silvic_ray.columns.hashing import hashes
+from silvic_ray.columns.in_place import Column, InPlaceValues
+from silvic_ray.columns.kinds import kind_of
 from silvic_ray.columns.levels import LevelIndex
+from silvic_ray.columns.times import is_moment, ticks
+from silvic_ray.columns.vectors import vector_matrix
 from silvic_ray.errors import InputError
 from silvic_ray.kernels.cpu.columns import HAS_INFINITE, HAS_MISSING
-from silvic_ray.model.forest import Forest, InputRules
+from silvic_ray.model.forest import Feature, Forest, InputRules
+
+UNSEEN = "holds a category not seen in training"
+
+
+class Features(NamedTuple):
+    """A model's inputs, for some rows."""
+
+    values: InPlaceValues
+    columns: Mapping[int, pa.ChunkedArray]
+    """The column of each used input. It is empty if they came as one matrix of plain numbers."""
+    bad: list[BadCells]
+
+
+def table_features(
+    binding: Binding, table: pa.Table, positions: Sequence[int] | Mapping[int, int], rows: int
+) -> Features:
+    """As `table_values`, but the inputs may all be in one column, which is each one's position."""
+    bad: list[BadCells] = []
+    if (vector := binding.others.vector) and binding.used:
+        column, features = table.column(positions[binding.used[0]]), binding.features
+        matrix, bad = vector_matrix(column, vector, len(features))
+        names = {index: features[index].name for index in binding.used}
+        if not binding.is_derived and all(features[index].is_number for index in names):
+            values = InPlaceValues.of(apply_rules(matrix, binding.rules).T)
+            return Features(values, {}, [*bad, *refused_cells(values, names, binding.rules)])
+        table = pa.Table.from_arrays([as_arrow(matrix[:, i]) for i in names], [*names.values()])
+        positions = {index: position for position, index in enumerate(names)}
+    values, refused = table_values(binding, table, positions, rows)
+    columns = {index: table.column(positions[index]) for index in binding.used_as_columns}
+    return Features(values, columns, bad + refused)
 
 
 def table_values(
@@ -31,30 +66,73 @@ def table_values(
     converter, described = Converter(binding.rules), [ALL_MISSING] * len(binding.features)
     columns = {index: table.column(positions[index]) for index in binding.used}
     for index, column in columns.items():
-        described[index] = converter.describe(_arrays(column), binding.level_indexes[index])
+        feature, levels = binding.features[index], binding.level_indexes[index]
+        described[index] = _describe(converter, feature, levels, _arrays(column))
     values = converter.values(described, table.num_rows if rows is None else rows)
     return values, list(_bad_cells(binding, columns, values))
+
+
+def _describe(
+    converter: Converter, feature: Feature, levels: LevelIndex | None, chunks: list[pa.Array]
+) -> Column:
+    if feature.takes:
+        kind = kind_of(chunks[0].type)
+        if feature.takes == "hashed" or kind == "text":
+            return converter.exactly(np.concatenate(list(map(hashes, chunks))))
+        if kind == "other":  # Only the statistics read these values.
+            return converter.exactly(np.where(np.concatenate([*map(_absent, chunks)]), np.nan, 0))
+    if feature.time_unit and is_moment(chunks[0].type):
+        chunks = [ticks(chunk, feature.time_unit) for chunk in chunks]
+    column = converter.describe(chunks, levels)
+    if not feature.null_is_level:
+        return column
+    codes = converter.values([column], sum(map(len, chunks)))[0]
+    if any(
+        chunk.null_count or kind_of(chunk.type) != "text" or _has_null_entry(chunk)
+        for chunk in chunks
+    ):
+        np.putmask(codes, np.concatenate([*map(_absent, chunks)]), feature.null_code)
+    return converter.exactly(codes)
+
+
+def _has_null_entry(array: pa.Array) -> bool:
+    return bool(pa.types.is_dictionary(array.type) and array.dictionary.null_count)
 
 
 def _bad_cells(
     binding: Binding, columns: Mapping[int, pa.ChunkedArray], values: InPlaceValues
 ) -> Iterator[BadCells]:
-    rules = binding.rules
+    rules, features = binding.rules, binding.features
+    for index in binding.picky:
+        if not values.find_special([index])[0] & HAS_MISSING:
+            continue
+        name, is_missing = features[index].name, np.isnan(values[index])
+        if features[index].levels is None:
+            yield BadCells(name, np.flatnonzero(is_missing), "is missing, which is not allowed")
+        elif len(unseen := np.flatnonzero(unseen_levels(columns[index], values[index]))):
+            yield BadCells(name, unseen, UNSEEN)
+    if rules.refuses_missing or rules.refuses_infinite:
+        yield from refused_cells(values, {index: features[index].name for index in columns}, rules)
+
+
+def refused_cells(
+    values: InPlaceValues, names: Mapping[int, str], rules: InputRules
+) -> Iterator[BadCells]:
+    """The missing and the infinite values of the features in `names`, if the rules refuse them."""
     refused = HAS_MISSING * rules.refuses_missing | HAS_INFINITE * rules.refuses_infinite
-    with_levels = {
-        i for i in columns if rules.refuses_unseen and binding.features[i].levels is not None
-    }
-    if not (suspects := list(columns) if refused else sorted(with_levels)):
+    if not (refused and names):
         return
-    for index, found in zip(suspects, values.find_special(suspects).tolist()):
-        name = binding.features[index].name
-        if index in with_levels and found & HAS_MISSING:
-            unseen = np.flatnonzero(unseen_levels(columns[index], values[index]))
-            if len(unseen):
-                yield BadCells(name, unseen, "holds a category not seen in training")
+    for (index, name), found in zip(names.items(), values.find_special(list(names)).tolist()):
         if found & refused:
             for cells, reason in _refused(values[index], rules):
                 yield BadCells(name, np.flatnonzero(cells), reason)
+
+
+def infinite_rows(column: pa.ChunkedArray) -> NDArray[np.int64]:
+    if not pa.types.is_floating(column.type):
+        return np.zeros(0, np.int64)
+    floats = [buffers.nulls_as_nan(chunk, buffers.numbers(chunk)) for chunk in _arrays(column)]
+    return np.flatnonzero(np.isinf(np.concatenate(floats)))
 
 
 def matrix_values(forest: Forest, matrix: Any) -> tuple[Any, list[BadCells]]:
@@ -69,6 +147,7 @@ def matrix_values(forest: Forest, matrix: Any) -> tuple[Any, list[BadCells]]:
             if any(isinstance(level, str) for level in feature.levels):
                 raise InputError(f"feature {feature.name!r} needs text; pass a table, not a matrix")
             values[index] = LevelIndex(feature.levels).of_numbers(matrix[:, index])
+            values[index][matrix[:, index] != matrix[:, index]] = feature.null_code
     bad = []
     for refused, reason in _refused(values, rules):
         index = int(refused.any(axis=1).argmax())

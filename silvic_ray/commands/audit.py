@@ -9,12 +9,14 @@ import pyarrow as pa
 
 from silvic_ray.columns.batches import request_for
 from silvic_ray.errors import CheckError, InputError, ModelError
-from silvic_ray.job.prepare import input_files, load_model
+from silvic_ray.job.prepare import input_files, load_model, load_whole_model
 from silvic_ray.job.survey import bind_to_files
-from silvic_ray.model import model_uri
+from silvic_ray.model import model_bytes, model_uri
 from silvic_ray.model.forest import Forest
+from silvic_ray.model.native import load_native
 from silvic_ray.report import words
 from silvic_ray.scoring.identity import Identity
+from silvic_ray.scoring.library_verifier import LibraryVerifier
 from silvic_ray.scoring.outputs import make_outputs, values_out, with_columns
 from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sinks.folder.contents import Contents
@@ -39,6 +41,7 @@ def audit(
     *,
     model: str | None,
     trust_model: bool,
+    against_library: bool,
     storage: Mapping[str, Any],
     rows: int,
     shards: int,
@@ -72,7 +75,12 @@ def audit(
         binding = bind_to_files(forest, job, source, sorted(scored & present))
         identity = Identity(job.keep, manifest.options.get("in_path", {}))
         outputs = with_columns(make_outputs(forest, job), binding.spellings)
-        verifier = Verifier(forest, binding.features, identity, outputs)
+        facts = binding.features, identity, outputs, 1.0, binding.others
+        verifier = Verifier(forest, *facts)
+        if against_library:
+            whole = load_whole_model(job)
+            native = load_native(model_bytes(job.model, storage), whole, trust_model)
+            verifier = LibraryVerifier(whole, *facts, native=native)
         request = request_for(binding, job.keep, values_out(forest, outputs))
         rechecker = Rechecker(verifier, source, request, place, seed)
         chosen = [unchanged[i] for i in draw_rows(generator("audit", seed), len(unchanged), shards)]
@@ -81,6 +89,11 @@ def audit(
             f"Scores: {checked:,} of {words.count(manifest.rows, 'row')}, from {len(chosen):,} of "
             f"{words.count(len(manifest.shards), 'shard')}, match the reference (seed {seed})"
         )
+        if isinstance(verifier, LibraryVerifier):
+            yield (
+                f"Library: {forest.format} agrees with the reference on those rows; "
+                f"the largest difference is {max(verifier.largest_differences):.2g}"
+            )
     _check_inputs(place, scored, present)
     yield f"Input: {words.count(len(scored), 'file')}, unchanged"
 

@@ -14,7 +14,7 @@ from silvic_ray.engines.ray.dataset import schema_of, score_and_verify
 from silvic_ray.engines.ray.pools import find_pools, is_in_cluster
 from silvic_ray.errors import InputError, hiding_secrets
 from silvic_ray.job.prepare import load_model
-from silvic_ray.scoring.outputs import column_names, make_outputs, with_columns
+from silvic_ray.scoring.outputs import column_names, device_needs, make_outputs, with_columns
 from silvic_ray.spec import Scoring
 
 
@@ -32,6 +32,7 @@ def score_dataset(
     precision: Literal["float32", "library"] | None = None,
     iterations: int | None = None,
     features: Names | Mapping[str, str] | None = None,
+    offset: str | None = None,
     categories: Names | None = None,
     levels: Mapping[str, Sequence[str | int]] | None = None,
     missing: float | None = None,
@@ -59,21 +60,21 @@ def _score(dataset: ray.data.Dataset, options: Scoring) -> ray.data.Dataset:
     if len(options.devices) > 1:
         raise InputError("score_dataset takes one kind of device; name just one")
     forest = load_model(options)
-    outputs = make_outputs(forest, options)
+    outputs, offset = make_outputs(forest, options), options.offset or forest.offset_column
 
     def find(names: Sequence[str]) -> Sequence[int]:
         if not options.keep:
             return range(len(names))
-        return find_wanted(name_columns(forest, options.features), options.keep, names)
+        return find_wanted(name_columns(forest, options.features, offset), options.keep, names)
 
     schema = schema_of(dataset, find)
     keep = options.keep or tuple(schema.names)
     if taken := set(keep) & set(column_names(outputs)):
         raise InputError(f"the dataset already has a column {min(taken)!r}; leave it out of `keep`")
-    binding = bind(forest, schema, options.features, options.categories)
+    binding = bind(forest, schema, options.features, options.categories, offset=offset)
     request_for(binding, keep).locate(schema)
 
-    needs = {output.needs for output in outputs}
+    needs = device_needs(forest, outputs, offset)
     kinds = devices.choose(options.devices, forest, needs, is_in_cluster)
     (pool,) = find_pools(kinds[:1], options.wait_for_devices, options.max_workers)
     work = BatchWork(

@@ -30,6 +30,7 @@ def score(
     precision: Literal["float32", "library"] | None = None,
     iterations: int | None = None,
     features: Names | Mapping[str, str] | None = None,
+    offset: str | None = None,
     categories: Names | None = None,
     levels: Mapping[str, Sequence[str | int]] | None = None,
     missing: float | None = None,

@@ -26,6 +26,9 @@ Values = Sequence[NDArray[Any]] | Matrix
 The values of a feature that no split reads may be anything.
 """
 
+Starts = NDArray[np.float32] | None
+"""Shape (rows, outputs): what each row's raw scores start from, in place of the base score."""
+
 Kernel = Callable[[Values], NDArray[np.float32]]
 """Like `Device.raw_scores`, but it runs one particular kernel and does not choose."""
 
@@ -70,6 +73,8 @@ class Backend(Protocol):
     """What its devices can compute."""
     TAKES_CUPY: bool
     """Whether each quantity's method also takes a CuPy matrix, and then gives a CuPy array."""
+    TAKES_STARTS: bool
+    """Whether `raw_scores` also takes `Starts`. Otherwise the host adds up the device's leaves."""
 
     def describe(self) -> str:
         """Name this process's device, or raise DeviceError saying what is missing."""

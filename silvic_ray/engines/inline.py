@@ -1,6 +1,6 @@
 """Run workers on this process's threads, without Ray."""
 
-import pickle
+import copy
 from collections.abc import Sequence
 from concurrent.futures import as_completed
 from functools import partial
@@ -38,7 +38,7 @@ class InlineEngine:
     def run(self, shards: Sequence[Shard]) -> Results:
         forest, instructions = self._forest, self._instructions
         # The verifier gets a copy of the forest that no device has touched.
-        verifier = instructions.verifier(pickle.loads(pickle.dumps(forest)))
+        verifier = instructions.verifier(copy.deepcopy(forest))
         scorer = Scorer(forest, self._device, test=False)
         shard_scorer = ShardScorer(scorer, instructions)
 

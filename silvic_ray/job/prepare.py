@@ -13,7 +13,14 @@ from silvic_ray.model import load_forest, model_uri
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.precision import is_float64
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import Output, extras_for, make_outputs, reasons_among, with_columns
+from silvic_ray.scoring.outputs import (
+    Output,
+    device_needs,
+    extras_for,
+    make_outputs,
+    reasons_among,
+    with_columns,
+)
 from silvic_ray.scoring.outputs.scores import Score
 from silvic_ray.scoring.statistics import profile_share
 from silvic_ray.sinks.staging import Staging
@@ -33,14 +40,21 @@ _SAMPLE_MARGIN = 1.03
 
 
 def load_model(options: Scoring) -> Forest:
+    """With only the extras that the outputs read."""
+    forest = load_whole_model(options)
+    return forest.without_extras(but=extras_for(forest, options))
+
+
+def load_whole_model(options: Scoring) -> Forest:
     return load_forest(
         options.model,
         iterations=options.iterations,
         missing=options.missing,
         levels=options.levels,
+        columns=options.features if isinstance(options.features, tuple) else (),
         trust_model=options.trust_model,
         storage=options.storage,
-    ).without_extras(but=extras_for(options))
+    )
 
 
 def input_files(job: Job, output: Location) -> list[InputFile]:
@@ -66,6 +80,7 @@ def instructions_for(
         binding=binding,
         identity=Identity(job.keep, {n: keys[fold(n)] for n in job.keep if fold(n) in keys}),
         outputs=outputs,
+        needs=device_needs(forest, outputs, binding.others.offset),
         score=Score.of(forest, job).in_float32,
         key=reuse_key(forest, binding, job, outputs),
         max_bad_rows=job.max_bad_rows,
@@ -87,7 +102,9 @@ def reuse_key(forest: Forest, binding: Binding, options: Scoring, outputs: Seque
         options.transform,
     ]
     if is_float64(forest, options.precision):
-        shaping.append(options.precision)
+        shaping.append("library")
+    if any(binding.others):
+        shaping.append(binding.others)
     if forest.extras_digest:
         shaping.append(forest.extras_digest)
     if reasons := reasons_among(outputs):
@@ -108,7 +125,11 @@ def stored_options(job: Job, forest: Forest, identity: Identity) -> dict[str, An
     return {name: getattr(job, name) for name in names} | {
         **job.reason_options,
         **extras,
-        **{name: value for name in ("precision", "levels") if (value := getattr(job, name))},
+        **{
+            name: value
+            for name in ("precision", "levels", "offset")
+            if (value := getattr(job, name))
+        },
         "missing": None if job.missing is None else repr(job.missing),
         "model": model_uri(job.model, job.storage) if is_file else None,
         "input": str(Location.parse(job.input, job.storage)),

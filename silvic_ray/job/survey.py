@@ -32,14 +32,15 @@ def bind_to_files(
     forest: Forest, options: Scoring, source: FileSource, files: Sequence[InputFile]
 ) -> Binding:
     """Bind to the largest file with rows. If that fails, ignore empty columns, or try another."""
-    names = name_columns(forest, options.features)
+    offset = options.offset or forest.offset_column
+    names = name_columns(forest, options.features, offset)
     request, faults = request_for(names, options.keep), []
     for file in sorted(files, key=lambda file: -file.size)[:_FILES_SEARCHED_FOR_ROWS]:
         for find_empty in (False, True):
             if (schema := source.schema(file, request, find_empty)) is None:
                 break
             try:
-                return bind(forest, schema, options.features, options.categories)
+                return bind(forest, schema, options.features, options.categories, offset=offset)
             except InputError as error:
                 faults.append(error.reworded(f"{file.uri}: {error}"))
         if len(faults) >= 2 * _FILES_TRIED_FOR_BINDING:

@@ -16,7 +16,9 @@ from silvic_ray.errors import ModelError
 from silvic_ray.model import folders
 from silvic_ray.model.forest import Forest, Level
 from silvic_ray.model.formats import detect
+from silvic_ray.model.formats.composites import with_column_names
 from silvic_ray.model.formats.packed import MAX_MODEL_BYTES
+from silvic_ray.model.pipeline.derivation import Pipeline
 from silvic_ray.storage import Location
 
 _REGISTRY_URIS = ("models:/", "runs:/")
@@ -34,6 +36,7 @@ def load_forest(
     iterations: int | None = None,
     missing: float | None = None,
     levels: Mapping[str, Sequence[Level]] | None = None,
+    columns: Sequence[str] = (),
     trust_model: bool = False,
     storage: Mapping[str, Any] | None = None,
 ) -> Forest:
@@ -42,6 +45,7 @@ def load_forest(
     `iterations` is how many boosting rounds to use, in place of the model's best round.
     `missing` is a number to read as a missing value, in place of the one that the model records.
     `levels` lists the categories, from code 0 on, of features for which the model stores none.
+    `columns` are those of a pipeline whose first step does not record its own.
     `trust_model` allows a file that runs code as it loads.
     """
     is_named = isinstance(model, str | os.PathLike)
@@ -49,22 +53,31 @@ def load_forest(
     try:
         if is_named:
             with _fetched(os.fspath(model), storage) as location:
-                forest = _read_place(location, trust_model, needs_missing=missing is None)
+                forest = _read_place(location, trust_model)
         else:
             forest = _as_forest(model, trust_model)
+        forest = with_column_names(forest, columns)
+        if isinstance(forest.inputs.derivation, Pipeline):
+            _check_pipeline(forest, missing)
         forest = _with_levels(forest, levels or {}).with_missing(missing)
         _check_missing(forest)
     except ModelError as error:
         raise ModelError(f"{place}: {error}") from None
-    if iterations is None and forest.best_rounds:
-        iterations = min(forest.best_rounds, forest.round_count)
-    return forest if iterations is None else forest.first_rounds(iterations)
+    return forest.up_to_best_round() if iterations is None else forest.first_rounds(iterations)
 
 
 def model_uri(model: str | os.PathLike[str], storage: Mapping[str, Any] | None) -> str:
     """How a model's place is shown and stored."""
     uri = os.fspath(model)
     return uri if uri.startswith(_REGISTRY_URIS) else str(Location.parse(uri, storage))
+
+
+def model_bytes(uri: str, storage: Mapping[str, Any] | None) -> bytes:
+    """The file of a model that `load_forest` has read."""
+    with _fetched(uri, storage) as location:
+        info = location.info()
+        is_folder = info is not None and info["type"] == "directory"
+        return (folders.in_folder(location).file if is_folder else location).read()
 
 
 @contextmanager
@@ -84,17 +97,17 @@ def _fetched(uri: str, storage: Mapping[str, Any] | None) -> Iterator[Location]:
         yield Location.parse(path)
 
 
-def _read_place(location: Location, is_trusted: bool, needs_missing: bool) -> Forest:
+def _read_place(location: Location, is_trusted: bool) -> Forest:
     if (info := location.info()) is None:
         raise ModelError("there is no such model file; check the path")
     if info["type"] == "directory":
         saved = _run_reader(folders.in_folder, location)
-        return saved.apply(_read_place(saved.file, is_trusted, needs_missing=False))
+        return saved.apply(_read_place(saved.file, is_trusted))
     if (info["size"] or 0) > MAX_MODEL_BYTES:
         raise ModelError(f"the file is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
     forest = _as_forest(location.read(), is_trusted)
-    if needs_missing and forest.format == "XGBoost":
-        return forest.with_missing(_run_reader(folders.missing_value_for, location))
+    if forest.format == "XGBoost" and (beside := _run_reader(folders.settings_for, location)):
+        return beside.apply(forest)
     return forest
 
 
@@ -110,13 +123,23 @@ def _as_forest(model: Any, is_trusted: bool) -> Forest:
         raise
 
 
+def _check_pipeline(forest: Forest, missing: float | None) -> None:
+    if not forest.inputs.features:
+        raise ModelError(
+            "its first step does not record the columns that it was fitted on; "
+            "list them all, in order, with --features"
+        )
+    if missing is not None:
+        raise ModelError("its own steps say which values are missing; leave --missing out")
+
+
 def _with_levels(forest: Forest, levels: Mapping[str, Sequence[Level]]) -> Forest:
-    features = {feature.name: feature for feature in forest.features}
+    features = {feature.name: feature for feature in forest.inputs.features}
     for name, listed in levels.items():
         feature = features.get(name)
         if feature is None or not feature.categorical:
             raise ModelError(f"`levels` names {name!r}, but it has no such categorical feature")
-        if feature.levels is not None or forest.unpaired_levels:
+        if feature.levels is not None or forest.unpaired_levels or forest.derived_from:
             raise ModelError(f"it stores its own categories; take {name!r} out of `levels`")
         if len(set(listed)) < len(listed):
             raise ModelError(f"`levels` lists a category of {name!r} twice; list each once")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from silvic_ray.errors import ModelError
 
 # A category or a class label, as the user's data spells it.
 Level = str | int | float | bool
+TimeUnit = Literal["s", "ms", "us", "ns"]
 
 
 def python_levels(values: Iterable[Any], what: str) -> tuple[Level, ...]:
@@ -37,6 +39,21 @@ class Feature:
     """The category codes seen in training, where the model records them."""
     trained_range: tuple[float, float] | None = None
     """The lowest and highest value seen in training, where the model records them."""
+    null_is_level: Literal[True] | None = None
+    """Whether a missing value is a category too. Its code is the one after those of `levels`."""
+    takes: Literal["hashed", "any"] | None = None
+    """A "hashed" feature's value is CatBoost's hash of its text or its integer. A column for "any"
+    goes to a pipeline's own steps as it is; once bound, `categorical` says whether it is text."""
+    time_unit: TimeUnit | None = None
+    """Set when the feature is bound to dates or timestamps, which count this unit from 1970."""
+
+    @cached_property
+    def null_code(self) -> float:
+        return len(self.levels or ()) if self.null_is_level else np.nan
+
+    @property
+    def is_number(self) -> bool:
+        return self.levels is None and self.takes is None
 
 
 @dataclass(frozen=True)
@@ -59,3 +76,5 @@ class InputRules:
     """Whether an infinite value makes a bad row."""
     arrays_hold_codes: bool = True
     """Whether a NumPy array of rows has category codes, rather than the categories themselves."""
+    refuses_missing_category: Literal[True] | None = None
+    """Whether a missing value makes a bad row if its feature is categorical."""

@@ -68,6 +68,10 @@ def _array(dtype: str) -> Spelling:
     return lambda array: np.asarray(array, dtype).tobytes()
 
 
+def _own_digest(item: Any) -> bytes:
+    return str(item.digest).encode()
+
+
 def _tuple_of(encode: Spelling) -> Spelling:
     def encode_all(items: tuple[Any, ...]) -> bytes:
         form = b"(%s,)" if len(items) == 1 else b"(%s)"
@@ -85,6 +89,7 @@ FEATURE = Encoding(
         "known_codes": _literal,
         "trained_range": _literal,
     },
+    added={"null_is_level": _literal, "takes": _literal, "time_unit": _literal},
 )
 INPUT_RULES = Encoding(
     label="InputRules",
@@ -98,10 +103,32 @@ INPUT_RULES = Encoding(
         "refuses_infinite": _literal,
         "arrays_hold_codes": _literal,
     },
+    added={"refuses_missing_category": _literal},
 )
 LINK = Encoding(
     label="Link",
     original={"function": _literal, "scale": _literal, "divisor": _literal},
+    added={"calibration": _own_digest},
+)
+INPUTS = Encoding(
+    label="Inputs",
+    original={
+        "features": _tuple_of(FEATURE.encode),
+        "rules": INPUT_RULES.encode,
+        "named": _literal,
+        "unpaired_levels": _literal,
+    },
+    added={"derivation": _own_digest},
+    left_out=("used",),
+)
+LINEAR_LEAVES = Encoding(
+    label="LinearLeaves",
+    original={
+        "constants": _array("<f8"),
+        "term_starts": _array("<i8"),
+        "features": _array("<i4"),
+        "coefficients": _array("<f8"),
+    },
 )
 FOREST = Encoding(
     label="Forest",
@@ -130,6 +157,12 @@ FOREST = Encoding(
         "named": _literal,
         "unpaired_levels": _literal,
         "best_rounds": _literal,
+    },
+    added={
+        "derived_from": INPUTS.encode,
+        "linear": LINEAR_LEAVES.encode,
+        "class_threshold": lambda threshold: _literal(tuple(threshold)),
+        "offset_column": _literal,
     },
     left_out=(
         "float64_base",

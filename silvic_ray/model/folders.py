@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model.forest import Forest
+from silvic_ray.model.formats.composites import with_column_names
 from silvic_ray.storage import Location
 
 # MLflow's flavors, each with the key that names its model's file.
@@ -23,13 +24,17 @@ class Saved(NamedTuple):
     missing: float | None = None
     names: tuple[str, ...] = ()
     uses_all_rounds: bool = False
+    offset_column: str | None = None
 
     def apply(self, forest: Forest) -> Forest:
         if self.uses_all_rounds:
             forest = replace(forest, best_rounds=None)
-        if not forest.named and len(self.names) == len(forest.features):
-            features = (replace(f, name=name) for f, name in zip(forest.features, self.names))
-            forest = replace(forest, features=tuple(features), named=True)
+        if self.offset_column:
+            forest = replace(forest, offset_column=self.offset_column)
+        forest = with_column_names(forest, self.names)
+        if not (inputs := forest.inputs).named and len(self.names) == len(inputs.features):
+            features = (replace(f, name=name) for f, name in zip(inputs.features, self.names))
+            forest = forest.with_inputs(features=tuple(features), named=True)
         return forest.with_missing(self.missing)
 
 
@@ -47,14 +52,14 @@ def in_folder(folder: Location) -> Saved:
     )
 
 
-def missing_value_for(file: Location) -> float | None:
-    """If an XGBoost file is a part of a Spark folder: the value that only the folder records."""
+def settings_for(file: Location) -> Saved | None:
+    """If an XGBoost file is a part of a Spark folder: the settings that only the folder records."""
     if not (inside := re.fullmatch(r"(.+)/(model/part-[^/]+)", file.path)):
         return None
     folder = file.at(inside[1])
     notes = [f"metadata/{name}" for name in (folder / "metadata").files()]
     saved = _by_spark(folder, [*notes, inside[2]])
-    return saved.missing if saved else None
+    return saved and saved._replace(names=())
 
 
 def _by_mlflow(folder: Location, names: Collection[str]) -> Saved:
@@ -95,11 +100,10 @@ def _by_spark(folder: Location, names: Collection[str]) -> Saved | None:
             "xgboost.spark model, or one from SynapseML's saveNativeModel"
         )
     settings: dict[str, Any] = described.get("defaultParamMap", {}) | described["paramMap"]
-    if settings.get("base_margin_col"):
-        raise ModelError("it adds a base margin to each row, which is not supported")
     missing = settings.get("missing")
     return Saved(
         folder / models[0],
         missing=None if missing is None else float(missing),
         names=tuple(settings.get("features_cols") or ()),
+        offset_column=settings.get("base_margin_col") or None,
     )

@@ -13,12 +13,16 @@ from numpy.typing import ArrayLike, NDArray
 from silvic_ray.errors import InputError, ModelError
 from silvic_ray.model import checks, extras, fingerprint
 from silvic_ray.model.features import Feature, InputRules, Level
-from silvic_ray.model.links import Link
+from silvic_ray.model.inputs import Inputs, Shares
+from silvic_ray.model.linear import LinearLeaves
+from silvic_ray.model.links import Link, Threshold
 
 __all__ = ["ZERO_BAND", "Feature", "Forest", "InputRules", "Level", "starts_of"]
 
 # LightGBM treats every value of this magnitude or less as zero.
 ZERO_BAND = float(np.float32(1e-35))
+
+_MOST_SPLITS_SEEN = 200_000
 
 
 def starts_of(counts: ArrayLike) -> NDArray[np.int64]:
@@ -44,6 +48,9 @@ class Forest:
 
     A row's raw scores start as `base`. Each tree `t` in turn adds, in float32, the `leaf_values`
     of the leaf that the row reaches to the `leaf_width` outputs that start at `tree_output[t]`.
+
+    `features` are what the trees test, and `inputs` what a table must supply. They differ only
+    if `derived_from` is set.
 
     The fields from `float64_base` to `leaf_numbers` are extras, which that sum does not need. They
     are stored compactly or not at all, so read them through `exact_base`, `exact_leaf_values`,
@@ -82,6 +89,12 @@ class Forest:
     """Lists of categories that the model stores without saying which feature each belongs to."""
     best_rounds: int | None = None
     """The number of rounds that early stopping chose. `load_forest` keeps that many by default."""
+    derived_from: Inputs | None = None
+    linear: LinearLeaves | None = None
+    class_threshold: Threshold | None = None
+    """Chooses between two classes. Without it, the likelier one is predicted."""
+    offset_column: str | None = None
+    """The column of offsets that the model was saved with, which is the default for `--offset`."""
     float64_base: NDArray[np.float64] | None = None
     float64_leaf_values: NDArray[np.float64] | None = None
     float64_scale: NDArray[np.float64] | None = None
@@ -149,7 +162,7 @@ class Forest:
             and self.leaf_values.ndim == 2
             and self.leaf_width > 0
             and len(self.leaf_values) == splits + trees
-            and (self.classes is None or len(self.classes) == max(self.output_count, 2))
+            and (self.classes is None or len(self.classes) == max(self.member_width, 2))
         ):
             raise ModelError("its arrays disagree in length, so it is damaged; save it again")
 
@@ -173,6 +186,9 @@ class Forest:
             raise ModelError("its base score is not finite in float32; train it again")
         if not np.isfinite(self.link.scale):
             raise ModelError("the scale of its link is not finite; train it again")
+        if linear := self.linear:
+            tree_starts, last_feature = linear.term_starts[self.leaf_starts], len(self.features) - 1
+            checks.check_indexes("a linear feature", linear.features, 0, last_feature, tree_starts)
 
     @property
     def tree_count(self) -> int:
@@ -185,6 +201,11 @@ class Forest:
     @property
     def output_count(self) -> int:
         return len(self.base)
+
+    @property
+    def member_width(self) -> int:
+        """The outputs of one member. Only a calibrated classifier may have several members."""
+        return self.output_count // self.link.member_count
 
     @property
     def leaf_width(self) -> int:
@@ -201,8 +222,58 @@ class Forest:
 
     @cached_property
     def used_features(self) -> NDArray[np.int64]:
-        """The indexes of the features that some split reads, in ascending order."""
-        return np.flatnonzero(np.bincount(self.feature))
+        """The indexes of the features that some split or linear leaf reads, in ascending order."""
+        read = np.append(self.feature, self.linear.features) if self.linear else self.feature
+        return np.flatnonzero(np.bincount(read))
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        if self.derived_from:
+            return self.derived_from
+        used = tuple(self.used_features.tolist())
+        return Inputs(self.features, used, self.rules, self.named, self.unpaired_levels)
+
+    @cached_property
+    def input_thresholds(self) -> list[NDArray[np.float64]]:
+        """For each input, the distinct thresholds that it is compared with, in its own units.
+
+        Those of a very large forest come from a sample of its splits.
+        """
+        some = slice(None, None, len(self.feature) // _MOST_SPLITS_SEEN + 1)
+        order = np.argsort(self.feature[some], kind="stable")
+        used, starts = np.unique(self.feature[some][order], return_index=True)
+        inputs = self.inputs
+        found = [np.zeros(0)] * len(inputs.features)
+        for feature, own in zip(used.tolist(), np.split(self.threshold[some][order], starts[1:])):
+            cuts = inputs.derivation.undo(feature, own) if inputs.derivation else own
+            if cuts is not None:
+                (index,) = inputs.sources[feature]
+                found[index] = np.union1d(found[index], cuts[np.abs(cuts) < 1e300])
+        return found
+
+    @cached_property
+    def player(self) -> NDArray[np.int32]:
+        """For each split, the feature that SHAP counts it as. See `Derivation.players`."""
+        if not (derivation := self.inputs.derivation):
+            return self.feature
+        players = derivation.players[self.feature]
+        players.flags.writeable = False
+        return players
+
+    @cached_property
+    def shares(self) -> Shares | None:
+        """Turns contributions of `features` into those of `inputs`. None if they are the same."""
+        return Shares(self.inputs, np.unique(self.player)) if self.derived_from else None
+
+    @property
+    def offset_replaces_base(self) -> bool:
+        """Whether the trees add to the offset. Otherwise the offset is added to the raw score."""
+        return self.format == "XGBoost"
+
+    @property
+    def replaced_by_offset(self) -> NDArray[np.float64]:
+        """The part of each raw score that an offset takes the place of."""
+        return self.exact_base * self.offset_replaces_base
 
     @cached_property
     def fingerprint(self) -> str:
@@ -240,6 +311,8 @@ class Forest:
         )
 
     def required_covers(self) -> extras.Covers:
+        if self.linear:
+            raise ModelError("it has linear trees, and contributions need leaves that are constant")
         if (covers := self.covers()) is None:
             raise ModelError(
                 f"this {self.format} model stores no usable covers (the training weight that "
@@ -262,6 +335,8 @@ class Forest:
 
     def first_rounds(self, count: int) -> "Forest":
         """A forest of only the first `count` boosting rounds."""
+        if self.link.calibration:
+            raise InputError("the model is calibrated for all its rounds; leave --iterations out")
         if not 1 <= count <= self.round_count:
             raise InputError(
                 f"iterations is {count}, but the model has {self.round_count} rounds; "
@@ -285,6 +360,7 @@ class Forest:
             round_starts=self.round_starts[: count + 1],
             link=replace(self.link, divisor=count) if self.averaged else self.link,
             best_rounds=None,
+            linear=self.linear and self.linear.first(splits + trees),
             float64_scale=copy(self.float64_scale),  # A copy counts as new, so it is not dropped.
             **shortened,
         )
@@ -294,9 +370,21 @@ class Forest:
         if value is None:
             return self
         number = None if math.isnan(value) else float(value)
-        if number == self.rules.missing_value:
+        if number == self.inputs.rules.missing_value:
             return self
-        return replace(self, rules=replace(self.rules, missing_value=number))
+        rules = replace(self.inputs.rules, missing_value=number)
+        return self.with_inputs(rules=rules)
+
+    def with_inputs(self, **changes: Any) -> "Forest":
+        """This forest, with other `features`, `rules` or `named` for its inputs."""
+        if self.derived_from:
+            return replace(self, derived_from=replace(self.derived_from, **changes))
+        return replace(self, **changes)
+
+    def up_to_best_round(self) -> "Forest":
+        return (
+            self.first_rounds(min(best, self.round_count)) if (best := self.best_rounds) else self
+        )
 
 
 _PER_SPLIT: dict[str, type] = {

@@ -24,7 +24,9 @@ class Float64Sum(NamedTuple):
 
 def is_float64(forest: Forest, precision: Precision | None) -> bool:
     """XGBoost itself adds in float32, so its models have only that precision."""
-    return precision == "library" and forest.format != "XGBoost"
+    calibration = forest.link.calibration
+    default = "library" if calibration and calibration.is_steep else "float32"
+    return (precision or default) == "library" and forest.format != "XGBoost"
 
 
 def float64_sum(forest: Forest) -> Float64Sum:

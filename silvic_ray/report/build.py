@@ -57,7 +57,7 @@ def build_report(
             forest.format,
             forest.objective,
             forest.tree_count,
-            len(forest.features),
+            len(forest.inputs.features),
             forest.output_count,
         ),
         transform=list(job.transform),
@@ -113,6 +113,8 @@ def _features(bins: Bins, profile: Profile) -> list[schema.Feature]:
             names = np.array([str(level) for level in feature.levels or codes], object)
             groups = np.split(names, np.searchsorted(codes, edges, "right"))
             labels = [f"{g[0]} (+{len(g) - 1})" if len(g) > 1 else g[0] for g in groups]
+            if feature.takes == "hashed":  # The model stores no names.
+                labels = [f"group {n} ({len(group):,})" for n, group in enumerate(groups, 1)]
         categorical = feature.categorical or bool(codes)
         features.append(
             schema.Feature(

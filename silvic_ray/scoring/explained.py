@@ -58,6 +58,8 @@ class Explained:
     """The rows that will be written."""
     checked_share: float = 1.0
     """For the verifier: the share of its rows whose contributions it can afford."""
+    offsets: NDArray[np.float64] | None = None
+    """For the verifier, whose tolerance grows with them."""
     influence: Influence | None = field(default=None, init=False)
     """Left here by an output that does not keep the contributions that it saw."""
     _of_all: Any = field(default=None, init=False)

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from silvic_ray import devices
 from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.bad_cells import BadCells
-from silvic_ray.columns.batches import Features, batch_features
+from silvic_ray.columns.batches import batch_features, batch_offsets
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.decoding import take_rows
+from silvic_ray.columns.derived import deriver_for
+from silvic_ray.columns.values import Features
 from silvic_ray.devices.base import Quantity, Values
 from silvic_ray.errors import WrongScoreError
 from silvic_ray.model.forest import Forest
@@ -24,8 +26,8 @@ from silvic_ray.scoring.outputs.contributions import Contributions
 from silvic_ray.scoring.quantities import Quantities
 from silvic_ray.sources.base import Batch
 from silvic_ray.verify.compare import spelled
+from silvic_ray.verify.reference import Offsets
 from silvic_ray.verify.sample import Sample, take_sample
-from silvic_ray.verify.selftest import self_test
 
 # As Python objects, a rejected row takes a kilobyte.
 _REJECTIONS_AT_ONCE = 4096
@@ -48,6 +50,11 @@ class Scored:
     good: NDArray[np.int64]
     """The other rows, which are the ones to write."""
     influence: Influence | None
+
+    @property
+    def raw_scores(self) -> Any:
+        """In float64 if the outputs needed them so."""
+        return self.quantities.get("float64_scores", self.quantities.get("raw_scores"))
 
     def table(self, identity: pa.Table, outputs: Sequence[Output]) -> pa.Table:
         """The good rows: the columns of `identity`, then those of the outputs."""
@@ -109,31 +116,32 @@ class Scorer:
     """Holds a forest on one device. Safe to share between threads."""
 
     def __init__(self, forest: Forest, device: str, *, test: bool = True) -> None:
-        backend = devices.backend(device)
         self.forest = forest
         self.device = devices.label(device)
-        self._device = backend.load(forest)
-        self._quantities = Quantities(forest, device, self._device)
+        self.derive = deriver_for(forest.inputs)
+        self._quantities = Quantities(forest, device)
         if test:
             self.self_test()
 
     def self_test(self) -> None:
-        self_test(self.forest, self._device.kernels(), self.device)
+        self._quantities.self_test()
 
     def compute(
-        self, values: Values, outputs: Sequence[Output], origin: Origin
+        self, values: Values, offsets: Offsets, outputs: Sequence[Output], origin: Origin
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The device's exact quantities, each computed once, and each output's values."""
-        quantities, computed = self._exact(values, outputs, exact_needs(outputs))
+        quantities, computed = self._exact(values, offsets, outputs, exact_needs(outputs))
         if len(computed) < len(outputs):
             rows = np.arange(len(raw_scores := quantities["raw_scores"]))
-            computed |= self._explain(values, raw_scores, rows, outputs, origin)[0]
+            computed |= self._explain(values, offsets, raw_scores, rows, outputs, origin)[0]
         return quantities, computed
 
     def _exact(
-        self, values: Values, outputs: Sequence[Output], needs: set[Quantity]
+        self, values: Values, offsets: Offsets, outputs: Sequence[Output], needs: set[Quantity]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        quantities: dict[str, Any] = {n: self._quantities.compute(n, values) for n in needs}
+        quantities: dict[str, Any] = {
+            n: self._quantities.compute(n, values, offsets) for n in needs
+        }
         return quantities, {
             o.name: o.compute(quantities[o.needs]) for o in outputs if o.needs in needs
         }
@@ -141,23 +149,27 @@ class Scorer:
     def _explain(
         self,
         values: Values,
+        offsets: Offsets,
         raw_scores: Any,
         good: NDArray[np.int64],
         outputs: Sequence[Output],
         origin: Origin,
     ) -> tuple[dict[str, Any], Influence | None]:
         """The values of the outputs that need contributions."""
-        compute = partial(self._contributions, raw_scores, origin)
+        compute = partial(self._contributions, raw_scores, offsets, origin)
         explained = Explained(values, raw_scores, compute, good)
         # The table of all contributions comes first, so that other outputs can read it.
         ordered = sorted(outputs, key=lambda output: output.name != Contributions.name)
         computed = {o.name: o.compute(explained) for o in ordered if o.needs == "contributions"}
         return computed, explained.influence
 
-    def _contributions(self, raw_scores: Any, origin: Origin, values: Values, rows: Rows) -> Any:
+    def _contributions(
+        self, raw_scores: Any, offsets: Offsets, origin: Origin, values: Values, rows: Rows
+    ) -> Any:
         """Every row's must add up to its raw score, which another kernel computed."""
-        contributions = self._quantities.compute("contributions", values)
-        if difference := self._quantities.first_wrong_sum(contributions, raw_scores[rows]):
+        own = None if offsets is None else offsets[rows]
+        contributions = self._quantities.compute("contributions", values, own)
+        if difference := self._quantities.first_wrong_sum(contributions, raw_scores[rows], own):
             file, row = origin(int(np.arange(len(raw_scores))[rows][difference.row]))
             device = self._quantities.device_of("contributions")
             raise WrongScoreError(
@@ -172,20 +184,24 @@ class Scorer:
 
     def score(self, batch: Batch, binding: Binding, outputs: Sequence[Output]) -> Scored:
         features = batch_features(binding, batch)
-        needs: set[Quantity] = {"raw_scores", *exact_needs(outputs)}
-        quantities, computed = self._exact(features.values, outputs, needs)
+        values, refused = self.derive(features, binding.names)
+        offsets, bad_offsets = batch_offsets(binding, batch)
+        needs = exact_needs(outputs)
+        if "float64_scores" not in needs:
+            needs.add("raw_scores")  # The statistics describe a score, whatever is written.
+        quantities, computed = self._exact(values, offsets, outputs, needs)
         writable = {o.name: o.is_writable(computed[o.name]) for o in outputs if o.needs in needs}
         # Check the raw sums too: a link or a class can turn an overflow into an ordinary value.
         for name, quantity in quantities.items():
             writable[name] = np.isfinite(quantity).reshape(batch.rows, -1).all(axis=1)
-        bad, good = list(features.bad), np.arange(batch.rows)
+        bad, good = [*features.bad, *refused, *bad_offsets], np.arange(batch.rows)
         for name, mask in writable.items():
             if not mask.all():
                 bad.append(BadCells(name, np.flatnonzero(~mask), "comes out NaN or infinite"))
         if bad:
             good = np.delete(good, np.concatenate([cells.rows for cells in bad]))
         explanations, influence = self._explain(
-            features.values, quantities["raw_scores"], good, outputs, partial(_origin, batch)
+            values, offsets, quantities.get("raw_scores"), good, outputs, partial(_origin, batch)
         )
         if influence is None and explanations:
             influence = Contributions.influence(explanations[Contributions.name], good)

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.decoding import take_rows
-from silvic_ray.columns.in_place import InPlaceValues
-from silvic_ray.columns.values import unseen_levels
+from silvic_ray.columns.values import Features, unseen_levels
 from silvic_ray.model.forest import Forest
 
 _NUMERIC_BINS = 16
 _CATEGORY_BINS = 64
 _MOST_OUTPUTS = 64
-_MOST_SPLITS_SEEN = 200_000
+# For inputs that are compared with no thresholds of their own: hashes, and other numbers.
+_HASH_EDGES = np.linspace(-(2.0**31), 2.0**31, _NUMERIC_BINS + 1)[1:-1]
+_POWERS_OF_TWO = np.concatenate([-(2.0 ** np.arange(20, -9, -2)), [0], 2.0 ** np.arange(-8, 41)])
 _MOST_WAITING_VALUES = 1 << 20
 _WANTED_ROWS = 16_000
 _WANTED_ROWS_IF_WIDE = 4_000
@@ -53,21 +54,21 @@ class Bins:
 
     @classmethod
     def of(cls, forest: Forest, binding: Binding) -> "Bins":
-        some = slice(None, None, len(forest.feature) // _MOST_SPLITS_SEEN + 1)
-        order = np.argsort(forest.feature[some], kind="stable")
-        owner, thresholds = forest.feature[some][order], forest.threshold[some][order]
         edges = []
         for index in binding.used:
             feature = binding.features[index]
             codes = range(len(feature.levels)) if feature.levels else feature.known_codes
-            if codes is None and feature.categorical:
+            if codes is None and feature.categorical and not feature.takes:
                 sets = forest.category_set[(forest.feature == index) & (forest.category_set >= 0)]
                 codes = range(32 * np.diff(forest.set_starts)[sets].max(initial=0))
             if codes is not None:
                 edges.append(_spread(np.array(codes, np.float64)[:-1], _CATEGORY_BINS))
+            elif feature.categorical:
+                edges.append(_HASH_EDGES)
+            elif len(cuts := forest.input_thresholds[index]) or not binding.is_derived:
+                edges.append(_spread(cuts, _NUMERIC_BINS))
             else:
-                cuts = np.unique(thresholds[slice(*np.searchsorted(owner, [index, index + 1]))])
-                edges.append(_spread(cuts[np.abs(cuts) < 1e300], _NUMERIC_BINS))
+                edges.append(_POWERS_OF_TWO)
         return cls(binding, edges, np.cumsum([0, *(len(some) + 3 for some in edges)]))
 
 
@@ -145,14 +146,8 @@ class Profiler:
         self._summary = np.zeros((3, 0))
         self._rows = self._sampled = 0
 
-    def add(
-        self,
-        values: InPlaceValues,
-        columns: pa.Table,
-        scores: NDArray[np.float32],
-        good: NDArray[np.int64],
-    ) -> None:
-        """`columns` starts with the used features. `good` are the rows that were not rejected."""
+    def add(self, features: Features, scores: NDArray[np.float32], good: NDArray[np.int64]) -> None:
+        """`good` are the rows that were not rejected."""
         if not len(good):
             return
         binding, count = self._bins.binding, int(np.ceil(self._rate * len(good)))
@@ -166,10 +161,12 @@ class Profiler:
                 .clip(max=len(good) - 1)
             ]
         )
-        gathered = values.gather(list(binding.used), rows)
+        gathered = features.values.gather(list(binding.used), rows)
         has_nan = np.flatnonzero(np.isnan(gathered).any(axis=1)).tolist()
         if suspects := [at for at in has_nan if binding.features[binding.used[at]].levels]:
-            for at, cells in zip(suspects, take_rows(columns.select(suspects), rows).columns):
+            own = [features.columns[binding.used[at]] for at in suspects]
+            columns = pa.Table.from_arrays(own, list(map(str, suspects)))
+            for at, cells in zip(suspects, take_rows(columns, rows).columns):
                 gathered[at, unseen_levels(cells, gathered[at])] = -np.inf
         self._waiting.append(gathered)
         if sum(some.size for some in self._waiting) > _MOST_WAITING_VALUES:
@@ -200,6 +197,7 @@ class Profiler:
                 values = np.trunc(values)
             if feature.levels:
                 values = values[values != -np.inf]
+                values[values == feature.null_code] = np.nan
             elif feature.known_codes:
                 values = values[np.isin(values, feature.known_codes) | np.isnan(values)]
             # Sorting is vectorised, and beats a search per value. NaN sorts last.

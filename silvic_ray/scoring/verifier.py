@@ -1,16 +1,19 @@
 """Work sampled rows out again with the reference, and compare them with what was written."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_arrow, as_strings
 from silvic_ray.columns.decoding import take_rows
 from silvic_ray.errors import CheckError, WrongScoreError
 from silvic_ray.model.forest import Feature, Forest
-from silvic_ray.scoring.explained import Explained
+from silvic_ray.model.inputs import OtherColumns
+from silvic_ray.scoring.explained import Explained, Rows
 from silvic_ray.scoring.identity import Identity
 from silvic_ray.scoring.outputs import Output, column_names, exact_needs
 from silvic_ray.verify import reference
@@ -21,7 +24,8 @@ from silvic_ray.verify.compare import (
     first_other_leaf,
 )
 from silvic_ray.verify.sample import Sample
-from silvic_ray.verify.values import feature_values
+from silvic_ray.verify.tolerance import of_inputs
+from silvic_ray.verify.values import feature_values, offset_values
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Verifier:
 
     A small job enlarges its sample but not this share, because the SHAP reference is slow.
     """
+    others: OtherColumns = field(default_factory=OtherColumns)
 
     def warm_up(self) -> None:
         """Load the compiled reference now, so that the first sample need not wait for it."""
@@ -66,23 +71,39 @@ class Verifier:
                     column=column,
                 )
 
+    def values_of(self, sample: Sample) -> tuple[NDArray[np.float64], reference.Offsets]:
+        """The values of the trees' features, and the offsets."""
+        (vector, offset), read = self.others, (sample.columns, sample.untyped)
+        values = feature_values(self.forest, self.features, *read, len(sample.positions), vector)
+        return values, offset_values(self.forest, offset, *read) if offset else None
+
     def _comparisons(
         self, sample: Sample, written: pa.Table, explained_share: float
     ) -> Iterator[tuple[str, str, Difference | None]]:
         """Each thing to check: its name, how a message calls it, and its first wrong row."""
-        count = len(sample.positions)
-        values = feature_values(self.forest, self.features, sample.columns, sample.untyped, count)
+        forest, count = self.forest, len(sample.positions)
+        values, offsets = self.values_of(sample)
         needs = exact_needs(self.outputs)
-        expected = {need: getattr(reference, need)(self.forest, values) for need in needs}
+        expected = {n: getattr(reference, n)(forest, values, offsets) for n in needs - {"leaves"}}
+        if "leaves" in needs:
+            expected["leaves"] = reference.leaves(forest, values)
+
+        def contributions(_: object, rows: Rows) -> Any:
+            result = of_inputs(forest, reference.contributions(forest, values[:, rows]))
+            if offsets is not None:
+                result[:, :, -1] += offsets[rows] - forest.replaced_by_offset
+            return result
+
         for need in sorted(needs & sample.quantities.keys()):
             compare = first_other_leaf if need == "leaves" else first_difference
             yield need, "the device's result", compare(sample.quantities[need], expected[need])
         expected["contributions"] = Explained(
             values,
             expected.get("raw_scores"),
-            lambda _, rows: reference.contributions(self.forest, values[:, rows]),
+            contributions,
             np.arange(count),
             explained_share,
+            offsets,
         )
         if identity := self.identity:
             read = sample.columns

@@ -65,7 +65,7 @@ def first_beyond(
     which = "the bias" if feature == got.shape[2] - 1 else f"feature {feature}"
     if got.shape[1] > 1:
         which += f" of output {output}"
-    right = f"{want[cell]:.9g} to within {tolerance[output, feature]:.2g}"
+    right = f"{want[cell]:.9g} to within {np.broadcast_to(tolerance, got.shape)[cell]:.2g}"
     return Difference(int(cell[0]), f"{got[cell]!s} for {which}, but should be {right}")
 
 
@@ -84,9 +84,9 @@ def first_wrong_sum(
     row, output = np.argwhere(on_host(is_wrong))[0]
     got, want = (on_host(array)[row, output] for array in (sums, raw_scores))
     which = f" for output {output}" if sums.shape[1] > 1 else ""
+    allowed = np.broadcast_to(tolerance, sums.shape)[row, output]
     return Difference(
-        int(row),
-        f"{got:.9g} in all{which}, but should be {want:.9g} to within {tolerance[output]:.2g}",
+        int(row), f"{got:.9g} in all{which}, but should be {want:.9g} to within {allowed:.2g}"
     )
 
 

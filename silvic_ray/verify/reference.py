@@ -21,6 +21,9 @@ _ROWS_AT_ONCE = 2000
 # For SHAP values, each row takes memory for the square of a path's length.
 _SHAP_ROWS_AT_ONCE = 32
 
+Offsets = NDArray[np.float64] | None
+"""Shape (rows, outputs), already rounded as the library rounds them."""
+
 
 class _Trees(NamedTuple):
     """What the walk reads of a `Forest`, in a form that Numba takes."""
@@ -40,23 +43,56 @@ class _Trees(NamedTuple):
 
 
 def raw_scores(
-    forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]
+    forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any], offsets: Offsets = None
 ) -> NDArray[np.float32]:
     """Raw scores, of shape (rows, outputs), for one array of values per feature."""
-    return walk(forest, values)[0]
+    scores = np.tile(forest.base, (len(values[0]), 1))
+    if offsets is not None and forest.offset_replaces_base:
+        scores, offsets = offsets.astype(np.float32), None
+    _add_trees(forest, forest.leaf_values, values, scores)
+    with np.errstate(all="ignore"):
+        return scores if offsets is None else (scores + offsets).astype(np.float32)
 
 
 def float64_scores(
-    forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]
+    forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any], offsets: Offsets = None
 ) -> NDArray[np.float64]:
     """Raw scores as the training library adds them, in shape (rows, outputs)."""
-    terms, trees = float64_sum(forest), _trees(forest)
-    sums, no_leaves = np.tile(terms.start, (len(values[0]), 1)), np.zeros((0, 0), np.int32)
-    trees = trees._replace(leaf_values=terms.leaf_values)
-    for rows, columns in _in_slices(values, _ROWS_AT_ONCE):
-        _walk(trees, ZERO_BAND, forest.rules.lowest_category, columns, sums[rows], no_leaves)
+    terms = float64_sum(forest)
+    sums = np.tile(terms.start, (len(values[0]), 1))
+    _add_trees(forest, terms.leaf_values, values, sums)
     with np.errstate(all="ignore"):
-        return sums * terms.scale + terms.shift
+        sums = sums * terms.scale + terms.shift
+        return sums if offsets is None else sums + offsets
+
+
+def _add_trees(forest: Forest, leaf_values: Any, values: Any, sums: NDArray[Any]) -> None:
+    trees, no_leaves = _trees(forest)._replace(leaf_values=leaf_values), np.zeros((0, 0), np.int32)
+    for rows, columns in _in_slices(values, _ROWS_AT_ONCE):
+        if forest.linear:
+            reached = leaves(forest, columns) + forest.leaf_starts[:-1]
+            own = _linear_values(tuple(forest.linear), leaf_values, ZERO_BAND, columns, reached)
+            with np.errstate(all="ignore"):
+                for output, of_tree in zip(forest.tree_output, own.astype(sums.dtype)):
+                    sums[rows, output] += of_tree
+        else:
+            _walk(trees, ZERO_BAND, forest.rules.lowest_category, columns, sums[rows], no_leaves)
+
+
+@cached_njit()
+def _linear_values(linear: Any, plain: Any, zero_band: float, columns: Any, reached: Any) -> Any:
+    """Each row's value in each tree, in shape (trees, rows)."""
+    constants, term_starts, features, coefficients = linear
+    result = np.empty(reached.T.shape)
+    for (tree, row), leaf in np.ndenumerate(reached.T):
+        result[tree, row] = constants[leaf]
+        for term in range(term_starts[leaf], term_starts[leaf + 1]):
+            x = columns[features[term], row]
+            if np.isnan(x):
+                result[tree, row] = plain[leaf, 0]
+                break
+            result[tree, row] += coefficients[term] * (x if abs(x) > zero_band else 0.0)
+    return result
 
 
 def leaves(forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.int32]:
@@ -80,7 +116,7 @@ def contributions(
             own_leaves = slice(*forest.leaf_starts[tree : tree + 2])
             outputs = slice(output, output + forest.leaf_width)
             add_tree(
-                forest.feature[splits],
+                forest.player[splits],
                 forest.left[splits],
                 forest.right[splits],
                 covers.splits[splits],

@@ -1,5 +1,7 @@
 """How far contributions that were computed in float32 may be from the right ones."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,7 +25,7 @@ def contribution_tolerance(forest: Forest) -> NDArray[np.float64]:
     sizes, outputs = _tree_sizes(forest), _tree_outputs(forest)
     depths = np.maximum.reduceat(forest.leaf_depths, forest.leaf_starts[:-1])
     owner = np.repeat(np.arange(forest.tree_count), np.diff(forest.split_starts))
-    pairs, split_counts = np.unique(owner * feature_count + forest.feature, return_counts=True)
+    pairs, split_counts = np.unique(owner * feature_count + forest.player, return_counts=True)
     tree, feature = np.divmod(pairs, feature_count)
     cells = outputs[tree], feature[:, None]
 
@@ -44,6 +46,16 @@ def sum_tolerance(forest: Forest) -> NDArray[np.float64]:
     additions = np.bincount(_tree_outputs(forest).ravel(), minlength=forest.output_count)
     of_raw_score = (additions + 1) * _ROUNDING * _largest_raw_scores(forest)
     return np.asarray(of_raw_score + np.linalg.norm(contribution_tolerance(forest), axis=1))
+
+
+def of_inputs(forest: Forest, by_feature: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Contributions, or their tolerance, for the model's inputs rather than its trees' features."""
+    return forest.shares(by_feature) if forest.shares else by_feature
+
+
+def offset_tolerance(tree_count: int, offsets: NDArray[np.float64] | None) -> Any:
+    """What offsets add to the tolerance of each row's sums and biases: shape (rows, outputs)."""
+    return 0.0 if offsets is None else (tree_count + 2) * _ROUNDING * np.abs(offsets)
 
 
 def _largest_raw_scores(forest: Forest) -> NDArray[np.float64]:

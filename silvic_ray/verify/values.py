@@ -6,15 +6,26 @@ not find bad cells, because only rows that were scored are sampled.
 
 import math
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from silvic_ray.arrays import as_arrow, as_nullable, as_strings
+from silvic_ray.errors import CheckError
 from silvic_ray.model.forest import Feature, Forest, InputRules
+from silvic_ray.model.inputs import Inputs
+from silvic_ray.model.pipeline.derivation import Member, Pipeline
+from silvic_ray.model.target_statistics import TargetStatistics
+from silvic_ray.verify.cityhash import category_hash
+from silvic_ray.verify.target_statistics import with_statistics
+
+_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_MISSING_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
 
 
 def feature_values(
@@ -23,22 +34,115 @@ def feature_values(
     columns: pa.Table,
     untyped: Collection[str],
     rows: int,
+    vector: str | None = None,
 ) -> NDArray[np.float64]:
-    """Shape (features, rows). `features` come from the binding, with column names and levels."""
-    values = np.full((len(features), rows), np.nan)
+    """The trees' values, in shape (features, rows).
+
+    `features` are the inputs as the binding has them, with column names and levels.
+    """
+    inputs = forest.inputs
+    typed = input_columns(inputs, features, columns, untyped, vector)
+    if not isinstance(pipeline := inputs.derivation, Pipeline):
+        return _values(inputs, features, typed, rows)
+    return np.vstack([_through_steps(pipeline, one, typed, rows) for one in pipeline.members])
+
+
+def input_columns(
+    inputs: Inputs,
+    features: Sequence[Feature],
+    columns: pa.Table,
+    untyped: Collection[str],
+    vector: str | None,
+) -> dict[int, pa.Array]:
+    """A column for each used input. Those that came as text are parsed."""
     by_name = dict(zip(columns.column_names, columns.columns))
+    if vector and inputs.used:
+        lists = [_dense(cell) for cell in _plain(by_name[vector]).to_pylist()]
+        kind = getattr(_plain(by_name[vector]).type, "value_type", pa.float64())
+        return {i: pa.array([items[i] for items in lists], kind) for i in inputs.used}
+    return {i: _typed(by_name[features[i].name], features[i], untyped) for i in inputs.used}
+
+
+def offset_values(
+    forest: Forest, name: str, columns: pa.Table, untyped: Collection[str]
+) -> NDArray[np.float64]:
+    """Shape (rows, outputs)."""
+    cells = _typed(_plain(columns[name]), Feature(name), untyped).to_pylist()
+    rows = [_dense(cell) if isinstance(cell, list | dict) else [cell] for cell in cells]
+    return np.array(rows, forest.rules.precision).astype(np.float64)
+
+
+def _plain(column: pa.ChunkedArray) -> pa.Array:
+    array = column.combine_chunks()
+    return getattr(array, "storage", array)
+
+
+def _dense(cell: Any) -> list[Any]:
+    if isinstance(cell, list):
+        return cell
+    if cell["type"] == 1:
+        return list(cell["values"])
+    given = dict(zip(cell["indices"], cell["values"]))
+    return [given.get(index, 0.0) for index in range(cell["size"])]
+
+
+def _typed(column: Any, feature: Feature, untyped: Collection[str]) -> Any:
+    if feature.name not in untyped or pa.types.is_floating(column.type):
+        return column
+    cells = _parsed(column.to_pylist(), feature)
+    # These are built without `pa.array`, whose first call imports pandas.
+    if all(isinstance(cell, float | None) for cell in cells):
+        return as_arrow(np.array(cells, np.float64))
+    rows = as_nullable(np.arange(len(cells)), np.array([cell is not None for cell in cells]))
+    texts = as_strings(["0" if cell is None else str(cell) for cell in cells]).take(rows)
+    return texts.cast(pa.decimal256(76, 0)) if any(isinstance(c, int) for c in cells) else texts
+
+
+def _through_steps(
+    pipeline: Pipeline, member: Member, columns: Mapping[int, pa.Array], rows: int
+) -> NDArray[np.float64]:
+    forms = pipeline.forms_for({index: column.type for index, column in columns.items()})
+    try:
+        result = pipeline.run(member, member.steps, columns, forms)
+    except Exception as error:  # A step may raise anything.
+        raise CheckError(
+            f"the pipeline's own steps refuse rows that were scored ({error})"
+        ) from None
+    inner = member.inputs
+    return _values(inner, inner.features, {i: result.column(i) for i in inner.used}, rows)
+
+
+def _values(
+    inputs: Inputs, features: Sequence[Feature], columns: Mapping[int, pa.Array], rows: int
+) -> NDArray[np.float64]:
+    values = np.full((len(features), rows), np.nan)
     with np.errstate(over="ignore"):
-        for index in forest.used_features.tolist():
+        for index, column in columns.items():
             feature = features[index]
-            column = by_name[feature.name]
-            cells, data_type = column.to_pylist(), column.type
-            if feature.name in untyped and not pa.types.is_floating(data_type):
-                cells = _parsed(cells, feature)
-            if feature.levels is None:
-                values[index] = _numbers(cells, data_type, forest.rules)
+            if feature.takes == "hashed":
+                values[index] = list(map(_hash, column.to_pylist()))
+            elif feature.levels is not None:
+                values[index] = _positions(column.to_pylist(), feature)
+            elif feature.time_unit and pa.types.is_temporal(column.type):
+                values[index] = np.array(_ticks(column, feature.time_unit), inputs.rules.precision)
             else:
-                values[index] = _positions(cells, feature)
+                values[index] = _numbers(column.to_pylist(), column.type, inputs.rules)
+    if isinstance(inputs.derivation, TargetStatistics):
+        return with_statistics(inputs.derivation, values)
     return values
+
+
+def _hash(cell: Any) -> float:
+    if isinstance(cell, bytes):
+        return category_hash(cell)
+    return category_hash((cell if isinstance(cell, str) else str(int(cell))).encode())
+
+
+def _ticks(column: pa.Array, unit: str) -> list[int]:
+    is_days = column.type == pa.date32()
+    own = _NANOSECONDS["D" if is_days else getattr(column.type, "unit", "ms")]
+    counts = column.cast(pa.int32() if is_days else pa.int64()).to_pylist()
+    return [int(Fraction(count * own, _NANOSECONDS[unit])) for count in counts]
 
 
 def _numbers(cells: list[Any], data_type: pa.DataType, rules: InputRules) -> NDArray[Any]:
@@ -61,6 +165,8 @@ def _positions(cells: list[Any], feature: Feature) -> list[float]:
     rounded = {float(number): known[number] for number in numbers}
 
     def position(cell: Any) -> float:
+        if cell is None or cell != cell:
+            return feature.null_code
         if isinstance(cell, bytes):
             cell = cell.decode(errors="surrogateescape")
         elif isinstance(cell, Decimal):
@@ -71,11 +177,20 @@ def _positions(cells: list[Any], feature: Feature) -> list[float]:
 
 
 def _parsed(cells: list[str | None], feature: Feature) -> list[Any]:
-    """Parse each cell as one of the feature's levels or as a number. None if it is neither."""
+    """Parse each cell as a category or as a number. None if it is missing."""
     levels = feature.levels or ()
-    if texts := {level for level in levels if isinstance(level, str)}:
+    if feature.takes == "hashed":
+        return cells
+    texts = {level for level in levels if isinstance(level, str)}
+    if texts or (feature.takes and feature.categorical):
         by_unpadded = {_unpadded(text): text for text in texts}
-        return [c if c is None or c in texts else by_unpadded.get(_unpadded(c)) for c in cells]
+
+        def category(cell: str) -> str | None:
+            plain = _unpadded(cell)
+            is_missing = cell.strip().casefold() in _MISSING_WORDS
+            return by_unpadded.get(plain, None if is_missing else cell if texts else plain)
+
+        return [c if c is None or c in texts else category(c) for c in cells]
     is_exact = any(isinstance(level, int) and abs(level) > 2**53 for level in levels)
     return [None if cell is None else _number(cell, is_exact) for cell in cells]
 
@@ -91,6 +206,6 @@ def _number(cell: str, is_exact: bool) -> float | int | None:
         if not is_exact:
             return float(text)
         number = Decimal(text)
-        return int(number) if number.is_finite() and number == int(number) else None
+        return int(number) if abs(number) < 2**64 and number == int(number) else None
     except (ValueError, InvalidOperation):
         return None

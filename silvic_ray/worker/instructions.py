@@ -22,6 +22,8 @@ class Instructions:
     binding: Binding
     identity: Identity
     outputs: tuple[Output, ...]
+    needs: frozenset[Quantity]
+    """What a device should compute."""
     score: Score
     """What the statistics describe, whether or not it is among the outputs."""
     key: str
@@ -33,17 +35,12 @@ class Instructions:
     """The share to draw. In a small job it is above the rate, to reach enough rows."""
     profile_share: float
 
-    @property
-    def needs(self) -> set[Quantity]:
-        return {output.needs for output in self.outputs}
-
     def request(self, forest: Forest) -> Request:
         return request_for(self.binding, self.identity.keep, values_out(forest, self.outputs))
 
     def verifier(self, forest: Forest) -> Verifier:
-        return Verifier(
-            forest, self.binding.features, self.identity, self.outputs, self.verify_rate
-        )
+        features, others = self.binding.features, self.binding.others
+        return Verifier(forest, features, self.identity, self.outputs, self.verify_rate, others)
 
     def threads_for(self, cores: int) -> int:
         """A second thread on each core scores while the first waits for an object store."""

@@ -68,8 +68,8 @@ class ShardScorer:
             with timed(receipt, "profile"):
                 scores = scored.computed.get(instructions.score.name)
                 if scores is None or scores.dtype != np.float32:
-                    scores = instructions.score.compute(scored.quantities[instructions.score.needs])
-                profiler.add(scored.features.values, scored.features.columns, scores, scored.good)
+                    scores = instructions.score.compute(scored.raw_scores)
+                profiler.add(scored.features, scores, scored.good)
                 if scored.influence:
                     influence = scored.influence.plus(influence)
             writer.add(scored)

@@ -39,7 +39,8 @@ def test_every_number_in_the_table():
     planes, sums = np.zeros((2, TILE_ROWS), np.uint8), np.zeros((1, TILE_ROWS), np.float32)
     slots, scores = np.zeros((program.slot_count, MASK_BYTES), np.uint8), np.zeros((5, 1), "f4")
     Encoder(codebook).encode(InPlaceValues.of(values), 0, 5, planes)
-    scan(planes, program, FOREST.base, slots, sums, scores, None)
+    scores[:] = FOREST.base
+    scan(planes, program, slots, sums, scores, None)
 
     masks = slots[:, :5] & 1  # Row `j` of the first 128 is the lowest bit of byte `j`.
     test_a, test_b = program.tree_steps >> 42  # A step's top field is the slot of its test.

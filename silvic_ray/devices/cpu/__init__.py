@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.columns.in_place import InPlaceValues
-from silvic_ray.devices.base import Kernel, Quantity, Values
+from silvic_ray.devices.base import Kernel, Quantity, Starts, Values
 from silvic_ray.devices.codebook import build_codebook
 from silvic_ray.devices.cpu.aligned import aligned_zeros
 from silvic_ray.devices.cpu.programs import leaves_from_left, scan_program, walk_program
 from silvic_ray.devices.encoder import Encoder
+from silvic_ray.devices.leaf_sums import LeafSums
 from silvic_ray.kernels.cpu.scan import (
     MAX_LEAVES,
     MAX_SLOTS,
@@ -23,17 +24,16 @@ from silvic_ray.kernels.cpu.scan import (
     ScanProgram,
     scan,
 )
-from silvic_ray.kernels.cpu.total import add_leaves
 from silvic_ray.kernels.cpu.vectors import MASK_BYTES, TILE_ROWS
 from silvic_ray.kernels.cpu.walk import PAIRS_AT_ONCE, WalkProgram, walk
 from silvic_ray.model.forest import Forest
-from silvic_ray.model.precision import Float64Sum, float64_sum
 
 if TYPE_CHECKING:
     from silvic_ray.devices.cpu.explainer import Explainer
 
 QUANTITIES: frozenset[Quantity] = frozenset(get_args(Quantity))
 TAKES_CUPY = False
+TAKES_STARTS = True
 
 # Rough costs in nanoseconds, for choosing a kernel. Both kernels give the same scores.
 _SCAN_NS_PER_MASK = 3.5
@@ -43,9 +43,10 @@ _WALK_NS_PER_NODE = 1.6
 # that estimate. So the limit leaves room.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
-_LEAVES_AT_ONCE = 1 << 23
 _SCAN_ROWS_AT_ONCE = 4 * TILE_ROWS
 _WALK_CODES_AT_ONCE = 1 << 20
+
+_Leaves = NDArray[np.int32] | None
 
 
 def describe() -> str:
@@ -98,8 +99,8 @@ class CpuDevice:
         return leaves_from_left(self._forest)
 
     @cached_property
-    def _float64_sum(self) -> Float64Sum:
-        return float64_sum(self._forest)
+    def _leaf_sums(self) -> LeafSums:
+        return LeafSums(self._forest, self.leaves)
 
     @cached_property
     def _explainer(self) -> "Explainer":
@@ -108,23 +109,11 @@ class CpuDevice:
 
         return Explainer(self._forest, self._encoder, self._walk_program)
 
-    def raw_scores(self, values: Values) -> NDArray[np.float32]:
-        return self._run_faster(values, None)
+    def raw_scores(self, values: Values, starts: Starts = None) -> NDArray[np.float32]:
+        return self._run_faster(values, None, starts)
 
     def float64_scores(self, values: Values) -> NDArray[np.float64]:
-        forest, terms = self._forest, self._float64_sum
-        values = InPlaceValues.of(values)
-        sums = np.tile(terms.start, (values.row_count, 1))
-        size = min(max(_LEAVES_AT_ONCE // forest.tree_count, 1), _SCAN_ROWS_AT_ONCE)
-        size -= size % TILE_ROWS if size > TILE_ROWS else 0
-        for start in range(0, len(sums), size):
-            rows = slice(start, start + size)
-            leaves = self.leaves(values[:, rows])
-            add_leaves(
-                leaves, forest.leaf_starts, forest.tree_output, terms.leaf_values, sums[rows]
-            )
-        with np.errstate(all="ignore"):
-            return sums * terms.scale + terms.shift
+        return self._leaf_sums.float64_scores(values)
 
     def leaves(self, values: Values) -> NDArray[np.int32]:
         values = InPlaceValues.of(values)
@@ -143,15 +132,24 @@ class CpuDevice:
             return {"walk": self._walk}
         return {"walk": self._walk, "scan": self._scan}
 
-    def _run_faster(self, values: Values, leaves: NDArray[np.int32] | None) -> NDArray[np.float32]:
+    def _run_faster(
+        self, values: Values, leaves: _Leaves, starts: Starts = None
+    ) -> NDArray[np.float32]:
         """The raw scores. If `leaves` is given, the kernel fills it too."""
         values = InPlaceValues.of(values)
         kernel = self._scan if values.row_count >= self.scan_min_rows else self._walk
-        return kernel(values, leaves)
+        return kernel(values, leaves, starts)
 
-    def _scan(self, values: Values, leaves: NDArray[np.int32] | None = None) -> NDArray[np.float32]:
+    def _started(self, rows: int, starts: Starts) -> NDArray[np.float32]:
+        scores = np.empty((rows, self._forest.output_count), np.float32)
+        scores[:] = self._forest.base if starts is None else starts
+        return scores
+
+    def _scan(
+        self, values: Values, leaves: _Leaves = None, starts: Starts = None
+    ) -> NDArray[np.float32]:
         columns, program = InPlaceValues.of(values), self._scan_program
-        scores = np.empty((columns.row_count, self._forest.output_count), np.float32)
+        scores = self._started(columns.row_count, starts)
         if not hasattr(self._local, "buffers"):
             # In a partial tile, the spare rows keep earlier codes. Their scores are discarded.
             self._local.buffers = (
@@ -164,16 +162,18 @@ class CpuDevice:
             target = scores[start : start + _SCAN_ROWS_AT_ONCE]
             self._encoder.encode(columns, start, len(target), planes)
             wanted = None if leaves is None else self._scan_leaves(leaves[start:][: len(target)])
-            scan(planes, program, self._forest.base, slots, sums, target, wanted)
+            scan(planes, program, slots, sums, target, wanted)
         return scores
 
     def _scan_leaves(self, reached: NDArray[np.int32]) -> ScanLeaves:
         recent = aligned_zeros((TILE_ROWS, RECENT_TREES), np.int32)
         return ScanLeaves(self._forest.leaf_starts, self._leaves_from_left, recent, reached)
 
-    def _walk(self, values: Values, leaves: NDArray[np.int32] | None = None) -> NDArray[np.float32]:
+    def _walk(
+        self, values: Values, leaves: _Leaves = None, starts: Starts = None
+    ) -> NDArray[np.float32]:
         columns, plane_count = InPlaceValues.of(values), self._encoder.plane_count
-        scores = np.empty((columns.row_count, self._forest.output_count), np.float32)
+        scores = self._started(columns.row_count, starts)
         if not len(scores):
             return scores
         rows_at_once = min(len(scores), _WALK_CODES_AT_ONCE // (plane_count + 16) + 1)
@@ -185,5 +185,5 @@ class CpuDevice:
             target = scores[start : start + rows_at_once]
             self._encoder.encode(columns, start, len(target), planes)
             reached = None if leaves is None else leaves[start:][: len(target)]
-            walk(planes, self._walk_program, self._forest.base, scratch, target, reached)
+            walk(planes, self._walk_program, scratch, target, reached)
         return scores

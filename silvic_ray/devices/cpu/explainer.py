@@ -47,7 +47,7 @@ class Explainer:
             point_counts=quadrature.point_counts,
             tests=walk_program.nodes[1:],
             goes_right=walk_program.goes_right,
-            feature=forest.feature,
+            feature=forest.player,
             left=forest.left,
             right=forest.right,
             earlier_edge=quadrature.earlier_edge,

@@ -13,6 +13,7 @@ from silvic_ray.model.forest import Forest
 
 QUANTITIES: frozenset[Quantity] = frozenset(get_args(Quantity))
 TAKES_CUPY = True
+TAKES_STARTS = False
 
 
 def describe() -> str:

@@ -71,7 +71,7 @@ def _tables(forest: Forest, planes: Planes, quadrature: Quadrature) -> tuple[NDA
 
     first_split = np.repeat(forest.split_starts[:-1], sizes)
     own_numbers = splits - first_split[splits]
-    moves = [4 * depths[splits] + kinds, own_numbers, forest.feature[splits], leaves[splits, 1]]
+    moves = [4 * depths[splits] + kinds, own_numbers, forest.player[splits], leaves[splits, 1]]
     earlier = quadrature.earlier_edge
     earlier_depths = np.where(earlier == NO_EDGE, -1, depths[first_split + earlier // 2])
     tests, sets = _tests(planes)

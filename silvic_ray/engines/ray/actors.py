@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 import pyarrow as pa
 import ray
+import ray.cloudpickle
 
 from silvic_ray.arrays import as_blob
 from silvic_ray.devices import Kind
@@ -28,7 +29,8 @@ class ShippedForest(NamedTuple):
 
     @classmethod
     def of(cls, forest: Forest) -> "ShippedForest":
-        return cls(ray.put(pickle.dumps(forest)))
+        # A pipeline may hold functions that plain pickle cannot name.
+        return cls(ray.put(ray.cloudpickle.dumps(forest)))
 
     def fetch(self) -> Forest:
         forest: Forest = pickle.loads(ray.get(self.object_ref))

@@ -74,7 +74,12 @@ class BatchWork:
 
     def verifying(self, forest: Forest) -> Step:
         verifier = Verifier(
-            forest, self.binding.features, Identity(self.keep), self.outputs, self.verify_rate
+            forest,
+            self.binding.features,
+            Identity(self.keep),
+            self.outputs,
+            self.verify_rate,
+            self.binding.others,
         )
         verifier.warm_up()
 

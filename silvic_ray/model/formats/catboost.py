@@ -1,4 +1,4 @@
-"""Read CatBoost's JSON export, for models whose features are all numeric."""
+"""Read CatBoost's JSON export."""
 
 import json
 import tempfile
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model.checks import check_limits, refuse_any
-from silvic_ray.model.features import Feature, InputRules, Level
+from silvic_ray.model.features import InputRules, Level
 from silvic_ray.model.forest import Forest
+from silvic_ray.model.formats.catboost_features import read_features
+from silvic_ray.model.formats.jsons import decode_json
 from silvic_ray.model.formats.nodes import NodeMap, map_nodes
-from silvic_ray.model.links import Link
+from silvic_ray.model.links import UNKNOWN, Link
 
 _LINKS = {
     **dict.fromkeys(["RMSE", "MAE", "MAPE", "Huber", "Lq", "LogCosh", "Expectile"], "identity"),
@@ -22,13 +24,14 @@ _LINKS = {
     **dict.fromkeys(["MultiRMSE", "MultiRMSEWithMissingValues", "SurvivalAft"], "identity"),
     **dict.fromkeys(["YetiRank", "YetiRankPairwise", "PairLogit", "PairLogitPairwise"], "identity"),
     **dict.fromkeys(["QueryRMSE", "QuerySoftMax", "LambdaMart", "GroupQuantile"], "identity"),
-    **dict.fromkeys(["Logloss", "CrossEntropy", "MultiClassOneVsAll"], "sigmoid"),
+    **dict.fromkeys(["RMSPE", "StochasticRank", "StochasticFilter"], "identity"),
+    **dict.fromkeys(["Focal", "Logloss", "CrossEntropy", "MultiClassOneVsAll"], "sigmoid"),
     **dict.fromkeys(["MultiLogloss", "MultiCrossEntropy"], "sigmoid"),
     **dict.fromkeys(["Poisson", "Tweedie"], "exp"),
     "MultiClass": "softmax",
     "RMSEWithUncertainty": "mean_variance",
 }
-_CLASSIFIERS = {"Logloss", "CrossEntropy", "MultiClass", "MultiClassOneVsAll"}
+_CLASSIFIERS = {"Focal", "Logloss", "CrossEntropy", "MultiClass", "MultiClassOneVsAll"}
 
 Document = dict[str, Any]
 
@@ -51,14 +54,12 @@ def from_object(model: Any) -> Forest:
         raise ModelError("it is not fitted; train it first")
     # Refuse these before the export to JSON, which fails for some of them and is slow for others.
     _refuse_features(
-        categorical=model.get_cat_feature_indices(),
-        text=model.get_text_feature_indices(),
-        embedding=model.get_embedding_feature_indices(),
+        text=model.get_text_feature_indices(), embedding=model.get_embedding_feature_indices()
     )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.json")
         model.save_model(str(path), format="json")
-        return read(json.loads(path.read_bytes()))
+        return read(decode_json(path.read_bytes()))
 
 
 def read_binary(data: bytes) -> Forest:
@@ -76,23 +77,15 @@ def read_binary(data: bytes) -> Forest:
 
 def read(document: Document) -> Forest:
     described, info = document["features_info"], document.get("model_info", {})
-    _refuse_features(
-        **{name: described.get(f"{name}_features") for name in ("categorical", "text", "embedding")}
-    )
+    _refuse_features(**{name: described.get(f"{name}_features") for name in ("text", "embedding")})
     loss = _loss(info)
-    columns = described["float_features"]
-    if [column["flat_feature_index"] for column in columns] != list(range(len(columns))):
-        raise ModelError("its features are not numbered in order; export it again")
     symmetric = "oblivious_trees" in document
     saved = document["oblivious_trees" if symmetric else "trees"]
     check_limits(trees=len(saved))
     trees = _symmetric_trees(saved) if symmetric else _nested_trees(saved)
 
-    def per_split(key: str, dtype: type) -> NDArray[Any]:
-        return np.array([split[key] for split in trees.saved_splits], dtype)[trees.saved_index]
-
-    feature = per_split("float_feature_index", np.int64)
-    nan_is_high = [c["has_nans"] and c["nan_value_treatment"] == "AsTrue" for c in columns]
+    read = read_features(document, trees.saved_splits)
+    feature = read.split_features[trees.saved_index]
     scale, bias = document.get("scale_and_bias", (1, 0))
     leaf_values = trees.leaf_values * scale
     outputs = leaf_values.shape[1]
@@ -100,20 +93,21 @@ def read(document: Document) -> Forest:
     return Forest(
         format="CatBoost",
         objective=loss,
-        features=tuple(Feature(c.get("feature_id") or str(i)) for i, c in enumerate(columns)),
-        named=any(column.get("feature_id") for column in columns),
+        features=read.features,
+        named=read.named,
+        derived_from=read.inputs,
         base=base,
         float64_base=base.astype(np.float64),
         float64_scale=np.array([scale], np.float64),
         tree_output=np.zeros(len(saved), np.int32),
         round_starts=np.arange(len(saved) + 1),
-        link=Link(_LINKS[loss]),
+        link=Link(_LINKS.get(loss, UNKNOWN)),
         classes=_classes(info, outputs) if loss in _CLASSIFIERS else None,
         rules=InputRules(precision="float32"),
         **trees.node_map.forest_arguments(
             feature=feature,
-            threshold=per_split("border", np.float32),
-            missing_left=~np.isin(feature, np.flatnonzero(nan_is_high)),
+            threshold=read.thresholds[trees.saved_index],
+            missing_left=~np.isin(feature, read.nan_is_high),
             leaf_values=leaf_values,
             float64_leaf_values=trees.leaf_values,
             leaf_numbers=trees.leaf_numbers,
@@ -136,9 +130,7 @@ def _covers(trees: Trees) -> dict[str, Any]:
 def _refuse_features(**by_type: Any) -> None:
     for name, features in by_type.items():
         if features:
-            raise ModelError(
-                f"CatBoost's {name} features are not supported; train on numeric features only"
-            )
+            raise ModelError(f"CatBoost's {name} features are not supported; train without them")
 
 
 def _loss(info: Document) -> str:
@@ -146,8 +138,6 @@ def _loss(info: Document) -> str:
     loss = info.get("params", {}).get("loss_function") or json.loads(info.get("loss_function", "0"))
     if not loss:
         raise ModelError("it does not name its loss function; export it with its metadata")
-    if loss["type"] not in _LINKS:
-        raise ModelError(f"the CatBoost loss function {loss['type']!r} is not supported")
     return str(loss["type"])
 
 

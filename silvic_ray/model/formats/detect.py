@@ -1,15 +1,15 @@
 """Detect a model's format from its bytes or its class, and call that format's reader."""
 
-import json
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import msgspec
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.formats import catboost, lightgbm, packed, sklearn, skops, ubjson, xgboost
+from silvic_ray.model.formats.composites import read_composite
+from silvic_ray.model.formats.jsons import decode_json
 
 _HOW_TO_SAVE = (
     "save LightGBM with save_model('model.txt'), XGBoost with save_model('model.ubj'), CatBoost "
@@ -52,14 +52,13 @@ def read_bytes(data: bytes, is_trusted: bool = False) -> Forest:
         return lightgbm.read(data)
     if re.match(_TEXT_START + rb"tree\s*\r", data):
         return lightgbm.read(data.replace(b"\r", b"\n"))
-    if data.startswith(b"PK\x03\x04"):
-        model = sklearn.unwrapped(skops.load(data, is_trusted))
-        return skops.read_state(model) if isinstance(model, dict) else read_object(model)
+    if data.startswith(skops.MARK):
+        return _read_saved(lambda: skops.load(data, is_trusted), _read_skops_core, is_trusted)
     if data.startswith(b"CBM1"):
         return catboost.read_binary(data)
     if packed.PICKLE.match(data):
         if is_trusted:
-            return read_object(packed.unpickled(data))
+            return _read_saved(lambda: packed.unpickled(data), _read_core, is_trusted)
         raise ModelError(
             "it is a pickle or joblib file, which could run any code if loaded; "
             f"give --trust-model if you trust its author, or else {_HOW_TO_SAVE}"
@@ -67,7 +66,7 @@ def read_bytes(data: bytes, is_trusted: bool = False) -> Forest:
     if re.match(rb"\{[iUIlL]", data):
         return _read_document("UBJ", ubjson.decode, data)
     if re.match(_TEXT_START + rb"[{\[]", data):
-        return _read_document("JSON", _decode_json, data)
+        return _read_document("JSON", decode_json, data)
     for pattern, message in _REFUSAL_BY_PREFIX.items():
         if re.match(pattern, data):
             raise ModelError(message)
@@ -87,7 +86,35 @@ def copying_damage(data: bytes) -> CopyingDamage | None:
 
 
 def read_object(model: Any) -> Forest:
-    model = sklearn.unwrapped(model)
+    return read_composite(model, _read_core, is_trusted=True)
+
+
+def _read_saved(
+    load: Callable[[], Any], read_core: Callable[[Any], Forest], is_trusted: bool
+) -> Forest:
+    # scikit-learn tells which version saved an estimator only by a warning.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = load()
+    forest = read_composite(model, read_core, is_trusted)
+    for warning in caught if forest.link.calibration else ():
+        saved, own = (
+            getattr(warning.message, f"{which}_sklearn_version", "")
+            for which in ("original", "current")
+        )
+        if saved.split(".")[:2] != own.split(".")[:2]:
+            raise ModelError(
+                f"it was calibrated with scikit-learn {saved}, and {own} may apply its "
+                f"calibrators differently; install {saved}, or calibrate it again"
+            )
+    return forest
+
+
+def _read_skops_core(model: Any) -> Forest:
+    return skops.read_state(model) if isinstance(model, dict) else _read_core(model)
+
+
+def _read_core(model: Any) -> Forest:
     # The other libraries' wrappers inherit from scikit-learn's classes, so search the model's own
     # class first and its base classes after it.
     for base in type(model).__mro__:
@@ -99,14 +126,6 @@ def read_object(model: Any) -> Forest:
         "it is not a model; give a path, a URI, or a trained LightGBM, XGBoost, CatBoost "
         "or scikit-learn model"
     )
-
-
-def _decode_json(data: bytes) -> Any:
-    try:
-        return msgspec.json.decode(data)
-    except msgspec.DecodeError:
-        # Three times slower, but it accepts the NaN and Infinity that XGBoost sometimes writes.
-        return json.loads(data)
 
 
 def _read_document(syntax: str, decode: Callable[[bytes], Any], data: bytes) -> Forest:

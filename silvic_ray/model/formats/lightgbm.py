@@ -13,7 +13,8 @@ from silvic_ray.errors import ModelError
 from silvic_ray.model.checks import check_limits, refuse_any
 from silvic_ray.model.features import Feature, InputRules, Level, python_levels
 from silvic_ray.model.forest import ZERO_BAND, Forest, starts_of
-from silvic_ray.model.links import Link
+from silvic_ray.model.linear import LinearLeaves
+from silvic_ray.model.links import UNKNOWN, Link
 
 _LINKS = {
     **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile"], "identity"),
@@ -61,8 +62,6 @@ def read(data: bytes) -> Forest:
         raise ModelError("it has terminal escape codes; use the file that LightGBM saved")
     if header["version"] not in ("v2", "v3", "v4"):
         raise ModelError(f"LightGBM format {header['version']} is not supported; v2 to v4 are")
-    if any(tree.get("is_linear", "0") != "0" for tree in trees):
-        raise ModelError("linear trees are not supported; train with linear_tree=false")
 
     outputs = int(header["num_tree_per_iteration"])
     check_limits(outputs=outputs, trees=len(trees))
@@ -87,6 +86,7 @@ def read(data: bytes) -> Forest:
         # LightGBM truncates toward zero, so a value between -1 and 0 is category 0.
         rules=InputRules(lowest_category=float(np.nextafter(-1.0, 0.0)), names_lose_spaces=True),
         unpaired_levels=_pandas_levels(trailer, features),
+        linear=_linear_leaves(trees),
         **_tree_arrays(trees),
     )
 
@@ -98,7 +98,7 @@ def _block(text: str) -> Block:
 
 def _link(objective: str, options: list[str], divisor: int) -> Link:
     if objective not in _LINKS:
-        raise ModelError(f"the LightGBM objective {objective!r} is not supported")
+        return Link(UNKNOWN, divisor=divisor)
     settings = dict(option.partition(":")[::2] for option in options)
     squared = "sqrt" in settings and _LINKS[objective] == "identity"
     function = "signed_square" if squared else _LINKS[objective]
@@ -178,11 +178,34 @@ def _covers(trees: list[Block], sizes: NDArray[np.int64]) -> dict[str, Any]:
         return {}
 
 
+def _linear_leaves(trees: list[Block]) -> LinearLeaves | None:
+    is_linear = [tree.get("is_linear", "0") != "0" for tree in trees]
+    if not any(is_linear):
+        return None
+    leaf_counts = _all_trees(trees, "num_leaves", np.int32, 1)
+    # Training that goes on from another model can mix the two kinds of tree.
+    trees = [
+        {key: " ".join(text.split()) for key, text in tree.items()}
+        if has_terms
+        else {"leaf_const": tree["leaf_value"], "num_features": " ".join("0" * count)}
+        for tree, has_terms, count in zip(trees, is_linear, leaf_counts)
+    ]
+    counts = _all_trees(trees, "num_features", np.uint32, leaf_counts)
+    tree_terms = np.diff(starts_of(counts)[starts_of(leaf_counts)])
+    return LinearLeaves(
+        constants=_all_trees(trees, "leaf_const", np.float64, leaf_counts),
+        term_starts=starts_of(counts),
+        features=_all_trees(trees, "leaf_features", np.int32, tree_terms),
+        coefficients=_all_trees(trees, "leaf_coeff", np.float64, tree_terms),
+    )
+
+
 def _tree_arrays(trees: list[Block]) -> dict[str, Any]:
     sizes = _all_trees(trees, "num_leaves", np.int32, 1).astype(np.int64) - 1
     check_limits(splits=int(sizes.sum()))
     decision = _all_trees(trees, "decision_type", np.int32, sizes)
     threshold = _all_trees(trees, "threshold", np.float64, sizes)
+    refuse_any((decision < 0) | (decision >= 12), starts_of(sizes), "an unknown kind of split")
     categorical, default_left, missing = decision & 1 == 1, decision & 2 == 2, decision >> 2 & 3
 
     set_counts = _all_trees(trees, "num_cat", np.int32, 1)

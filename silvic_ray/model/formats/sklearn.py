@@ -13,7 +13,7 @@ from silvic_ray.model.checks import refuse_any
 from silvic_ray.model.features import Feature, InputRules, python_levels
 from silvic_ray.model.forest import Forest, starts_of
 from silvic_ray.model.formats.nodes import map_nodes
-from silvic_ray.model.links import Link
+from silvic_ray.model.links import UNKNOWN, Link
 
 _LINKS = {
     "IdentityLink": Link(),
@@ -25,18 +25,6 @@ _LINKS = {
 _NUMERIC_SPLIT, _BITSET_SPLIT, _HASH_SPLIT = range(3)
 
 
-def unwrapped(model: Any) -> Any:
-    """The estimator in a search or a pipeline of one step, which add nothing to its scores."""
-    while type(model).__module__.startswith("sklearn."):
-        if type(model).__name__.endswith("SearchCV") and hasattr(model, "best_estimator_"):
-            model = model.best_estimator_
-        elif type(model).__name__ == "Pipeline" and len(model.steps) == 1:
-            model = model.steps[0][1]
-        else:
-            break
-    return model
-
-
 def from_object(model: Any) -> Forest:
     name = type(model).__name__
     reader = _READERS.get(name.removesuffix("Regressor").removesuffix("Classifier"))
@@ -44,8 +32,8 @@ def from_object(model: Any) -> Forest:
     if reader is None or not type(model).__module__.startswith("sklearn."):
         raise ModelError(
             f"{name} is not supported; give scikit-learn's own {', '.join(_READERS)} regressor "
-            "or classifier. An estimator inside it would give other scores, unless its rows "
-            "and its results pass through the same steps"
+            "or classifier, alone or in a pipeline, a search or a calibrated classifier. An "
+            "estimator inside it would give other scores"
         )
     if not hasattr(model, "n_features_in_"):
         raise ModelError("it is not fitted; train it first")
@@ -179,10 +167,7 @@ def _averaged_trees(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]
 
 
 def _link(model: Any) -> Link:
-    name = type(model._loss.link).__name__
-    if name not in _LINKS:
-        raise ModelError(f"its loss has the link {name}, which is not supported")
-    return _LINKS[name]
+    return _LINKS.get(type(model._loss.link).__name__, Link(UNKNOWN))
 
 
 def _start(model: Any, feature_count: int) -> Any:
@@ -229,10 +214,15 @@ def _with_levels(
 ) -> tuple[Feature, ...]:
     listed = list(features)
     for i, found in zip(np.flatnonzero(is_categorical), encoder.categories_):
-        # NaN means missing, so it is dropped. None is refused: scikit-learn treats it as a
-        # category, but in an Arrow column both None and NaN become null.
-        levels = python_levels(found[found == found], f"the categories of {listed[i].name!r}")
-        listed[i] = replace(listed[i], categorical=True, levels=levels)
+        what, labels = f"the categories of {listed[i].name!r}", found[found == found].tolist()
+        # NaN means missing, but None is a category, which comes last. Arrow has null for both.
+        has_none = None in labels
+        if has_none and len(labels) < len(found):
+            raise ModelError(f"{what} include both None and NaN; train with one of them")
+        levels = python_levels(labels[: len(labels) - has_none], what)
+        listed[i] = replace(
+            listed[i], categorical=True, levels=levels, null_is_level=has_none or None
+        )
     return tuple(listed)
 
 

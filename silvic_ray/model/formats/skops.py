@@ -11,6 +11,7 @@ from silvic_ray.errors import ModelError
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.formats import catboost, lightgbm, ubjson, xgboost
 
+MARK = b"PK\x03\x04"
 _SCHEMA = "schema.json"
 # The types in these models that skops does not trust by default. It distrusts `TreePredictor`
 # because its `predict` does not check indexes. We never call it, and `Forest` checks every index.
@@ -24,7 +25,22 @@ _TRUSTED = [
     "sklearn.metrics._scorer._PassthroughScorer",
     "sklearn.model_selection._split.KFold",
     "sklearn.model_selection._split.StratifiedKFold",
+    "sklearn.metrics._scorer._Scorer",
+    "sklearn.metrics._scorer._CurveScorer",
+    "sklearn.utils._metadata_requests.MetadataRequest",
+    "sklearn.utils._metadata_requests.MethodMetadataRequest",
+    # What a pipeline or a calibrated classifier holds beside its steps.
+    "numpy.dtype",
+    "sklearn.compose._column_transformer.make_column_selector",
+    "sklearn.calibration._CalibratedClassifier",
+    "sklearn.calibration._SigmoidCalibration",
+    "sklearn.calibration._TemperatureScaling",
 ]
+# The functions that searches and feature selectors rank by. They only compute on their arguments.
+_SCORE_FUNCTION = re.compile(
+    r"sklearn\.metrics\._(classification|ranking|regression)\.[a-z]\w+"
+    r"|sklearn\.feature_selection\._(univariate_selection|mutual_info)\.[a-z]\w+"
+)
 # These load as dicts of their state. So no library parses an untrusted model, which may abort the
 # process, and a `Tree` loads whatever its version.
 _LOADED_AS_STATE = re.compile(
@@ -50,32 +66,38 @@ def read_state(state: dict[str, Any]) -> Forest:
     )
 
 
-def load(data: bytes, is_trusted: bool) -> Any:
-    data = _with_plain_states(data)
+def load(data: bytes, is_trusted: bool, whole: bool = False) -> Any:
+    """With `whole`, trees and boosters load as their libraries' objects, which trust them."""
+    data = data if whole else _with_plain_states(data)
     try:
         import skops.io
     except ImportError:
         raise ModelError(
             "reading a skops file needs skops and scikit-learn; install silvic-ray's `skops` extra"
         ) from None
+    unusual = skops.io.get_untrusted_types(data=data)
+    patterns = [_SCORE_FUNCTION, _LOADED_AS_STATE] if whole else [_SCORE_FUNCTION]
+    trusted = [
+        name
+        for name in unusual
+        if is_trusted or name in _TRUSTED or any(p.fullmatch(name) for p in patterns)
+    ]
     try:
-        trusted = skops.io.get_untrusted_types(data=data) if is_trusted else _TRUSTED
         return skops.io.loads(data, trusted=trusted)
     except ImportError as error:
         raise ModelError(
             f"it needs a library that is not installed ({error}); install it"
         ) from None
     except skops.io.exceptions.UntrustedTypesFoundException:
-        others = sorted(set(skops.io.get_untrusted_types(data=data)) - set(_TRUSTED))
+        others = sorted(set(unusual) - set(trusted))
         # skops trusts only those private classes that the installed scikit-learn has.
+        is_private = all(re.match(r"(sklearn|_loss)\.", name) for name in others)
         remedy = (
-            "if another version of scikit-learn saved it, install that one and the latest skops"
-            if all(re.match(r"(sklearn|_loss)\.", name) for name in others)
-            else "or else save only the estimator"
+            "; if another version of scikit-learn saved it, install that one and the latest skops"
         )
         raise ModelError(
             f"it holds types that are not trusted ({', '.join(others)}); "
-            f"give --trust-model if you trust its author; {remedy}"
+            f"give --trust-model if you trust its author{remedy if is_private else ''}"
         ) from None
 
 

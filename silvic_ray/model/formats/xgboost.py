@@ -15,7 +15,7 @@ from silvic_ray.model.features import Feature, InputRules, Level
 from silvic_ray.model.forest import Forest, starts_of
 from silvic_ray.model.formats import ubjson
 from silvic_ray.model.formats.nodes import NodeMap, map_nodes
-from silvic_ray.model.links import Link
+from silvic_ray.model.links import LEAST_EXPECTILE_GAP, Link
 
 _LINKS = {
     **dict.fromkeys(["reg:squarederror", "reg:linear", "reg:squaredlogerror"], "identity"),
@@ -59,10 +59,11 @@ def read(document: Document) -> Forest:
         raise ModelError("it is XGBoost's configuration, with no trees; use save_model()")
     objective = learner["objective"]["name"]
     if objective not in _LINKS:
-        raise ModelError(f"the XGBoost objective {objective!r} is not supported")
+        raise ModelError(
+            f"the XGBoost objective {objective!r} is not known, and even raw scores depend on "
+            "how an objective converts the saved base score; upgrade silvic-ray"
+        )
     outputs = max(int(parameters["num_class"]), int(parameters.get("num_target", 1)), 1)
-    if objective == "reg:expectileerror" and outputs > 1:
-        raise ModelError("a model of several expectiles is not supported; train one for each")
     trees = model["trees"]
     check_limits(features=int(parameters["num_feature"]), outputs=outputs, trees=len(trees))
     attributes = learner.get("attributes", {})
@@ -81,7 +82,11 @@ def read(document: Document) -> Forest:
     if len(weights):
         leaf_values *= node_map.repeat_per_leaf(np.array(weights, np.float32))[:, None]
 
-    sorts = objective == "reg:quantileerror" and version >= (3, 4)
+    link = _LINKS[objective]
+    if objective == "reg:quantileerror" and version >= (3, 4):
+        link = "sorted"
+    elif objective == "reg:expectileerror" and outputs > 1:
+        link = "expectiles"
     classes = None
     if objective.startswith("multi:") or (
         objective in ("binary:logistic", "binary:hinge") and outputs == 1
@@ -98,7 +103,7 @@ def read(document: Document) -> Forest:
         round_starts=_round_starts(model, attributes, wrapper, outputs // leaf_values.shape[1]),
         best_rounds=None if best is None else int(best) + 1,
         leaf_values=leaf_values,
-        link=Link("sorted" if sorts else _LINKS[objective]),
+        link=Link(link),
         classes=classes,
         rules=InputRules(precision="float32", refuses_unseen=True),
         leaf_numbers=node_map.leaf_nodes,
@@ -161,7 +166,9 @@ def _category_sets(trees: list[Document], counts: list[int], node_map: NodeMap) 
     node_set[nodes + np.repeat(starts_of(counts)[:-1], set_counts)] = np.arange(len(nodes))
     category_set = node_set[node_map.splits]
     if "split_type" in trees[0]:
-        categorical = _all_trees(trees, "split_type", counts, np.bool_)[node_map.splits]
+        kinds = _all_trees(trees, "split_type", counts)[node_map.splits]
+        categorical = kinds != 0
+        refuse_any(categorical & (kinds != 1), node_map.split_starts, "an unknown kind of split")
         refuse_any(categorical & (category_set < 0), node_map.split_starts, "a split with no set")
         category_set[~categorical] = -1
 
@@ -233,16 +240,20 @@ def _base(text: str, objective: str, version: Version, outputs: int) -> NDArray[
     if _LINKS[objective] == "sigmoid" or (objective == "binary:logitraw" and version < (1, 3)):
         if version >= (3, 2):
             base = base.clip(np.float32(1e-6), 1 - np.float32(1e-6))
-        base = -_logf(1 / base - 1)
+        base = -_from_libm("logf", 1 / base - 1)
     elif _LINKS[objective] == "exp":
-        base = _logf(base)
+        base = _from_libm("logf", base)
+    elif objective == "reg:expectileerror":
+        least = np.float32(LEAST_EXPECTILE_GAP)
+        gaps = np.maximum(np.diff(base) - least, least)
+        base[1:] = gaps + _from_libm("logf", -_from_libm("expm1f", -gaps))
     return np.broadcast_to(base, outputs)
 
 
-def _logf(values: NDArray[Any]) -> NDArray[np.float32]:
-    """C's `logf`, which XGBoost calls. NumPy's logarithms sometimes differ in the last bit."""
-    logf = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(("logf", ctypes.CDLL(None)))
-    return np.array([logf(value) for value in values.tolist()], np.float32)
+def _from_libm(name: str, values: NDArray[Any]) -> NDArray[np.float32]:
+    """Apply a C function, as XGBoost does. NumPy's own sometimes differ in the last bit."""
+    function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
+    return np.array([function(value) for value in values.tolist()], np.float32)
 
 
 def _features(

@@ -6,6 +6,7 @@ from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model import precision
 from silvic_ray.model.forest import Forest
+from silvic_ray.model.links import UNKNOWN
 from silvic_ray.scoring.outputs.base import Output
 from silvic_ray.scoring.outputs.classes import Class
 from silvic_ray.scoring.outputs.contributions import Contributions
@@ -19,10 +20,12 @@ __all__ = [
     "Output",
     "check_names",
     "column_names",
+    "device_needs",
     "exact_needs",
     "extras_for",
     "make_outputs",
     "reasons_among",
+    "require_link",
     "values_out",
     "with_columns",
 ]
@@ -45,6 +48,8 @@ _EXTRAS = {
 }
 # Reasons take little room but much time. Counting them so keeps a batch to seconds.
 _VALUES_FOR_REASONS = 64
+# An output's value takes as much memory as this many derived ones.
+_DERIVED_IN_A_VALUE = 4
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -56,10 +61,20 @@ def check_names(names: Sequence[str]) -> None:
 
 def make_outputs(forest: Forest, options: Scoring) -> tuple[Output, ...]:
     check_names(options.outputs)
+    if Score.name in options.outputs or options.reasons_beyond is not None:
+        require_link(forest)
     outputs = tuple(OUTPUTS[name](forest, options) for name in options.outputs)
     if twice := set(options.keep) & set(column_names(outputs)):
         raise InputError(f"the output would have two columns named {min(twice)!r}; drop one")
     return outputs
+
+
+def require_link(forest: Forest) -> None:
+    if forest.link.function == UNKNOWN:
+        raise InputError(
+            f"the link of the objective {forest.objective!r} is not known, so the model has no "
+            "`score`; ask for `raw_score`, and apply the link yourself"
+        )
 
 
 def with_columns(outputs: Sequence[Output], columns: Sequence[str]) -> tuple[Output, ...]:
@@ -71,10 +86,11 @@ def reasons_among(outputs: Sequence[Output]) -> Reasons | None:
     return next((output for output in outputs if isinstance(output, Reasons)), None)
 
 
-def extras_for(options: Scoring) -> set[str]:
+def extras_for(forest: Forest, options: Scoring) -> set[str]:
     """The forest's extras that the outputs read."""
     extras = {extra for name in options.outputs for extra in _EXTRAS.get(name, ())}
-    return extras.union(precision.EXTRAS) if options.precision == "library" else extras
+    is_exact = options.precision == "library" or precision.is_float64(forest, options.precision)
+    return extras.union(precision.EXTRAS) if is_exact else extras
 
 
 def values_out(forest: Forest, outputs: Sequence[Output]) -> int:
@@ -82,10 +98,22 @@ def values_out(forest: Forest, outputs: Sequence[Output]) -> int:
     reasons = reasons_among(outputs)
     widths = {
         Reasons.name: max(_VALUES_FOR_REASONS, reasons.count if reasons else 0),
-        Contributions.name: forest.output_count * (len(forest.features) + 1),
+        Contributions.name: forest.output_count * (len(forest.inputs.features) + 1),
         Leaves.name: forest.tree_count,
     }
-    return max(forest.output_count, sum(widths.get(output.name, 0) for output in outputs))
+    derivation = forest.inputs.derivation
+    derived = derivation.values_held // _DERIVED_IN_A_VALUE if derivation else 0
+    return max(forest.output_count, derived, sum(widths.get(output.name, 0) for output in outputs))
+
+
+def device_needs(
+    forest: Forest, outputs: Sequence[Output], offset: str | None
+) -> frozenset[Quantity]:
+    """The host adds up some raw scores from the leaves that an accelerator finds."""
+    needs = frozenset(output.needs for output in outputs)
+    return (
+        needs | {"leaves"} if forest.linear or (offset and forest.offset_replaces_base) else needs
+    )
 
 
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:

@@ -11,7 +11,7 @@ from silvic_ray.arrays import as_arrow
 from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest, Level
-from silvic_ray.model.links import Link
+from silvic_ray.model.links import Link, Threshold
 from silvic_ray.scoring.outputs.scores import raw_quantity
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference
@@ -23,6 +23,7 @@ class Class:
     needs: Quantity
     labels: pa.Array
     link: Link
+    threshold: Threshold | None = None
 
     @classmethod
     def of(cls, forest: Forest, options: Scoring) -> Self:
@@ -31,7 +32,8 @@ class Class:
                 f"the model's objective, {forest.objective}, has no classes; "
                 "drop `class` from --outputs"
             )
-        return cls(raw_quantity(forest, options), pa.array(forest.classes), forest.link)
+        labels = pa.array(forest.classes)
+        return cls(raw_quantity(forest, options), labels, forest.link, forest.class_threshold)
 
     @property
     def fields(self) -> list[pa.Field]:
@@ -39,9 +41,23 @@ class Class:
 
     def compute(self, quantity: Any) -> Any:
         """Each row's position among the labels."""
-        if quantity.shape[1] > 1:
-            return quantity.argmax(axis=1)
-        return (self.link(quantity)[:, 0] > 0.5).astype(np.int64)
+        scores = self._scores(quantity)
+        if scores.shape[1] > 1:
+            return scores.argmax(axis=1)
+        return self._is_second(scores[:, 0]).astype(np.int64)
+
+    def _scores(self, raw: Any) -> Any:
+        """What the classes are chosen by."""
+        keeps_order = raw.shape[1] > 1 and not self.link.calibration
+        is_raw = keeps_order or (self.threshold and self.threshold.of_raw_score)
+        return raw.astype(np.float64) if is_raw else self.link(raw)
+
+    def _is_second(self, score: Any) -> Any:
+        if not (threshold := self.threshold):
+            return score > 0.5
+        if threshold.positive:
+            return score >= threshold.least
+        return (-score if threshold.of_raw_score else 1 - score) < threshold.least
 
     def is_writable(self, computed: Any) -> NDArray[np.bool_]:
         return np.ones(len(computed), np.bool_)
@@ -50,10 +66,10 @@ class Class:
         return [self.labels.take(as_arrow(computed))]
 
     def reference(self, quantity: Any) -> list[Level]:
-        labels = self.labels.to_pylist()
-        if quantity.shape[1] > 1:
-            return [labels[row.index(max(row))] for row in quantity.tolist()]
-        return [labels[1] if row[0] > 0.5 else labels[0] for row in self.link(quantity).tolist()]
+        labels, rows = self.labels.to_pylist(), self._scores(quantity).tolist()
+        if len(labels) > 2 or any(len(row) > 1 for row in rows):
+            return [labels[row.index(max(row))] for row in rows]
+        return [labels[1] if self._is_second(row[0]) else labels[0] for row in rows]
 
     def compare(self, written: pa.Table, expected: list[Level]) -> Difference | None:
         for row, (got, want) in enumerate(zip(written[self.name].to_pylist(), expected)):

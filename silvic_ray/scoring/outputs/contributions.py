@@ -1,5 +1,6 @@
 """The output `contributions`: SHAP values of the raw score, with the bias last."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,16 +10,30 @@ from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_lists
 from silvic_ray.devices.base import Quantity
+from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.explained import Explained, Influence
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_beyond, first_wrong_sum, written_lists
-from silvic_ray.verify.tolerance import contribution_tolerance, sum_tolerance
+from silvic_ray.verify.tolerance import (
+    contribution_tolerance,
+    of_inputs,
+    offset_tolerance,
+    sum_tolerance,
+)
 
 
 def library_divisor(forest: Forest) -> int:
     """SHAP values of scikit-learn's forests are of the trees' mean; LightGBM's are of their sum."""
     return forest.link.divisor if forest.format == "scikit-learn" else 1
+
+
+def mixed_columns(names: Sequence[str]) -> InputError:
+    listed = ", ".join(map(repr, names[:8])) + " and more" * (len(names) > 8)
+    return InputError(
+        f"a step of the pipeline may mix the columns {listed}, so none has a contribution of its "
+        "own; ask for reasons, with those columns in one of `reason_groups`"
+    )
 
 
 class _Expected(NamedTuple):
@@ -27,6 +42,8 @@ class _Expected(NamedTuple):
     rows: NDArray[np.int64]
     contributions: NDArray[np.float64]
     """For `rows` only."""
+    offset_tolerance: NDArray[np.float64]
+    """For every row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,14 +56,24 @@ class Contributions:
     tolerance: NDArray[np.float64]
     """Shape (outputs, features + 1)."""
     sum_tolerance: NDArray[np.float64]
+    tree_count: int
 
     @classmethod
     def of(cls, forest: Forest, options: Scoring) -> Self:
+        inputs = forest.inputs
+        for mixed in inputs.derivation.mixtures if inputs.derivation else ():
+            raise mixed_columns([inputs.features[index].name for index in mixed])
+        return cls.in_equal_shares(forest)
+
+    @classmethod
+    def in_equal_shares(cls, forest: Forest) -> Self:
+        """Even for inputs that a step mixes, whose values then mean nothing until added up."""
         forest.required_covers()
-        divisor = library_divisor(forest)
-        return cls(
-            divisor, contribution_tolerance(forest) / divisor, sum_tolerance(forest) / divisor
+        divisor, tolerance = (
+            library_divisor(forest),
+            of_inputs(forest, contribution_tolerance(forest)),
         )
+        return cls(divisor, tolerance / divisor, sum_tolerance(forest) / divisor, forest.tree_count)
 
     @property
     def _row_shape(self) -> tuple[int, ...]:
@@ -77,13 +104,16 @@ class Contributions:
     def reference(self, quantity: Explained) -> _Expected:
         sums = quantity.raw_scores.astype(np.float64) / self.divisor
         rows = quantity.rows_to_check(quantity.good)
-        return _Expected(sums, rows, quantity.of(rows) / self.divisor)
+        more = np.zeros_like(sums) + offset_tolerance(self.tree_count, quantity.offsets)
+        return _Expected(sums, rows, quantity.of(rows) / self.divisor, more)
 
     def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:
         got = written_lists(written[self.name], self._row_shape)
         if isinstance(got, Difference):
             return got
         got = got.reshape(len(got), *self.tolerance.shape)
-        if difference := first_beyond(got[expected.rows], expected.contributions, self.tolerance):
+        allowed = np.tile(self.tolerance, (len(expected.rows), 1, 1))
+        allowed[:, :, -1] += expected.offset_tolerance[expected.rows]
+        if difference := first_beyond(got[expected.rows], expected.contributions, allowed):
             return difference._replace(row=int(expected.rows[difference.row]))
-        return first_wrong_sum(got, expected.sums, self.sum_tolerance)
+        return first_wrong_sum(got, expected.sums, self.sum_tolerance + expected.offset_tolerance)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from silvic_ray.arrays import beside, on_host
 from silvic_ray.scoring.outputs.scores import Score
 
 
@@ -9,6 +10,8 @@ class GpuScore(Score):
     """It takes no transforms. Its reference is the host's link, which shares nothing with it."""
 
     def compute(self, quantity: Any) -> Any:
+        if self.link.calibration:
+            return beside(quantity, super().compute(on_host(quantity)))
         # Imported here, so that a Predictor on another device does not pay for it.
         from silvic_ray.devices.cuda.link import linked
 

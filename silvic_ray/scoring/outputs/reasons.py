@@ -14,7 +14,7 @@ from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.explained import Explained, Influence
-from silvic_ray.scoring.outputs.contributions import Contributions
+from silvic_ray.scoring.outputs.contributions import Contributions, mixed_columns
 from silvic_ray.scoring.outputs.ranking import NO_GROUP, RANKED, rank_groups
 from silvic_ray.scoring.outputs.reason_groups import Group, group_features
 from silvic_ray.scoring.outputs.scores import Score
@@ -48,6 +48,8 @@ class Reasons:
     given_groups: Mapping[str, Sequence[str]]
     score: Score
     contributions: Contributions
+    mixtures: tuple[tuple[int, ...], ...]
+    """As in `Derivation`."""
     columns: tuple[str, ...] = ()
     """Each feature's column. `with_columns` must set this and `groups` before any row is seen."""
     groups: tuple[Group, ...] = ()
@@ -60,7 +62,7 @@ class Reasons:
                 f"the model has {forest.output_count} outputs that are not classes, so no one of "
                 "them is the one to give reasons for; use --outputs contributions"
             )
-        if options.reasons_beyond is not None and score.width != forest.output_count:
+        if options.reasons_beyond is not None and score.width != forest.member_width:
             raise InputError(
                 f"the score of {forest.objective} is a class's number, so it cannot be beyond a "
                 "limit; drop --reasons-beyond"
@@ -71,11 +73,15 @@ class Reasons:
             beyond=options.reasons_beyond,
             given_groups=options.reason_groups or {},
             score=score,
-            contributions=Contributions.of(forest, options),
+            contributions=Contributions.in_equal_shares(forest),
+            mixtures=derivation.mixtures if (derivation := forest.inputs.derivation) else (),
         )
 
     def with_columns(self, columns: Sequence[str]) -> Self:
         groups = group_features(columns, self.given_groups)
+        for mixed in self.mixtures:
+            if not any(set(mixed) <= set(group.features) for group in groups):
+                raise mixed_columns([columns[index] for index in mixed])
         return replace(self, columns=tuple(columns), groups=groups)
 
     @cached_property
@@ -90,7 +96,17 @@ class Reasons:
     @cached_property
     def _tolerance(self) -> NDArray[np.float64]:
         """Shape (outputs, groups). A value within it of 0 may have either sign, so is no reason."""
-        return self._by_group(self.contributions.tolerance)
+        return self._by_group(self._by_class(self.contributions.tolerance[None])[0])
+
+    def _by_class(self, contributions: Any) -> Any:
+        """A calibrated classifier's reasons come from the mean of its members' contributions."""
+        if (count := self.score.link.member_count) == 1:
+            return contributions
+        return sum(np.split(contributions, count, axis=1)) / count
+
+    def _ranking(self, raw_scores: Any) -> Any:
+        """The largest in each row marks the class to give reasons for."""
+        return self.score.link(raw_scores) if self.score.link.calibration else raw_scores
 
     def _by_group(self, by_feature: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.column_stack([by_feature[:, g.features].sum(axis=1) for g in self.groups])
@@ -118,7 +134,7 @@ class Reasons:
     def compute(self, quantity: Explained) -> NDArray[Any]:
         """Shape (rows, count), of the type RANKED."""
         raw_scores = on_host(quantity.raw_scores)
-        outputs = raw_scores.argmax(axis=1)
+        outputs = self._ranking(raw_scores).argmax(axis=1)
         rows = quantity.good[self._is_beyond(raw_scores, outputs)[quantity.good]]
         group_of = np.empty(len(self.columns), np.int64)
         for number, group in enumerate(self.groups):
@@ -132,7 +148,8 @@ class Reasons:
         for start in range(0, len(rows), step):
             tile = rows[start : start + step]
             best = np.empty((len(tile), self.count), RANKED)
-            rank_groups(on_host(quantity.of(tile)), outputs[tile], *rules, best, magnitudes)
+            own = self._by_class(on_host(quantity.of(tile)))
+            rank_groups(own, outputs[tile], *rules, best, magnitudes)
             ranked[tile] = best
         firsts = np.bincount(ranked["group"][:, 0] - NO_GROUP, minlength=len(self.groups) + 1)
         quantity.influence = Influence(len(rows), magnitudes, firsts[1:])
@@ -151,11 +168,12 @@ class Reasons:
 
     def reference(self, quantity: Explained) -> _Expected:
         raw_scores = quantity.raw_scores
-        outputs = np.array([row.index(max(row)) for row in raw_scores.tolist()])
+        outputs = np.array([row.index(max(row)) for row in self._ranking(raw_scores).tolist()])
         # The scorer's machine may have rounded a score to the other side of the limit.
         must, may = (self._is_beyond(raw_scores, outputs, n * self.score.ulps) for n in (-1, 1))
         rows = quantity.rows_to_check(np.flatnonzero(must))
-        own = quantity.of(rows)[np.arange(len(rows)), outputs[rows]] / self.contributions.divisor
+        own = self._by_class(quantity.of(rows))[np.arange(len(rows)), outputs[rows]]
+        own = own / self.contributions.divisor
         return _Expected(outputs, may, dict(zip(rows.tolist(), self._by_group(own))))
 
     def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:

@@ -1,0 +1,53 @@
+"""Build the lists of operations that the kernels apply to a column as they read it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.columns.in_place import InPlaceValues
+from silvic_ray.kernels.cpu.changes import CHANGE, END
+
+
+class Operation(NamedTuple):
+    """`kernels.cpu.changes` describes the kinds and their fields."""
+
+    kind: int
+    value: float = 0.0
+    then: float = 0.0
+    otherwise: float = 0.0
+    table: NDArray[np.float64] | None = None
+
+
+class Changed(NamedTuple):
+    source: int
+    operations: Sequence[Operation]
+    size: int
+    """As in `Column`."""
+
+
+class ChangedColumns:
+    """Makes columns that read other columns through some operations. Nothing is copied."""
+
+    def __init__(self, columns: Sequence[Changed]) -> None:
+        self._operations = [o for c in columns for o in (*c.operations, Operation(END))]
+        self._stored = np.array(
+            [(*o[:4], 0 if o.table is None else o.table.ctypes.data) for o in self._operations],
+            CHANGE,
+        )
+        counts = np.array([len(column.operations) + 1 for column in columns], np.int64)
+        addresses = self._stored.ctypes.data + CHANGE.itemsize * (np.cumsum(counts) - counts)
+        self._addresses = np.where(counts > 1, addresses, 0)
+        self._sources = np.array([column.source for column in columns], np.int64)
+        self._sizes = np.array([column.size for column in columns], np.int64)
+
+    def of(self, values: InPlaceValues) -> NDArray[Any]:
+        """An array of COLUMN, which is valid while `values` and this object are alive."""
+        columns = values.columns[self._sources]
+        kept = np.minimum(columns["size"], self._sizes)
+        columns["changes"], columns["size"] = (
+            self._addresses,
+            np.where(self._addresses, self._sizes, kept),
+        )
+        return columns

@@ -1,0 +1,109 @@
+"""Get a section's values by running its steps, and find the rows that the steps refuse."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from silvic_ray.arrays import as_arrow
+from silvic_ray.columns.bad_cells import BadCells
+from silvic_ray.columns.binding import Binding
+from silvic_ray.columns.decoding import decoded_column
+from silvic_ray.columns.in_place import InPlaceValues
+from silvic_ray.columns.values import table_values
+from silvic_ray.errors import InputError
+from silvic_ray.model.pipeline.derivation import Member, Pipeline, Section
+from silvic_ray.model.pipeline.running import Form, Transformed
+
+Columns = Mapping[int, pa.ChunkedArray]
+
+# Each refused row takes about a dozen runs of the steps to find.
+_MOST_REFUSED_ROWS = 64
+
+
+class OwnSteps:
+    """Safe to share between threads."""
+
+    def __init__(self, pipeline: Pipeline, member: Member, section: Section) -> None:
+        self._pipeline, self._member, self.section = pipeline, member, section
+        inner = member.inputs
+        self.places = {position: place for place, position in enumerate(section.positions)}
+        """For each of the member's inputs that the steps give, its column in their result."""
+        self.used = tuple(index for index in inner.used if index in self.places)
+        # A bad cell is named by its input's number, which the caller traces to a raw column.
+        features = tuple(replace(f, name=str(index)) for index, f in enumerate(inner.features))
+        self._binding = Binding(features, self.used, inner.rules, frozenset(), named=True)
+
+    def run(self, columns: Columns, forms: Sequence[Form]) -> Transformed:
+        own = {index: columns[index] for index in self.section.sources}
+        transformed = self._pipeline.run(self._member, self.section.steps, own, forms)
+        if (width := transformed.result.shape[1]) != len(self.places):
+            raise ValueError(f"they gave {width} columns, and the forest reads {len(self.places)}")
+        return transformed
+
+    def read(self, transformed: Transformed) -> tuple[InPlaceValues, list[BadCells]]:
+        """The member's values, as its forest's library would read the steps' result."""
+        arrays = [transformed.column(self.places[index]) for index in self.used]
+        table = pa.Table.from_arrays(arrays, list(map(str, self.used)))
+        positions = {index: position for position, index in enumerate(self.used)}
+        return table_values(self._binding, table, positions, transformed.result.shape[0])
+
+    def values(
+        self, columns: Columns, forms: Sequence[Form], skipped: Sequence[BadCells]
+    ) -> tuple[InPlaceValues, list[BadCells], dict[int, str]] | None:
+        """As `read`, and the error for each row that the steps refuse. None if no row is left.
+
+        The rows of `skipped`, and the refused ones, get another row's values.
+        """
+        rows = np.arange(len(columns[self.section.sources[0]]))
+        is_good = np.ones(len(rows), np.bool_)
+        for cells in skipped:
+            is_good[cells.rows] = False
+        refused: dict[int, str] = {}
+        while is_good.any():
+            stand_ins = np.where(is_good, rows, is_good.argmax())
+            try:
+                taken = columns if is_good.all() else self._take(columns, stand_ins)
+                transformed = self.run(taken, forms)
+            except Exception as error:  # A step may raise anything.
+                if refused:
+                    raise InputError(f"the pipeline's steps fail: {_words(error)}") from None
+                self._search(columns, forms, rows[is_good], refused)
+                if len(refused) in (0, is_good.sum()) and is_good.sum() > 1:
+                    raise InputError(f"the pipeline's steps fail: {_words(error)}") from None
+                is_good[list(refused)] = False
+            else:
+                values, bad = self.read(transformed)
+                own = [replace(cells, rows=cells.rows[is_good[cells.rows]]) for cells in bad]
+                return values, [cells for cells in own if len(cells.rows)], refused
+        if refused:
+            raise InputError(f"the pipeline's steps fail: {next(iter(refused.values()))}")
+        return None
+
+    def _take(self, columns: Columns, rows: NDArray[Any]) -> Columns:
+        return {i: decoded_column(columns[i]).take(as_arrow(rows)) for i in self.section.sources}
+
+    def _search(
+        self, columns: Columns, forms: Sequence[Form], rows: NDArray[Any], refused: dict[int, str]
+    ) -> None:
+        """Halve the rows until each error is down to one row."""
+        try:
+            self.run(self._take(columns, rows), forms)
+        except Exception as error:
+            if len(refused) >= _MOST_REFUSED_ROWS:
+                raise InputError(
+                    f"the pipeline's steps refuse more than {_MOST_REFUSED_ROWS} rows of one "
+                    f"batch, with errors such as {_words(error)}; repair or remove those rows"
+                ) from None
+            if len(rows) == 1:
+                refused[int(rows[0])] = _words(error)
+                return
+            for half in np.array_split(rows, 2):
+                self._search(columns, forms, half, refused)
+
+
+def _words(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"

@@ -1,0 +1,119 @@
+"""Compute the features of a pipeline's forests from its raw columns."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from silvic_ray.columns.bad_cells import BadCells
+from silvic_ray.columns.conversion import ALL_MISSING
+from silvic_ray.columns.derived.folding import Folded, fold
+from silvic_ray.columns.derived.own_steps import OwnSteps
+from silvic_ray.columns.derived.target_statistics import StatisticsDeriver
+from silvic_ray.columns.in_place import InPlaceValues
+from silvic_ray.columns.values import UNSEEN, Features, infinite_rows, refused_cells
+from silvic_ray.kernels.cpu.columns import COLUMN
+from silvic_ray.model.features import InputRules
+from silvic_ray.model.inputs import Inputs
+from silvic_ray.model.pipeline.derivation import Pipeline
+from silvic_ray.model.pipeline.running import Form
+from silvic_ray.model.target_statistics import TargetStatistics
+
+_REFUSES_INFINITE = InputRules(refuses_infinite=True)
+
+
+class PipelineDeriver:
+    def __init__(self, inputs: Inputs, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._members = [_MemberDeriver(inputs, pipeline, i) for i in range(len(pipeline.members))]
+
+    def __call__(
+        self, features: Features, names: Sequence[str]
+    ) -> tuple[InPlaceValues, list[BadCells]]:
+        forms = self._pipeline.forms_for({i: c.type for i, c in features.columns.items()})
+        bad: list[BadCells] = []
+        parts = [member.derive(features, names, forms, bad) for member in self._members]
+        columns = np.concatenate([part.columns for part in parts])
+        return InPlaceValues(columns, features.values.row_count, parts), bad
+
+
+class _MemberDeriver:
+    def __init__(self, inputs: Inputs, pipeline: Pipeline, number: int) -> None:
+        member = pipeline.members[number]
+        self._inputs, self._inner, self._lanes = inputs, member.inputs, pipeline.lanes[number]
+        self._sections = [OwnSteps(pipeline, member, one) for one in pipeline.sections[number]]
+        inner = member.inputs.derivation
+        self._statistics = StatisticsDeriver(inner) if isinstance(inner, TargetStatistics) else None
+        self._folded: dict[tuple[Form, ...], list[Folded | None]] = {}
+        self._first_use = threading.Lock()
+
+    def derive(
+        self, features: Features, names: Sequence[str], forms: tuple[Form, ...], bad: list[BadCells]
+    ) -> InPlaceValues:
+        """The values of the member's trees. It adds to `bad`."""
+        columns = np.array([ALL_MISSING], COLUMN).repeat(len(self._lanes))
+        owners: list[object] = [self, features.values]
+        values = InPlaceValues(columns, features.values.row_count, owners)
+        for steps, folded in zip(self._sections, self._folded_for(forms)):
+            used = list(steps.used)
+            if folded:
+                columns[used] = folded.columns.of(features.values)
+                bad += self._refused_inputs(steps, folded, features, names)
+                numbers = {i: str(i) for i in used if self._lanes[i].state != "encoded"}
+                inner_bad = list(refused_cells(values, numbers, self._inner.rules))
+            elif result := steps.values(features.columns, forms, [*features.bad, *bad]):
+                own, inner_bad, refused = result
+                columns[used] = own.columns[used]
+                owners.append(own)
+                name = _listed(names, steps.section.sources)
+                bad += [
+                    BadCells(name, np.array([row]), f"is refused by the pipeline ({error})")
+                    for row, error in refused.items()
+                ]
+            else:
+                continue
+            for cells in inner_bad:
+                sources = self._lanes[int(cells.column)].sources
+                bad.append(replace(cells, column=_listed(names, sources)))
+        return self._statistics(values) if self._statistics else values
+
+    def _folded_for(self, forms: tuple[Form, ...]) -> list[Folded | None]:
+        with self._first_use:
+            if forms not in self._folded:
+                facts = self._inputs.features, self._lanes, self._inner.rules, forms
+                self._folded[forms] = [
+                    fold(steps, *facts) if steps.section.is_traced else None
+                    for steps in self._sections
+                ]
+            return self._folded[forms]
+
+    def _refused_inputs(
+        self, steps: OwnSteps, folded: Folded, features: Features, names: Sequence[str]
+    ) -> Iterator[BadCells]:
+        """What the steps would refuse if they ran. Each of them refuses an infinity."""
+        lanes = [self._lanes[index] for index in steps.places]
+        changed = {lane.sources[0] for lane in lanes if lane.changes and lane.state != "encoded"}
+        yield from refused_cells(features.values, {i: names[i] for i in changed}, _REFUSES_INFINITE)
+        for index in steps.section.sources:
+            has_levels = self._inputs.features[index].levels is not None
+            if has_levels and len(rows := infinite_rows(features.columns[index])):
+                yield BadCells(names[index], rows, "is infinite, which this model does not allow")
+        for index, refused in folded.refused_codes.items():
+            values, feature = features.values[index], self._inputs.features[index]
+            if feature.takes == "hashed":
+                codes = np.where(np.isnan(values), len(refused) - 2, 0)
+            else:
+                codes = np.fmin(values, len(refused) - 1).astype(np.int64)
+            rows = np.flatnonzero(refused[codes])
+            is_missing = codes[rows] == len(refused) - 2
+            for some, reason in (
+                (rows[is_missing], "is missing, which this model does not allow"),
+                (rows[~is_missing], UNSEEN),
+            ):
+                if len(some):
+                    yield BadCells(names[index], some, reason)
+
+
+def _listed(names: Sequence[str], indexes: Sequence[int]) -> str:
+    return " or ".join(names[index] for index in indexes[:4]) + " or another" * (len(indexes) > 4)

@@ -1,0 +1,41 @@
+"""Read dates and timestamps as the counts of time since 1970 that a model was trained on."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from silvic_ray.model.features import TimeUnit
+
+_TICKS_A_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# From 1995 to 2100, in seconds. The units are a thousand times apart, so at most one can fit.
+_EARLIEST, _LATEST = 7.9e8, 4.1e9
+# Seconds in this range could also be hours written as YYYYMMDDHH.
+_LOOKS_LIKE_HOURS = 1.99e9, 2.1e9
+
+
+def is_moment(data_type: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(data_type) or pa.types.is_date(data_type))
+
+
+def unit_shown_by(thresholds: NDArray[np.float64]) -> TimeUnit | None:
+    """The unit in which the middle threshold is a recent moment, if there is one.
+
+    Days are never found, because so small a number could count from any day.
+    """
+    middle = np.sort(thresholds)[len(thresholds) // 2] if len(thresholds) else 0
+    if _LOOKS_LIKE_HOURS[0] < middle < _LOOKS_LIKE_HOURS[1]:
+        return None
+    return next((u for u, n in _TICKS_A_SECOND.items() if _EARLIEST < middle / n < _LATEST), None)
+
+
+def ticks(array: pa.Array, unit: TimeUnit) -> pa.Array:
+    """Counted in UTC. A finer part is cut off."""
+    if pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("ms"))
+    whole = array.cast(pa.int64())
+    own, wanted = _TICKS_A_SECOND[array.type.unit], _TICKS_A_SECOND[unit]
+    if own >= wanted:
+        return whole if own == wanted else pc.divide(whole, own // wanted)
+    # In floats, as a far date overflows 64 bits of nanoseconds.
+    return pc.multiply(whole.cast(pa.float64(), safe=False), float(wanted // own))

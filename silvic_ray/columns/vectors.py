@@ -1,0 +1,83 @@
+"""Read a column of lists, or of Spark's dense and sparse vectors, as a matrix."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from silvic_ray.arrays import as_arrow
+from silvic_ray.columns import buffers
+from silvic_ray.columns.bad_cells import BadCells
+from silvic_ray.columns.kinds import kind_of
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType)
+_SPARK_FIELDS = ["type", "size", "indices", "values"]
+
+
+def is_vector(data_type: pa.DataType) -> bool:
+    data_type = getattr(data_type, "storage_type", data_type)
+    if pa.types.is_struct(data_type):
+        return data_type.names == _SPARK_FIELDS and is_vector(data_type["values"].type)
+    return isinstance(data_type, _LISTS) and kind_of(data_type.value_type) in ("number", "unknown")
+
+
+def vector_matrix(
+    column: pa.ChunkedArray, name: str, width: int
+) -> tuple[NDArray[Any], list[BadCells]]:
+    """Shape (rows, width), with NaN for a null item. A sparse vector's absent items are 0."""
+    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    array = getattr(array, "storage", array)
+    if array.null_count == len(array):
+        matrix, is_bad = np.zeros((len(array), width)), np.ones(len(array), np.bool_)
+    elif pa.types.is_struct(array.type):
+        matrix, is_bad = _from_spark(array, width)
+    else:
+        matrix, is_bad = _from_lists(array, width)
+    reason = f"does not hold {width:,} numbers"
+    return matrix, [BadCells(name, np.flatnonzero(is_bad), reason)] if is_bad.any() else []
+
+
+def _whole_numbers(array: pa.Array) -> NDArray[np.int64]:
+    """A null becomes -1."""
+    return np.where(buffers.nulls(array), -1, buffers.numbers(array.cast(pa.int64())))
+
+
+def _items(lists: pa.Array) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """All the items end to end, and each list's length."""
+    items, lengths = lists.flatten(), _whole_numbers(pc.list_value_length(lists)).clip(min=0)
+    if pa.types.is_decimal(items.type):
+        items = items.cast(pa.string())  # Arrow's direct cast often misses the nearest float64.
+    if not pa.types.is_floating(items.type) and (items.null_count or kind_of(items.type) == "text"):
+        items = items.cast(pa.float64(), safe=False)
+    return buffers.nulls_as_nan(items, buffers.numbers(items)), lengths
+
+
+def _from_lists(lists: pa.Array, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    items, lengths = _items(lists)
+    if not (is_bad := lengths != width).any():
+        return items.reshape(-1, width), is_bad
+    matrix = np.zeros((len(lists), width), items.dtype)
+    matrix[~is_bad] = items[np.repeat(~is_bad, lengths)].reshape(-1, width)
+    return matrix, is_bad
+
+
+def _from_spark(vectors: pa.StructArray, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    kinds, sizes, indexes, values = vectors.flatten()
+    kinds = _whole_numbers(kinds)
+    if not len(sparse := np.flatnonzero(kinds == 0)):
+        matrix, is_bad = _from_lists(values, width)
+        return matrix, is_bad | (kinds != 1)
+    items, lengths = _items(values.take(as_arrow(sparse)))
+    places, counts = _items(indexes.take(as_arrow(sparse)))
+    is_sound = (_whole_numbers(sizes)[sparse] == width) & (counts == lengths)
+    is_sound[np.repeat(np.arange(len(sparse)), counts)[~((places >= 0) & (places < width))]] = False
+
+    matrix, is_bad = np.zeros((len(vectors), width)), np.ones(len(vectors), np.bool_)
+    dense = np.flatnonzero(kinds == 1)
+    matrix[dense], is_bad[dense] = _from_lists(values.take(as_arrow(dense)), width)
+    rows = np.repeat(sparse[is_sound], counts[is_sound])
+    places = places[np.repeat(is_sound, counts)].astype(np.int64)
+    matrix[rows, places], is_bad[sparse] = items[np.repeat(is_sound, lengths)], ~is_sound
+    return matrix, is_bad

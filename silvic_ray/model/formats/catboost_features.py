@@ -1,0 +1,207 @@
+"""Read the features of CatBoost's JSON export, and find the one that each split tests."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model.features import Feature, InputRules
+from silvic_ray.model.inputs import Inputs
+from silvic_ray.model.target_statistics import (
+    KEY_FACTOR,
+    Part,
+    Projection,
+    Statistic,
+    TargetStatistics,
+)
+
+Document = dict[str, Any]
+
+# The export lists one of the empty slots of CatBoost's hash table, which has this key.
+_NO_KEY = 2**64 - 1
+
+
+class ReadFeatures(NamedTuple):
+    features: tuple[Feature, ...]
+    named: bool
+    inputs: Inputs | None
+    """None if the model has no categorical features."""
+    split_features: NDArray[np.int64]
+    thresholds: NDArray[np.float32]
+    nan_is_high: list[int]
+
+
+class _Counts(NamedTuple):
+    keys: NDArray[np.uint64]
+    rows: NDArray[np.float64]
+    """Shape (keys, numbers). What the numbers count depends on the kind of statistic."""
+    denominator: int
+
+
+class _Columns:
+    """CatBoost numbers its numeric and its categorical features apart."""
+
+    def __init__(self, described: Document) -> None:
+        floats, categories = (described.get(f"{n}_features", []) for n in ("float", "categorical"))
+        self.floats = [column["flat_feature_index"] for column in floats]
+        self.categories = [column["flat_feature_index"] for column in categories]
+        self.all = sorted(floats + categories, key=lambda column: column["flat_feature_index"])
+        is_in_order = self.floats == sorted(self.floats)
+        if not is_in_order or sorted(self.floats + self.categories) != list(range(len(self.all))):
+            raise ModelError("its features are not numbered in order; export it again")
+        self.nan_is_high = [
+            column["flat_feature_index"]
+            for column in floats
+            if column["has_nans"] and column["nan_value_treatment"] == "AsTrue"
+        ]
+
+    def part(self, kind: str, saved: Document) -> Part:
+        """A split or an element of a projection, which name their kinds differently."""
+        if kind in ("FloatFeature", "float_feature"):
+            index = _item(self.floats, saved["float_feature_index"])
+            border = float(np.float32(saved["border"]))
+            return Part(index, "above_or_missing" if index in self.nan_is_high else "above", border)
+        if kind in ("OneHotFeature", "cat_feature_exact_value"):
+            index = _item(self.categories, saved["cat_feature_index"])
+            return Part(index, "equal", float(saved["value"]))
+        if kind == "cat_feature_value":
+            return Part(_item(self.categories, saved["cat_feature_index"]), "hash")
+        raise ModelError(f"it tests a feature in a way that is not known ({kind})")
+
+
+def _item(items: list[int], index: int) -> int:
+    if not 0 <= index < len(items):
+        raise ModelError("a feature index is out of range, so the model is damaged; save it again")
+    return items[index]
+
+
+def read_features(document: Document, splits: list[Document]) -> ReadFeatures:
+    described = document["features_info"]
+    columns, ctrs = _Columns(described), described.get("ctrs", [])
+    features = [Feature(c.get("feature_id") or str(i)) for i, c in enumerate(columns.all)]
+    named = any(column.get("feature_id") for column in columns.all)
+    one_hots = [
+        Part(column["flat_feature_index"], "equal", float(value))
+        for column in described.get("categorical_features", [])
+        for value in column.get("values", [])
+    ]
+    tests = _tests(columns, one_hots, ctrs, splits)
+    split_features = np.array([feature for feature, _ in tests], np.int64)
+    thresholds = np.array([threshold for _, threshold in tests], np.float32)
+
+    inputs = None
+    if columns.categories:
+        projections, statistics = _statistics(columns, ctrs, document.get("ctr_data") or {})
+        derivation = TargetStatistics(len(features), tuple(one_hots), projections, statistics)
+        inputs = _inputs(features, named, columns, derivation, np.unique(split_features))
+        features += [Feature(f"derived {i}") for i in range(len(one_hots) + len(ctrs))]
+    return ReadFeatures(
+        tuple(features), named, inputs, split_features, thresholds, columns.nan_is_high
+    )
+
+
+def _tests(
+    columns: _Columns, one_hots: list[Part], ctrs: list[Document], splits: list[Document]
+) -> list[tuple[int, float]]:
+    """Each split's feature, as `TargetStatistics` numbers them, and its threshold."""
+    one_hot_features = {part: len(columns.all) + i for i, part in enumerate(one_hots)}
+    # A split on a statistic has only its number among all the model's distinct tests.
+    first_test = sum(len(column.get("borders") or ()) for column in columns.all) + len(one_hots)
+    first_feature = len(columns.all) + len(one_hots)
+    on_statistics = [
+        (first_feature + i, border) for i, ctr in enumerate(ctrs) for border in ctr["borders"]
+    ]
+    by_number = dict(enumerate(on_statistics, first_test))
+
+    def test(split: Document) -> tuple[int, float]:
+        kind = split.get("split_type", "FloatFeature")
+        if kind == "OnlineCtr":
+            feature, border = by_number[split["split_index"]]
+            if border != split["border"]:
+                raise ModelError("a split disagrees with its statistic; export it again")
+            return feature, border
+        part = columns.part(kind, split)
+        return (one_hot_features[part], 0.5) if part.kind == "equal" else (part.input, part.value)
+
+    return list(map(test, splits))
+
+
+def _statistics(
+    columns: _Columns, ctrs: list[Document], tables: Document
+) -> tuple[tuple[Projection, ...], tuple[Statistic, ...]]:
+    counts = {name: _counts(tables[name]) for name in {ctr["identifier"] for ctr in ctrs}}
+    all_parts = [
+        tuple(columns.part(saved["combination_element"], saved) for saved in ctr["elements"])
+        for ctr in ctrs
+    ]
+    names = defaultdict(set)
+    for parts, ctr in zip(all_parts, ctrs):
+        names[parts].add(ctr["identifier"])
+    projections = tuple(
+        Projection(parts, np.unique(np.concatenate([counts[name].keys for name in own])))
+        for parts, own in names.items()
+    )
+    numbers, statistics = {parts: number for number, parts in enumerate(names)}, []
+    for parts, ctr in zip(all_parts, ctrs):
+        own, keys = counts[ctr["identifier"]], projections[numbers[parts]].keys
+        rows = np.zeros((len(keys) + 1, own.rows.shape[1]))
+        rows[np.searchsorted(keys, own.keys)] = own.rows
+        statistics.append(Statistic(numbers[parts], _values(ctr, rows, own.denominator)))
+    return projections, tuple(statistics)
+
+
+def _counts(table: Document) -> _Counts:
+    """`hash_map` is flat: a key as text, its numbers, the next key and so on."""
+    items, stride = table.get("hash_map") or [], table["hash_stride"]
+    keys = np.array(list(map(int, items[::stride])), np.uint64)
+    rows = np.array([items[column::stride] for column in range(1, stride)], np.float64).T
+    return _Counts(keys[keys != _NO_KEY], rows[keys != _NO_KEY], table["counter_denominator"])
+
+
+def _values(ctr: Document, rows: NDArray[np.float64], denominator: int) -> NDArray[np.float32]:
+    kind, border, total = ctr["ctr_type"], ctr["target_border_idx"], rows.sum(axis=1)
+    if kind == "Borders":
+        count = rows[:, border + 1 if rows.shape[1] > 2 else 1 :].sum(axis=1)
+    elif kind == "Buckets":
+        count = rows[:, border]
+    elif kind in ("Counter", "FeatureFreq"):
+        count, total = rows[:, 0], np.full(len(rows), denominator)
+    elif kind in ("BinarizedTargetMeanValue", "FloatTargetMeanValue"):
+        count, total = rows.T
+    else:
+        raise ModelError(f"it has a statistic of a kind that is not known ({kind})")
+    names = ("prior_numerator", "prior_denomerator", "shift", "scale")  # So CatBoost spells it.
+    above, below, shift, scale = np.array([ctr[name] for name in names], np.float32)
+    share = (count.astype(np.float32) + above) / (total.astype(np.float32) + below)
+    return np.asarray((share + shift) * scale)
+
+
+def _inputs(
+    features: list[Feature],
+    named: bool,
+    columns: _Columns,
+    derivation: TargetStatistics,
+    used_features: NDArray[np.int64],
+) -> Inputs:
+    known, features = _known_hashes(derivation), list(features)
+    for index in columns.categories:
+        features[index] = replace(
+            features[index], categorical=True, takes="hashed", known_codes=known.get(index)
+        )
+    used = {index for feature in used_features.tolist() for index in derivation.sources[feature]}
+    used.update(part.input for parts, _ in derivation.projections for part in parts)
+    rules = InputRules(precision="float32", refuses_missing_category=True)
+    return Inputs(tuple(features), tuple(sorted(used)), rules, named, derivation=derivation)
+
+
+def _known_hashes(derivation: TargetStatistics) -> dict[int, tuple[int, ...]]:
+    """The hashes met in training, for each input that is a projection by itself."""
+    inverse = np.uint64(pow(KEY_FACTOR, -2, 2**64))
+    return {
+        parts[0].input: tuple(np.sort((keys * inverse).view(np.int64)).tolist())
+        for parts, keys in derivation.projections
+        if len(parts) == 1 and len(keys)
+    }

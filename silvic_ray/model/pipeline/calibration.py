@@ -1,0 +1,98 @@
+"""Calibrate raw scores with scikit-learn's own calibrators.
+
+What a calibrator is given, be it a raw score, a probability or its logit, differs between versions
+of scikit-learn. So its own code makes that choice, with a stand-in for each forest.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model import fingerprint
+from silvic_ray.model.forest import Forest
+from silvic_ray.model.pipeline.state import digest_of
+
+
+class _StandIn:
+    """A classifier whose rows are raw scores already."""
+
+    _estimator_type = "classifier"
+
+    def __init__(self, forest: Forest, classes: Any, has_decisions: bool | None) -> None:
+        self.link, self.classes_, self._has_decisions = forest.link, classes, has_decisions
+        self._is_float32 = forest.format == "XGBoost"
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.dummy import DummyClassifier
+
+        return DummyClassifier().__sklearn_tags__()
+
+    @property
+    def decision_function(self) -> Any:
+        if self._has_decisions is False:
+            raise AttributeError("decision_function")
+        return self._decisions
+
+    def _decisions(self, raw: Any) -> Any:
+        if self._has_decisions is None:
+            raise ModelError(
+                "its calibration depends on the version of LightGBM, which a skops file does not "
+                "record; save it with joblib, or calibrate it with scikit-learn 1.10 or later"
+            )
+        return raw.astype(np.float64).squeeze(axis=1 if raw.shape[1] == 1 else ())
+
+    def predict_proba(self, raw: Any) -> Any:
+        scores = _as_xgboost_does(raw) if self._is_float32 else self.link(raw)
+        return np.hstack([1 - scores, scores]) if raw.shape[1] == 1 else scores
+
+
+def _as_xgboost_does(raw: Any) -> Any:
+    """Its sigmoid and softmax round at each step, and isotonic calibration magnifies that."""
+
+    def exp(z: Any) -> Any:
+        return np.exp(np.minimum(z, np.float32(88.7)), dtype=np.float64).astype(np.float32)
+
+    raw = raw.astype(np.float32)
+    if raw.shape[1] == 1:
+        return 1 / (exp(-raw) + 1)
+    weights = exp(raw - raw.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True, dtype=np.float64).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrators:
+    """A `Calibration`: the mean of its members' calibrated probabilities."""
+
+    members: tuple[Any, ...]
+    is_steep: bool
+
+    @classmethod
+    def of(cls, model: Any, forests: Sequence[Forest], has_decisions: bool | None) -> "Calibrators":
+        """`has_decisions` says whether the estimators have a `decision_function`, if known."""
+        members = tuple(map(copy, model.calibrated_classifiers_))
+        for member, forest in zip(members, forests):
+            member.estimator = _StandIn(forest, model.classes_, has_decisions)
+        # The logit of a mean of trees is steep near 0 and 1.
+        return cls(members, model.method == "isotonic" or forests[0].averaged)
+
+    @cached_property
+    def digest(self) -> str:
+        links = [fingerprint.LINK.encode(member.estimator.link) for member in self.members]
+        return digest_of([links, [(member.method, member.calibrators) for member in self.members]])
+
+    @property
+    def member_count(self) -> int:
+        return len(self.members)
+
+    def __call__(self, raw: Any) -> Any:
+        own = np.split(np.nan_to_num(raw), len(self.members), axis=1)
+        if not len(raw):
+            return own[0].astype(np.float64)
+        with np.errstate(all="ignore"):
+            total: Any = sum(member.predict_proba(part) for member, part in zip(self.members, own))
+        return total[:, -own[0].shape[1] :] / len(self.members)

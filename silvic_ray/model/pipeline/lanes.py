@@ -1,0 +1,41 @@
+"""A lane is one column on its way through a pipeline's steps."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Change(NamedTuple):
+    """One operation on a number. "fill" replaces NaN, and "is_missing" gives 1 or 0."""
+
+    kind: Literal["fill", "is_missing", "add", "multiply", "divide", "at_least", "at_most"]
+    value: float = 0.0
+
+
+class Lane(NamedTuple):
+    sources: tuple[int, ...]
+    """The inputs that it is computed from. Only an opaque lane may have other than one."""
+    state: Literal["raw", "scaled", "flag", "encoded", "opaque"] = "raw"
+    """What it has been through. "raw": imputers at most. "scaled": a scaler. "flag": it says
+    whether its input is missing. "encoded": an encoder. "opaque": a step that we do not know."""
+    changes: tuple[tuple[Change, ...], ...] = ()
+    """What each step does to it, if its input is a number."""
+
+    def undo(self, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
+        """About the inputs that give these values. None unless the lane is a scaled number."""
+        if self.state not in ("raw", "scaled"):
+            return None
+        for kind, value in reversed([change for step in self.changes for change in step]):
+            with np.errstate(all="ignore"):
+                if kind == "add":
+                    values = values - value
+                elif kind in ("multiply", "divide"):
+                    values = values / value if kind == "multiply" else values * value
+        return values
+
+
+def opaque(lanes: Iterable[Lane]) -> Lane:
+    """A lane that some unknown step computes from these."""
+    return Lane(tuple(sorted({source for lane in lanes for source in lane.sources})), "opaque")

@@ -1,0 +1,97 @@
+"""Run a pipeline's own steps on Arrow columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+Form = Literal["float32", "float64", "objects", "objects_with_none", "as_it_is"]
+"""How a column is given to the steps. Among "objects", a null is NaN."""
+
+
+class Transformed(NamedTuple):
+    """What the steps gave: an array, a data frame or a sparse matrix."""
+
+    result: Any
+    absent: float
+    """What the forest's library makes of a cell that a sparse matrix leaves out."""
+
+    @property
+    def is_sparse(self) -> bool:
+        return hasattr(self.result, "indptr")
+
+    def column(self, position: int) -> pa.Array:
+        result = self.result
+        if self.is_sparse:
+            stored = slice(*result.indptr[position : position + 2])
+            cells = np.full(result.shape[0], self.absent, np.result_type(result.dtype, np.float32))
+            cells[result.indices[stored]] = result.data[stored]
+        else:
+            cells = np.asarray(getattr(result, "iloc", result)[:, position])
+        return pa.array(cells, from_pandas=cells.dtype.kind != "f")
+
+
+class SparseResult:
+    """A step, with its result made a sparse matrix."""
+
+    def __init__(self, step: Any) -> None:
+        self._step = step
+
+    def transform(self, data: Any) -> Any:
+        from scipy import sparse
+
+        result = data if isinstance(self._step, str) else self._step.transform(data)
+        return result if sparse.issparse(result) else sparse.csr_array(np.asarray(result))
+
+
+def in_form(column: pa.Array | pa.ChunkedArray, form: Form) -> Any:
+    """The column as a pandas series."""
+    import pandas as pd
+
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if "binary" in str(column.type):
+        column = column.cast(pa.large_binary()).cast(pa.large_string(), safe=False)
+    elif pa.types.is_decimal(column.type):
+        is_whole = form.startswith("objects") and column.type.scale == 0
+        # Arrow's direct cast often misses the nearest float64.
+        column = column.cast(pa.int64()) if is_whole else column.cast(pa.string()).cast("float64")
+    if form == "as_it_is" and not pa.types.is_null(column.type):
+        return column.to_pandas()
+    if not form.startswith("objects"):
+        floats = column.cast("float32" if form == "float32" else "float64", safe=False)
+        return pd.Series(floats.to_numpy(zero_copy_only=False))
+    cells = pd.Series(column.to_pylist(), dtype=object)
+    cells[cells.isna()] = np.nan if form == "objects" else None
+    return cells
+
+
+def as_fitted(names: Sequence[str] | int, columns: Mapping[int, Any]) -> Any:
+    """A frame with these `names`, or an array with so many columns.
+
+    `columns` has the series that will be read, by position. The others are filled with zeros.
+    """
+    import pandas as pd
+
+    count, rows = names if isinstance(names, int) else len(names), len(next(iter(columns.values())))
+    zeros = np.zeros(rows, np.float32)
+    frame = pd.DataFrame({position: columns.get(position, zeros) for position in range(count)})
+    return frame.to_numpy() if isinstance(names, int) else frame.set_axis(names, axis=1)
+
+
+def run_steps(steps: Sequence[Any], data: Any, absent: float) -> Transformed:
+    import joblib
+    import pandas as pd
+
+    rows = len(data)
+    # A step that was fitted with `n_jobs` would start processes in each of our threads.
+    with joblib.parallel_config("sequential"):
+        for step in steps:
+            # Steps that were fitted under scikit-learn's global setting for frames give arrays.
+            if isinstance(data, np.ndarray) and hasattr(step, "feature_names_in_"):
+                data = pd.DataFrame(data, columns=step.feature_names_in_).infer_objects()
+            data = step.transform(data)
+    if data.shape[0] != rows:
+        raise ValueError(f"the steps made {data.shape[0]:,} rows of {rows:,}")
+    return Transformed(data.tocsc() if hasattr(data, "tocsc") else data, absent)

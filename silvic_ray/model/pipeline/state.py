@@ -1,0 +1,94 @@
+"""Look through all that fitted steps hold, to identify them and to judge whether they may run."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.errors import ModelError
+
+# These only compute on the numbers that they are given. Others may read files, as text
+# vectorizers can, or hand unchecked arrays to compiled code.
+_HARMLESS = re.compile(
+    r"sklearn\.(preprocessing|impute\._base|compose|pipeline|feature_selection|decomposition"
+    r"|calibration|isotonic|frozen)\b"
+)
+_LIBRARIES = ("sklearn", "numpy", "scipy", "pandas", "builtins", "silvic_ray")
+
+
+def digest_of(steps: Any) -> str:
+    """The same for fitted steps in memory and for any file that they were saved to."""
+    digest = hashlib.sha256()
+    for item in _contents(steps, ()):
+        digest.update(b"%d:%s" % (len(spelled := _spelled(item)), spelled))
+    return digest.hexdigest()
+
+
+def refuse_untrusted(steps: Any) -> None:
+    kinds = {type(item) for item in _contents(steps, ()) if hasattr(type(item), "fit")}
+    if others := sorted(kind.__name__ for kind in kinds if not _HARMLESS.match(kind.__module__)):
+        raise ModelError(
+            f"scoring it would run its {', '.join(others)}; "
+            "give --trust-model if you trust its author"
+        )
+
+
+def _contents(item: Any, outer: tuple[int, ...]) -> Iterator[Any]:
+    """The item and then all that it holds. `outer` are the ids of the items that hold it."""
+    yield item
+    if id(item) not in outer:
+        for part in _parts(item):
+            yield from _contents(part, (*outer, id(item)))
+
+
+def _parts(item: Any) -> list[Any]:
+    if isinstance(item, np.ndarray):
+        return item.ravel().tolist() if item.dtype == object else []
+    if isinstance(item, list | tuple):
+        return list(item)
+    if isinstance(item, set | frozenset):
+        return sorted(item, key=repr)
+    if isinstance(item, dict):
+        keys = sorted(item.keys() - {"_sklearn_version"}, key=str)
+        return [part for key in keys for part in (key, item[key])]
+    if isinstance(item, partial):
+        return [item.func, item.args, item.keywords]
+    if isinstance(item, FunctionType):
+        return [] if _is_a_librarys(item) else [item.__defaults__, *_captured(item)]
+    if isinstance(item, str | bytes | int | float | np.generic | np.dtype | np.ufunc | type | None):
+        return []
+    # A user's own code counts too, so that a change to it is not taken for the same model.
+    code = None if _is_a_librarys(type(item)) else getattr(type(item), "transform", None)
+    if hasattr(item, "fit"):
+        return [item.__getstate__(), getattr(code, "__wrapped__", code)]
+    reduced = item.__reduce_ex__(4)
+    return [] if isinstance(reduced, str) else list(reduced[1:3])
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    code = function.__code__
+    constants = [c for c in code.co_consts if not isinstance(c, type(code))]
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [code.co_code, code.co_names, *constants, *cells]
+
+
+def _is_a_librarys(item: Any) -> bool:
+    return str(item.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _spelled(item: Any) -> bytes:
+    if isinstance(item, np.ndarray) and item.dtype != object:
+        return repr((item.dtype.str, item.shape)).encode() + item.tobytes()
+    if isinstance(item, np.generic):
+        return repr(item.item()).encode()
+    if isinstance(item, str | bytes | int | float | np.dtype | None):
+        return repr(item).encode()
+    if isinstance(item, dict):
+        return b"{}"
+    if isinstance(item, np.ndarray | list | tuple):
+        return b"[%d]" % len(item)
+    return str(getattr(item, "__name__", type(item).__name__)).encode()

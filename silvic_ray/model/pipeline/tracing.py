@@ -1,0 +1,190 @@
+"""Follow each input through a pipeline's fitted steps, without running them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from silvic_ray.errors import ModelError
+from silvic_ray.model.features import Level, python_levels
+from silvic_ray.model.pipeline.lanes import Change, Lane, opaque
+
+_ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
+# These name each output after one input, with a suffix.
+_EXPANDERS = ("KBinsDiscretizer", "SplineTransformer")
+
+
+def own_name(step: Any) -> str | None:
+    """The name of a class of scikit-learn's own. A user's subclass may behave in any way."""
+    return type(step).__name__ if type(step).__module__.startswith("sklearn.") else None
+
+
+def flattened(steps: Sequence[Any]) -> list[Any]:
+    """The steps that do something, with those of inner pipelines in place."""
+    flat = []
+    for step in steps:
+        if own_name(step) == "Pipeline":
+            flat += flattened([inner for _, inner in step.steps])
+        elif not (step is None or isinstance(step, str) or _is_identity(step)):
+            flat.append(step)
+    return flat
+
+
+def _is_identity(step: Any) -> bool:
+    return own_name(step) == "FunctionTransformer" and step.func is None and not step.validate
+
+
+def branches(step: Any) -> Iterator[tuple[str, Any, list[int]]]:
+    """A ColumnTransformer's transformers that are not dropped: name, step, input positions."""
+    for name, transformer, _ in step.transformers_:
+        positions = list(step._transformer_to_input_indices[name])
+        if positions and not (isinstance(transformer, str) and transformer == "drop"):
+            yield name, transformer, positions
+
+
+class Tracer:
+    """Also gathers what the steps need of each input, over all that it traces."""
+
+    def __init__(self) -> None:
+        self.levels: defaultdict[int, dict[Level, None]] = defaultdict(dict)
+        self.null_is_none: set[int] = set()
+        """The inputs whose missing values were None in training, and not NaN."""
+        self.unknown: set[int] = set()
+        """The inputs that reach an unknown step as they are."""
+
+    def trace(self, steps: Sequence[Any], lanes: list[Lane], width: int) -> list[Lane]:
+        """`width` is how many columns the last step gives."""
+        for step in flattened(steps):
+            lanes = self._through(step, _as_many(lanes, getattr(step, "n_features_in_", None)))
+        return _as_many(lanes, width)
+
+    def encoded(self, lane: Lane, levels: Sequence[Level], has_none: bool) -> Lane:
+        """The lane after a step that looks it up among these levels."""
+        if lane.state in ("scaled", "opaque"):
+            return opaque([lane])
+        known = self.levels[lane.sources[0]]
+        if lane.state == "raw":
+            known |= dict.fromkeys(levels)
+            self.null_is_none.update(lane.sources if has_none else ())
+        return Lane(lane.sources, "encoded", lane.changes)
+
+    def _through(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+        name = own_name(step)
+        if name == "ColumnTransformer":
+            return self._side_by_side(step, lanes)
+        if name in _ENCODERS:
+            return self._encoder(step, lanes)
+        if name == "SimpleImputer" and (
+            step.missing_values is None or _is_nan(step.missing_values)
+        ):
+            return self._imputer(step, lanes)
+        if name in _SCALERS:
+            return [
+                _changed(lane, "scaled", _SCALERS[name](step, i)) for i, lane in enumerate(lanes)
+            ]
+        return self._unknown(step, lanes)
+
+    def _side_by_side(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+        result = []
+        for name, transformer, positions in branches(step):
+            place = step.output_indices_[name]
+            own = self.trace(
+                [transformer], [lanes[at] for at in positions], place.stop - place.start
+            )
+            is_weighted = name in (step.transformer_weights or ())
+            result += [opaque([lane]) for lane in own] if is_weighted else own
+        return result
+
+    def _encoder(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+        each = len(step.get_feature_names_out()) // len(lanes)
+        widths = step._n_features_outs if own_name(step) == "OneHotEncoder" else [each] * len(lanes)
+        result = []
+        for lane, found, width in zip(lanes, step.categories_, widths):
+            labels = [label for label in found if not _is_nan(label)]
+            has_none = any(label is None for label in labels)
+            if has_none and len(labels) < len(found):
+                raise ModelError(
+                    "an encoder's categories include both None and NaN, which a table cannot "
+                    "tell apart; train with one of them"
+                )
+            try:
+                levels = python_levels((label for label in labels if label is not None), "")
+                result += [self.encoded(lane, levels, has_none)] * width
+            except ModelError:  # Categories of other types, such as dates.
+                result += self._unknown(None, [lane]) * width
+        return result
+
+    def _imputer(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+        if step.missing_values is None:
+            self.null_is_none.update(lane.sources[0] for lane in lanes if lane.state == "raw")
+        result = []
+        for lane, fill in zip(lanes, step.statistics_):
+            if step.keep_empty_features or not _is_nan(fill):
+                # Text can fill only a column of categories, whose changes are never read.
+                number = np.nan if isinstance(fill, str) else np.array(fill, step._fill_dtype)
+                result.append(_changed(lane, "raw", [Change("fill", float(number))]))
+        for at in step.indicator_.features_ if step.add_indicator else ():
+            result.append(_changed(lanes[at], "flag", [Change("is_missing")]))
+        return result
+
+    def _unknown(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+        """An output belongs to the input whose name it keeps. Any other may come from them all."""
+        self.unknown.update(lane.sources[0] for lane in lanes if lane.state == "raw")
+        if own_name(step) == "FunctionTransformer" and isinstance(step.func, np.ufunc):
+            return [opaque([lane]) for lane in lanes]
+        # A user's step may fail in any way when it is asked for names.
+        with suppress(Exception):
+            names = getattr(step, "feature_names_in_", [f"x{i}" for i in range(len(lanes))])
+            by_name, every = dict(zip(names, lanes)), opaque(lanes)
+            outputs = map(str, step.get_feature_names_out())
+            if own_name(step) in _EXPANDERS:
+                outputs = map(_without_suffix(by_name), outputs)
+            return [opaque([by_name[name]]) if name in by_name else every for name in outputs]
+        return [opaque(lanes)]
+
+
+def _without_suffix(names: dict[str, Lane]) -> Callable[[str], str]:
+    def strip(name: str) -> str:
+        while name and (name := name.rpartition("_")[0]) not in names:
+            pass
+        return name
+
+    return strip
+
+
+def _as_many(lanes: list[Lane], count: int | None) -> list[Lane]:
+    """An unknown step gives one lane if its width is unknown. What follows it shows the width."""
+    return lanes if count in (None, len(lanes)) else [opaque(lanes)] * (count or 0)
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and bool(np.isnan(value))
+
+
+def _changed(lane: Lane, state: Any, changes: Sequence[Change]) -> Lane:
+    keeps_state = lane.state in ("encoded", "opaque", "flag") or state == "raw"
+    return Lane(lane.sources, lane.state if keeps_state else state, (*lane.changes, tuple(changes)))
+
+
+def _shift_and_divide(center: Any, scale: Any, column: int) -> list[Change]:
+    changes = [] if center is None else [Change("add", -float(center[column]))]
+    return changes if scale is None else [*changes, Change("divide", float(scale[column]))]
+
+
+def _clipped(step: Any, low: float, high: float) -> list[Change]:
+    is_clipped = getattr(step, "clip", False)
+    return [Change("at_least", low), Change("at_most", high)] if is_clipped else []
+
+
+_SCALERS: dict[str | None, Callable[[Any, int], list[Change]]] = {
+    "StandardScaler": lambda s, i: _shift_and_divide(s.mean_ if s.with_mean else None, s.scale_, i),
+    "RobustScaler": lambda s, i: _shift_and_divide(s.center_, s.scale_, i),
+    "MaxAbsScaler": lambda s, i: _shift_and_divide(None, s.scale_, i) + _clipped(s, -1, 1),
+    "MinMaxScaler": lambda s, i: [
+        Change("multiply", float(s.scale_[i])),
+        Change("add", float(s.min_[i])),
+        *_clipped(s, *s.feature_range),
+    ],
+}
