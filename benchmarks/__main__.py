@@ -9,7 +9,17 @@ import click
 from benchmarks.measure import print_tables
 
 # `scale` measures this process's memory, so it comes first.
-SUITES = ("scale", "lake", "forests", "interfaces", "jobs", "reasons", "startup", "memory")
+SUITES = (
+    "scale",
+    "lake",
+    "forests",
+    "interfaces",
+    "jobs",
+    "reasons",
+    "shipped",
+    "startup",
+    "memory",
+)
 
 
 @click.command()

@@ -64,7 +64,7 @@ class Lake(Workload):
             values[:] = numbers.cast(pa.float32(), safe=False).to_numpy()
         return by_feature.T
 
-    def _labels(self, rows: Matrix) -> Any:
+    def labels(self, rows: Matrix) -> Any:
         rng, effects = np.random.default_rng(2), np.empty(rows.shape)
         for name, values, effect in zip(self.columns, rows.T, effects.T):
             if name.split("_")[0] in _LEVELS:

@@ -68,11 +68,11 @@ class Workload:
                 self.rows(self.training_rows, seed=0),
                 path.with_stem(f"{self.name}-new"),
             )
-            getattr(self, f"_train_{self.trainer}")(rows, self._labels(rows), str(partial))
+            getattr(self, f"_train_{self.trainer}")(rows, self.labels(rows), str(partial))
             partial.rename(path)
         return path
 
-    def _labels(self, rows: Matrix) -> NDArray[np.int64]:
+    def labels(self, rows: Matrix) -> NDArray[np.int64]:
         """Equal-sized classes of a noisy signal in which every feature and many pairs count."""
         rng = np.random.default_rng(2)
         scaled = (rows - np.nanmean(rows, axis=0)) / np.nanstd(rows, axis=0)

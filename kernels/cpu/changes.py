@@ -18,25 +18,19 @@ from .vectors import pointer
     AT_LEAST,
     AT_MOST,
     TO_FLOAT32,
-    CHOOSE,  # `value` becomes `then`, and anything else `otherwise`.
-    LOOK_UP,  # A whole number becomes that item of `table`. NaN becomes the item at `value`.
-) = range(12)
+) = range(10)
 
-CHANGE = np.dtype(
-    [("kind", "i8"), ("value", "f8"), ("then", "f8"), ("otherwise", "f8"), ("table", "i8")]
-)
-_WORDS = CHANGE.itemsize // 8
+CHANGE = np.dtype([("kind", np.int64), ("value", np.float64)])
 
 
 @njit(error_model="numpy")
 def apply_changes(address: int, values: Any, rows: int) -> None:
     """`address` is that of an array of CHANGE, whose last item is END."""
     while True:
-        words, numbers = pointer(address, np.int64), pointer(address, np.float64)
-        kind, value, then, otherwise = words[0], numbers[1], numbers[2], numbers[3]
+        kind, value = pointer(address, np.int64)[0], pointer(address, np.float64)[1]
         if kind == END:
             return
-        address += 8 * _WORDS
+        address += 16
         if kind == FILL:
             for r in range(rows):
                 x = values[r]
@@ -65,14 +59,6 @@ def apply_changes(address: int, values: Any, rows: int) -> None:
             for r in range(rows):
                 x = values[r]
                 values[r] = value if x > value else x
-        elif kind == TO_FLOAT32:
+        else:
             for r in range(rows):
                 values[r] = np.float32(values[r])
-        elif kind == CHOOSE:
-            for r in range(rows):
-                values[r] = then if values[r] == value else otherwise
-        else:
-            table = pointer(words[4], np.float64)
-            for r in range(rows):
-                x = values[r]
-                values[r] = table[np.int32(x if x < value else value)]

@@ -19,8 +19,9 @@ CHUNK_ROWS = 512
 _SECOND_CHUNK = 9 * CHUNK_ROWS + 64
 SCRATCH_BYTES = _SECOND_CHUNK + 8 * CHUNK_ROWS
 
-# How a column's cells are stored. An index is an int32 position in a table of float64 values.
-FLOAT32, FLOAT64, INT32, INT64, INT128, BITS, INDEX = range(7)
+# How a column's cells are stored. An index is an int32 position in a table of float64 values. A
+# choice is an int32 too: it picks the table's second value if it is `last_index`, or else the first.
+FLOAT32, FLOAT64, INT32, INT64, INT128, BITS, INDEX, CHOICE = range(8)
 HAS_MISSING, HAS_INFINITE = 1, 2
 
 COLUMN = np.dtype(
@@ -45,7 +46,7 @@ _MOST_ROWS_SKIPPED = 32
 
 
 @njit
-def _bits(bitmap: int, first: int, rows: int, scratch: int) -> Any:
+def spread_bits(bitmap: int, first: int, rows: int, scratch: int) -> Any:
     """A pointer to one byte for each of these bits."""
     target = scratch + 8 * CHUNK_ROWS
     source, words = pointer(bitmap + (first >> 3), np.uint8), pointer(target, np.uint64)
@@ -83,9 +84,14 @@ def _convert(column: Any, first: int, rows: int, scratch: int, values: Any) -> N
         for r in range(rows):
             values[r] = pointer(source, np.int64)[2 * r] / divisor
     elif storage == BITS:
-        bits = _bits(column.address, first, rows, scratch)
+        bits = spread_bits(column.address, first, rows, scratch)
         for r in range(rows):
             values[r] = bits[r]
+    elif storage == CHOICE:
+        table, chosen = pointer(column.table, np.float64), np.int32(column.last_index)
+        otherwise, then = table[0], table[1]
+        for r in range(rows):
+            values[r] = then if pointer(source, np.int32)[r] == chosen else otherwise
     else:
         # A null row's index may be out of range.
         table, last = pointer(column.table, np.float64), np.uint32(column.last_index)
@@ -96,7 +102,7 @@ def _convert(column: Any, first: int, rows: int, scratch: int, values: Any) -> N
         for r in range(rows):
             values[r] = np.nan if values[r] == missing else values[r]
     if column.validity:
-        is_valid = _bits(column.validity, first, rows, scratch)
+        is_valid = spread_bits(column.validity, first, rows, scratch)
         for r in range(rows):
             value = values[r]
             values[r] = value if is_valid[r] else np.nan
@@ -191,12 +197,16 @@ def _compile(digest: str) -> tuple[Any, Any, Any]:
                 first = end
 
     @cached_njit()
-    def find_special(columns: Any, count: int, found: Any) -> None:
-        """Set HAS_MISSING and HAS_INFINITE in each column's item of `found`."""
+    def find_special(columns: Any, count: int, wants_missing: bool, found: Any) -> None:
+        """Set HAS_INFINITE in each column's item of `found`, and HAS_MISSING if it is wanted."""
         _ = digest
         scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty(CHUNK_ROWS)
         for number, column in enumerate(columns):
             missing = infinite = 0
+            is_whole = INT32 <= column.storage <= BITS and not column.changes
+            if is_whole and not wants_missing:
+                found[number] = 0
+                continue
             for done in range(0, count, CHUNK_ROWS):
                 rows = min(CHUNK_ROWS, count - done)
                 read_doubles(column, done, rows, np.int64(scratch.ctypes.data), values)

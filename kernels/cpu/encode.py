@@ -12,6 +12,8 @@ There are three searches, which give the same codes:
 
 A float32 value is compared with cuts that were rounded down to float32, which gives the same code.
 
+A column of indexes into a small table is not searched. Its table is, and gives each row's code.
+
 The input is a `COLUMN` for each feature. The output is a uint8 array of shape (planes, rows). A
 channel's first plane holds its codes' low bytes.
 """
@@ -24,7 +26,16 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 
-from .columns import CHUNK_ROWS, FLOAT64, SCRATCH_BYTES, least_size, read_chunk
+from .columns import (
+    CHOICE,
+    CHUNK_ROWS,
+    FLOAT64,
+    INDEX,
+    SCRATCH_BYTES,
+    least_size,
+    read_chunk,
+    spread_bits,
+)
 from .permutes import PERMUTES, SEARCH_ROWS, search_doubles, search_singles
 from .vectors import SOURCE_DIGEST, count_four_below, float_bits, pointer
 
@@ -156,6 +167,38 @@ def _search(
             plane[r] = found[r] >> 8 * byte
 
 
+@njit
+def _search_table(
+    column: Any, channel: Any, tables: SearchTables, scratch: int, count: int, codes: int
+) -> None:
+    for done in range(0, count, CHUNK_ROWS):
+        rows, entries = min(CHUNK_ROWS, count - done), pointer(column.table + 8 * done, np.float64)
+        values = pointer(scratch, np.float64)
+        for r in range(rows):
+            values[r] = np.float32(entries[r]) if column.size == 4 else entries[r]
+        cuts = tables.double_cuts
+        _search(channel, cuts, tables.buckets, values, scratch, rows, codes + done, 0)
+
+
+@njit
+def _look_up(column: Any, codes: int, start: int, count: int, scratch: int, target: int) -> None:
+    first, last = column.first_row + start, np.uint32(column.last_index)
+    indexes, table = pointer(column.address + 4 * first, np.uint32), pointer(codes, np.uint8)
+    plane = pointer(target, np.uint8)
+    if column.storage == CHOICE:
+        otherwise, then = table[0], table[1]
+        for r in range(count):
+            plane[r] = then if indexes[r] == last else otherwise
+    else:
+        for r in range(count):
+            plane[r] = table[min(indexes[r], last)]
+    for done in range(0, count if column.validity else 0, CHUNK_ROWS):
+        rows, plane = min(CHUNK_ROWS, count - done), pointer(target + done, np.uint8)
+        is_valid = spread_bits(column.validity, first + done, rows, scratch)
+        for r in range(rows):
+            plane[r] *= is_valid[r]
+
+
 def _compile(digest: str) -> tuple[Any, Any]:
     @cached_njit()
     def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
@@ -193,7 +236,9 @@ def _compile(digest: str) -> tuple[Any, Any]:
         """Write the codes of rows `start:start + count` to `planes[:, :count]`."""
         _ = digest  # Makes the digest a part of the cache's key.
         buckets, stride = tables.buckets, planes.strides[0]
-        memory = np.empty(SCRATCH_BYTES + 4 * CHUNK_ROWS, np.uint8)
+        memory = np.empty(SCRATCH_BYTES + 4 * CHUNK_ROWS + count, np.uint8)
+        scratch = np.int64(memory.ctypes.data)
+        table_codes = scratch + SCRATCH_BYTES + 4 * CHUNK_ROWS
         # Read a row-major matrix a few rows at a time, so that they stay cached for all channels.
         rows_at_once = max(count, 1)
         for column in columns:
@@ -205,9 +250,15 @@ def _compile(digest: str) -> tuple[Any, Any]:
                 column, band = columns[channel.feature], channel.zero_band
                 depth, heap = channel.heap_depth, channel.first_heap
                 first = np.int64(planes.ctypes.data) + channel.first_plane * stride
+                entries = 2 if column.storage == CHOICE else column.last_index + 1
+                is_indexed = column.storage >= INDEX and not column.changes
+                if is_indexed and channel.plane_count == 1 and 2 * entries <= end - first_row:
+                    _search_table(column, channel, tables, scratch, entries, table_codes)
+                    rows, target = end - first_row, first + first_row
+                    _look_up(column, table_codes, start + first_row, rows, scratch, target)
+                    continue
                 for done in range(first_row, end, CHUNK_ROWS):
                     rows, target = min(CHUNK_ROWS, end - done), first + done
-                    scratch = np.int64(memory.ctypes.data)
                     size = least_size(column, start + done, rows)
                     source = read_chunk(column, start + done, rows, size, scratch)
                     in_registers = PERMUTES and depth > 0 and rows % SEARCH_ROWS == 0

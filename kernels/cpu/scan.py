@@ -38,6 +38,7 @@ from silvic_ray.jit import cached_njit
 
 from .bits import transpose_bytes, transpose_words
 from .permutes import PERMUTES, TABLE_SIZE, add_permuted, map_bytes
+from .total import add_float64
 from .vectors import (
     LINE_BYTES,
     MASK_BYTES,
@@ -63,6 +64,8 @@ _SLOT_BITS = 14
 MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
 # Leaves are written for this many trees at once, which fills a cache line of each row.
 RECENT_TREES = LINE_BYTES // 4
+# In float64, a row's sum stays in a register while this many trees are added to it.
+TREES_ADDED_AT_ONCE = 8
 
 # Before the kernel finds a tree's leaves, it tests the set groups up to `end_group` and runs the
 # steps up to `end_step`. `first_reach` is the slot of the tree's `R[0]`. `index_bits` is the depth
@@ -105,6 +108,20 @@ class ScanLeaves(NamedTuple):
     """Scratch space, in shape (TILE_ROWS, RECENT_TREES)."""
     reached: NDArray[np.int32]
     """The result, in shape (rows, trees)."""
+
+
+class ScanSums(NamedTuple):
+    """What `scan` needs to add in float64, which it then does in place of float32."""
+
+    leaf_starts: NDArray[np.int64]
+    leaf_values: NDArray[np.float64]
+    """Shape (leaf width, leaves), with each tree's from left to right. No tree has over 256."""
+    recent: NDArray[np.uint8]
+    """Scratch space, in shape (TREES_ADDED_AT_ONCE, TILE_ROWS)."""
+    sums: NDArray[np.float64]
+    """Added to. Its shape is (outputs, rows), and the rows fill whole tiles."""
+    first_row: int
+    """The first row of this call, among `sums`."""
 
 
 @cached_njit()
@@ -279,6 +296,28 @@ def _note_leaves(leaves: ScanLeaves, tree: int, found: int, first_row: int) -> N
                 reached[(first_row + row) * tree_count + k] = recent[row * RECENT_TREES + k]
 
 
+@njit
+def _add_recent(exact: ScanSums, trees: Any, tree: int, found: int, first_row: int) -> None:
+    """Keep a tile's leaves in one tree. After enough trees, or the last, add them in float64."""
+    recent, place = np.int64(exact.recent.ctypes.data), tree % TREES_ADDED_AT_ONCE
+    for at in range(0, TILE_ROWS, MASK_BYTES):
+        store(recent + place * TILE_ROWS + at, load_mask(found + at))
+    if place < TREES_ADDED_AT_ONCE - 1 and tree < len(trees) - 1:
+        return
+    first = tree - place
+    for end in range(first + 1, tree + 2):
+        if end <= tree and trees[end].output == trees[first].output:
+            continue
+        leaves = recent + first % TREES_ADDED_AT_ONCE * TILE_ROWS
+        for k in range(len(exact.leaf_values)):
+            values = np.int64(exact.leaf_values.ctypes.data) + k * exact.leaf_values.strides[0]
+            sums = exact.sums.ctypes.data + (trees[first].output + k) * exact.sums.strides[0]
+            starts = np.int64(exact.leaf_starts.ctypes.data) + 8 * first
+            target = np.int64(sums) + 8 * (exact.first_row + first_row)
+            add_float64(leaves, values, starts, end - first, target)
+        first = end
+
+
 def _compile(digest: str) -> Any:
     @cached_njit()
     def scan(
@@ -288,11 +327,12 @@ def _compile(digest: str) -> Any:
         sums: Any,
         scores: Any,
         leaves: ScanLeaves | None,
+        exact: ScanSums | None,
     ) -> None:
         """Add the trees to `scores`. Each plane's length must be a multiple of TILE_ROWS.
 
         `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
-        Numba compiles the kernel apart for `leaves` of None, so scoring does not pay for them.
+        Numba compiles the kernel apart for each None, so scoring pays for neither.
         """
         _ = digest  # Makes the digest a part of the cache's key.
         test_steps, missing_tests = program.test_steps, program.missing_tests
@@ -334,6 +374,9 @@ def _compile(digest: str) -> Any:
                     _find_leaves(leaf_count, tree.first_reach, slots)
                 if leaves is not None:
                     _note_leaves(leaves, index, slots + LEAF_INDEX * MASK_BYTES, start)
+                if exact is not None:
+                    _add_recent(exact, program.trees, index, slots + LEAF_INDEX * MASK_BYTES, start)
+                    continue
                 for k in range(len(values)):
                     _add_leaves(
                         leaf_count,

@@ -3,12 +3,15 @@
 from typing import Any
 
 import numpy as np
-from numba import uint64
+from numba import njit, uint64
 
 from silvic_ray.jit import cached_njit
 
+from .vectors import TILE_ROWS, pointer
+
 # One row's additions must wait for each other, so several rows are interleaved.
 _ROWS_AT_ONCE = 16
+_LINEAR_ROWS_AT_ONCE = 128
 
 
 @cached_njit()
@@ -23,21 +26,48 @@ def add_leaves(leaves: Any, leaf_starts: Any, tree_output: Any, values: Any, sum
                     sums[row, output] += values[uint64(first_leaf + leaves[row, tree]), k]
 
 
+@njit
+def add_float64(leaves: int, values: int, leaf_starts: int, trees: int, sums: int) -> None:
+    """Add some trees to a tile of sums. The arguments but `trees` are addresses.
+
+    Each tree has a tile of one-byte leaves. Eight rows' leaves are loaded as one word, because
+    loads limit the speed.
+    """
+    for row in range(0, TILE_ROWS, 8):
+        s = pointer(sums + 8 * row, np.float64)
+        a, b, c, d, e, f, g, h = s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]
+        for tree in range(trees):
+            word = pointer(leaves + tree * TILE_ROWS + row, np.int64)[0]
+            value = pointer(values + 8 * pointer(leaf_starts, np.int64)[tree], np.float64)
+            a, b = a + value[word & 255], b + value[word >> 8 & 255]
+            c, d = c + value[word >> 16 & 255], d + value[word >> 24 & 255]
+            e, f = e + value[word >> 32 & 255], f + value[word >> 40 & 255]
+            g, h = g + value[word >> 48 & 255], h + value[word >> 56 & 255]
+        s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7] = a, b, c, d, e, f, g, h
+
+
 @cached_njit()
 def add_linear_leaves(
     leaves: Any, leaf_starts: Any, tree_output: Any, plain: Any, linear: Any, rows: Any, sums: Any
 ) -> None:
-    """As `add_leaves`, for `LinearLeaves`. `rows` has shape (rows, features)."""
+    """As `add_leaves`, for `LinearLeaves` that are padded. `rows` has shape (rows, features).
+
+    Every leaf of a tree has as many terms, so that no branch is mispredicted.
+    """
     constants, term_starts, features, coefficients = linear
     value = np.zeros(1, sums.dtype)
-    for tree in range(leaves.shape[1]):
-        output = uint64(tree_output[tree])
-        for row in range(uint64(len(leaves))):
-            leaf = uint64(leaf_starts[tree] + leaves[row, tree])
-            total, is_missing = constants[leaf], False
-            for term in range(uint64(term_starts[leaf]), uint64(term_starts[leaf + uint64(1)])):
-                x = rows[row, uint64(features[term])]
-                total += coefficients[term] * x
-                is_missing |= x != x
-            value[0] = plain[leaf, 0] if is_missing else total  # Rounds it to the sums' type.
-            sums[row, output] += value[0]
+    for first in range(0, len(leaves), _LINEAR_ROWS_AT_ONCE):
+        end = min(first + _LINEAR_ROWS_AT_ONCE, len(leaves))
+        for tree in range(leaves.shape[1]):
+            output, first_leaf = uint64(tree_output[tree]), leaf_starts[tree]
+            count = uint64(term_starts[first_leaf + 1] - term_starts[first_leaf])
+            for row in range(uint64(first), uint64(end)):
+                leaf = uint64(first_leaf + leaves[row, tree])
+                total, is_missing, start = constants[leaf], False, uint64(term_starts[leaf])
+                for term in range(count):
+                    x = rows[row, uint64(features[start + term])]
+                    total += coefficients[start + term] * x
+                    is_missing |= x != x
+                own = plain[leaf, 0]
+                value[0] = own if is_missing else total  # Rounds it to the sums' type.
+                sums[row, output] += value[0]

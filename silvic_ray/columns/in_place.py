@@ -96,8 +96,8 @@ class InPlaceValues:
         """Write `count` rows of each of these features to its address in `targets`."""
         copy_columns(self.columns[features], start, count, targets)
 
-    def find_special(self, features: Any) -> NDArray[np.int64]:
-        """For each of these features, its flags HAS_MISSING and HAS_INFINITE."""
+    def find_special(self, features: Any, wants_missing: bool = True) -> NDArray[np.int64]:
+        """For each of these features, its flag HAS_INFINITE and, if it is wanted, HAS_MISSING."""
         found = np.empty(len(features), np.int64)
-        find_special(self.columns[features], self.row_count, found)
+        find_special(self.columns[features], self.row_count, wants_missing, found)
         return found

@@ -122,7 +122,8 @@ def refused_cells(
     refused = HAS_MISSING * rules.refuses_missing | HAS_INFINITE * rules.refuses_infinite
     if not (refused and names):
         return
-    for (index, name), found in zip(names.items(), values.find_special(list(names)).tolist()):
+    flags = values.find_special(list(names), rules.refuses_missing)
+    for (index, name), found in zip(names.items(), flags.tolist()):
         if found & refused:
             for cells, reason in _refused(values[index], rules):
                 yield BadCells(name, np.flatnonzero(cells), reason)

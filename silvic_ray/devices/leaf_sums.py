@@ -11,7 +11,7 @@ from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.devices.base import Starts, Values
 from silvic_ray.kernels.cpu.total import add_leaves, add_linear_leaves
 from silvic_ray.kernels.cpu.vectors import TILE_ROWS
-from silvic_ray.model.forest import ZERO_BAND, Forest
+from silvic_ray.model.forest import ZERO_BAND, Forest, starts_of
 from silvic_ray.model.precision import Float64Sum, float64_sum
 
 _LEAVES_AT_ONCE = 1 << 23
@@ -28,6 +28,20 @@ class LeafSums:
     def _terms(self) -> Float64Sum:
         return float64_sum(self._forest)
 
+    @cached_property
+    def _padded(self) -> tuple[Any, ...]:
+        """The linear leaves, with terms of -0 times a last feature of 1, which change no sum."""
+        forest, starts = self._forest, self._forest.leaf_starts
+        linear: Any = forest.linear
+        counts = np.diff(linear.term_starts)
+        padded = starts_of(np.repeat(np.maximum.reduceat(counts, starts[:-1]), np.diff(starts)))
+        shifts = np.repeat((padded - linear.term_starts)[:-1], counts)
+        places = np.arange(len(shifts)) + shifts
+        features = np.full(padded[-1], len(forest.features), np.int32)
+        coefficients = np.full(padded[-1], -0.0)
+        features[places], coefficients[places] = linear.features, linear.coefficients
+        return linear.constants, padded, features, coefficients
+
     def raw_scores(self, values: Values, starts: Starts = None) -> NDArray[np.float32]:
         forest = self._forest
         starts = forest.base if starts is None else starts
@@ -35,9 +49,7 @@ class LeafSums:
 
     def float64_scores(self, values: Values) -> NDArray[np.float64]:
         terms = self._terms
-        sums: NDArray[np.float64] = self._sums(values, terms.start, terms.leaf_values)
-        with np.errstate(all="ignore"):
-            return sums * terms.scale + terms.shift
+        return terms.finished(self._sums(values, terms.start, terms.leaf_values))
 
     def _sums(self, values: Values, starts: NDArray[Any], leaf_values: NDArray[Any]) -> Any:
         forest, columns = self._forest, InPlaceValues.of(values)
@@ -50,9 +62,10 @@ class LeafSums:
             some, target = columns[:, start : start + size], sums[start : start + size]
             trees = self._find_leaves(some), forest.leaf_starts, forest.tree_output, leaf_values
             if forest.linear:
-                rows = some.gather(slice(None), np.arange(len(target))).T.astype(np.float64, "C")
+                rows = np.ones((len(target), len(columns) + 1))
+                rows[:, :-1] = some.gather(slice(None), np.arange(len(target))).T
                 rows[np.abs(rows) <= ZERO_BAND] = 0
-                add_linear_leaves(*trees, tuple(forest.linear), rows, target)
+                add_linear_leaves(*trees, self._padded, rows, target)
             else:
                 add_leaves(*trees, target)
         return sums

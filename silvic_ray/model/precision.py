@@ -21,6 +21,10 @@ class Float64Sum(NamedTuple):
     scale: float
     shift: NDArray[np.float64]
 
+    def finished(self, sums: NDArray[np.float64]) -> NDArray[np.float64]:
+        with np.errstate(all="ignore"):
+            return sums * self.scale + self.shift
+
 
 def is_float64(forest: Forest, precision: Precision | None) -> bool:
     """XGBoost itself adds in float32, so its models have only that precision."""

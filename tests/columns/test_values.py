@@ -245,7 +245,7 @@ def test_one_column_never_feeds_two_features_that_differ_in_case(names):
         (["A_B", "A_b", "c"], None, "all match the feature 'a_b'"),
         (["a_b", "a b", "c"], None, "all match the feature 'a_b'"),
         (["a_b", "c", "c"], None, "all match the feature 'c'"),
-        (["a_b", "c"], ["c"], "lists 1 columns, but the model has 2"),
+        (["a_b", "c"], ["c"], "lists 1 column, but the model has 2"),
         (["a_b", "c"], {"z": "c"}, "no feature 'z'"),
         (["a_b", "c"], {"a_b": "c"}, "more than one feature"),
     ],
@@ -269,7 +269,7 @@ def test_unnamed_features_are_never_matched_by_position():
     [
         *(
             (Feature("x"), data_type, "needs a number")
-            for data_type in (pa.string(), pa.date32(), pa.timestamp("s"), pa.list_(pa.int8()))
+            for data_type in (pa.string(), pa.date32(), pa.timestamp("s"), pa.list_(pa.string()))
         ),
         (Feature("x", True, ("a",)), pa.int64(), "needs text"),
         (Feature("x", True, (1,)), pa.string(), "needs a number"),

@@ -40,7 +40,7 @@ def test_every_number_in_the_table():
     slots, scores = np.zeros((program.slot_count, MASK_BYTES), np.uint8), np.zeros((5, 1), "f4")
     Encoder(codebook).encode(InPlaceValues.of(values), 0, 5, planes)
     scores[:] = FOREST.base
-    scan(planes, program, slots, sums, scores, None)
+    scan(planes, program, slots, sums, scores, None, None)
 
     masks = slots[:, :5] & 1  # Row `j` of the first 128 is the lowest bit of byte `j`.
     test_a, test_b = program.tree_steps >> 42  # A step's top field is the slot of its test.

@@ -122,12 +122,20 @@ def test_catboosts_own_format(tmp_path):
         load_forest(path.read_bytes()[:200])
 
 
-def test_one_expectile():
+def test_expectiles():
     rows, settings = xgboost.DMatrix(ROWS, Y), {"objective": "reg:expectileerror", "nthread": 1}
     model = xgboost.train(settings | {"expectile_alpha": 0.8}, rows, 4)
     np.testing.assert_array_equal(Predictor(model).predict(ROWS), model.predict(rows))
-    with pytest.raises(ModelError, match="several expectiles"):
-        load_forest(xgboost.train(settings | {"expectile_alpha": [0.2, 0.8]}, rows, 4))
+    for seed in range(20):
+        alphas = np.sort(np.random.default_rng(seed).random(4)).tolist()
+        rows.set_label(Y * 3.0 ** (seed - 12))
+        predictor = Predictor(
+            model := xgboost.train(settings | {"expectile_alpha": alphas}, rows, 2)
+        )
+        want = model.predict(rows, output_margin=True)
+        np.testing.assert_array_equal(predictor.predict(ROWS, raw=True), want)
+        want = model.predict(rows)
+        np.testing.assert_allclose(predictor.predict(ROWS), want, atol=1e-6 * abs(want).max())
 
 
 def mlflow_folder(folder, flavors, data, **more):
@@ -181,8 +189,11 @@ def test_a_spark_folder_and_its_part_file_keep_the_missing_value(tmp_path):
     assert_scores(tmp_path / "model" / "part-00000", model.predict(rows), features=list(ROWS))
     assert load_forest(tmp_path, missing=-1).rules.missing_value == -1
     assert load_forest(spark_folder(tmp_path, model)).rules.missing_value is None
-    with pytest.raises(ModelError, match="base margin"):
-        load_forest(spark_folder(tmp_path, model, base_margin_col="exposure"))
+    spark_folder(tmp_path, model, base_margin_col="exposure", features_cols=list(ROWS), missing=0)
+    rows.set_base_margin(Y)
+    np.testing.assert_array_equal(
+        Predictor(tmp_path).predict(ROWS.assign(exposure=Y)), model.predict(rows)
+    )
     with pytest.raises(ModelError, match=r"Spark's org\.other"):
         load_forest(spark_folder(tmp_path, model, "org.other"))
 

@@ -11,13 +11,10 @@ from silvic_ray.kernels.cpu.changes import CHANGE, END
 
 
 class Operation(NamedTuple):
-    """`kernels.cpu.changes` describes the kinds and their fields."""
+    """`kernels.cpu.changes` describes the kinds."""
 
     kind: int
     value: float = 0.0
-    then: float = 0.0
-    otherwise: float = 0.0
-    table: NDArray[np.float64] | None = None
 
 
 class Changed(NamedTuple):
@@ -31,11 +28,8 @@ class ChangedColumns:
     """Makes columns that read other columns through some operations. Nothing is copied."""
 
     def __init__(self, columns: Sequence[Changed]) -> None:
-        self._operations = [o for c in columns for o in (*c.operations, Operation(END))]
-        self._stored = np.array(
-            [(*o[:4], 0 if o.table is None else o.table.ctypes.data) for o in self._operations],
-            CHANGE,
-        )
+        operations = [o for column in columns for o in (*column.operations, Operation(END))]
+        self._stored = np.array(operations, CHANGE)
         counts = np.array([len(column.operations) + 1 for column in columns], np.int64)
         addresses = self._stored.ctypes.data + CHANGE.itemsize * (np.cumsum(counts) - counts)
         self._addresses = np.where(counts > 1, addresses, 0)

@@ -8,7 +8,7 @@ other lane's operations must match bit for bit.
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from silvic_ray.columns.conversion import missing_value
 from silvic_ray.columns.derived.changes import Changed, ChangedColumns, Operation
 from silvic_ray.columns.derived.own_steps import OwnSteps
+from silvic_ray.columns.derived.tables import Tabled, TabledColumns
 from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.kernels.cpu import changes as kinds
 from silvic_ray.model.features import Feature, InputRules
@@ -36,12 +37,31 @@ _KINDS = {
 }
 
 
-class Folded(NamedTuple):
-    columns: ChangedColumns
-    """One for each of `OwnSteps.used`."""
-    refused_codes: dict[int, NDArray[np.bool_]]
-    """For the inputs with a category that makes a bad row: an item for each level, then one for
-    a missing value, and one for an unseen category."""
+class Folded:
+    """Gives the columns of a section's used lanes."""
+
+    def __init__(
+        self, columns: Mapping[int, Changed | Tabled], refused_codes: dict[int, NDArray[np.bool_]]
+    ) -> None:
+        self.refused_codes = refused_codes
+        """For the inputs with a category that makes a bad row: an item for each level, then one
+        for a missing value, and one for an unseen category."""
+        changed = {i: column for i, column in columns.items() if isinstance(column, Changed)}
+        tabled = {i: column for i, column in columns.items() if isinstance(column, Tabled)}
+        self._coded = sorted({column.source for column in tabled.values()})
+        self._changed = list(changed), ChangedColumns(list(changed.values()))
+        own = [one._replace(source=self._coded.index(one.source)) for one in tabled.values()]
+        self._tabled = list(tabled), TabledColumns(own)
+
+    def fill(self, columns: NDArray[Any], inputs: InPlaceValues) -> object:
+        """Set those items of a member's `columns`. Gives what must stay alive with them."""
+        codes = np.empty((len(self._coded), inputs.row_count), np.int32)
+        for target, source in zip(codes, self._coded):
+            # An unseen category is NaN. An index past the end of a table gives its last value.
+            np.fmin(inputs[source], 2**30, out=target, casting="unsafe")
+        columns[self._changed[0]] = self._changed[1].of(inputs)
+        columns[self._tabled[0]] = self._tabled[1].of(codes)
+        return self, inputs, codes
 
 
 def fold(
@@ -78,11 +98,8 @@ class _Folder:
 
     def fold(self) -> Folded:
         refused = self._refused_codes()
-        columns = self._number_columns() | self._category_columns(refused)
-        return Folded(
-            ChangedColumns([columns[index] for index in self._steps.used]),
-            {index: codes for index, codes in refused.items() if codes.any()},
-        )
+        columns = {**self._number_columns(), **self._category_columns(refused)}
+        return Folded(columns, {index: codes for index, codes in refused.items() if codes.any()})
 
     def _run(self, rows: int, given: Mapping[int, pa.Array]) -> Transformed:
         """The inputs that are not given hold 1, or their first category."""
@@ -110,7 +127,9 @@ class _Folder:
             try_together(list(refused), code)
         return refused
 
-    def _category_columns(self, refused: dict[int, NDArray[np.bool_]]) -> dict[int, Changed]:
+    def _category_columns(
+        self, refused: dict[int, NDArray[np.bool_]]
+    ) -> dict[int, Changed | Tabled]:
         """Also marks in `refused` the categories that the forest's library refuses."""
         own = [i for i in self._steps.used if self._lanes[i].sources[0] in self._samples]
         sources = {index: self._lanes[index].sources[0] for index in own}
@@ -172,16 +191,14 @@ def _numbers(rng: np.random.Generator, form: Form) -> NDArray[Any]:
     return numbers.astype(np.float32 if form == "float32" else np.float64)
 
 
-def _looked_up(source: int, feature: Feature, table: NDArray[np.float64]) -> Changed:
+def _looked_up(source: int, feature: Feature, table: NDArray[np.float64]) -> Changed | Tabled:
     if feature.takes == "hashed":
         return Changed(source, [Operation(kinds.FILL, table[-2])], 8)
-    with np.errstate(over="ignore"):
-        size = 4 if np.array_equal(table.astype(np.float32), table, equal_nan=True) else 8
-    # A one-hot column has one code that differs from the rest, and needs no table.
+    # A one-hot column has one code that differs from the rest.
     odd = np.flatnonzero(table.view(np.int64) != table[-1:].view(np.int64))
-    if len(odd) == 1:
-        return Changed(source, [Operation(kinds.CHOOSE, odd[0], table[odd[0]], table[-1])], size)
-    return Changed(source, [Operation(kinds.LOOK_UP, len(table) - 1, table=table)], size)
+    return (
+        Tabled(source, table[[-1, odd[0]]], int(odd[0])) if len(odd) == 1 else Tabled(source, table)
+    )
 
 
 def _matching(

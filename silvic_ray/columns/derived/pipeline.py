@@ -53,12 +53,12 @@ class _MemberDeriver:
     ) -> InPlaceValues:
         """The values of the member's trees. It adds to `bad`."""
         columns = np.array([ALL_MISSING], COLUMN).repeat(len(self._lanes))
-        owners: list[object] = [self, features.values]
+        owners: list[object] = []
         values = InPlaceValues(columns, features.values.row_count, owners)
         for steps, folded in zip(self._sections, self._folded_for(forms)):
             used = list(steps.used)
             if folded:
-                columns[used] = folded.columns.of(features.values)
+                owners.append(folded.fill(columns, features.values))
                 bad += self._refused_inputs(steps, folded, features, names)
                 numbers = {i: str(i) for i in used if self._lanes[i].state != "encoded"}
                 inner_bad = list(refused_cells(values, numbers, self._inner.rules))

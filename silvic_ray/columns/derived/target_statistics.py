@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from silvic_ray.columns.derived.changes import Changed, ChangedColumns, Operation
-from silvic_ray.columns.in_place import Column, InPlaceValues
+from silvic_ray.columns.derived.tables import Tabled, TabledColumns
+from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.kernels.cpu import hashes
-from silvic_ray.kernels.cpu.changes import CHOOSE
-from silvic_ray.kernels.cpu.columns import COLUMN, INDEX
 from silvic_ray.model.target_statistics import KEY_FACTOR, Projection, TargetStatistics
 
 _KINDS = {
@@ -29,30 +27,23 @@ class StatisticsDeriver:
         self._read = sorted({part.input for one in projections for part in one.parts})
         self._tables = _key_tables(projections, self._read)
         self._hashed = sorted({part.input for part in derivation.one_hots})
-        self._one_hots = ChangedColumns(
-            [
-                Changed(self._hashed.index(part.input), [Operation(CHOOSE, part.value, 1, 0)], 4)
-                for part in derivation.one_hots
-            ]
-        )
-        self._values = [statistic.values.astype(np.float64) for statistic in statistics]
-        self._projections = np.array([statistic.projection for statistic in statistics], np.int64)
-        self._statistics = np.array(
-            [Column(INDEX, 0, 4, table=v.ctypes.data, last_index=len(v) - 1) for v in self._values],
-            COLUMN,
+        one_hots = [
+            Tabled(len(projections) + self._hashed.index(p.input), np.arange(2.0), int(p.value))
+            for p in derivation.one_hots
+        ]
+        self._columns = TabledColumns(
+            one_hots + [Tabled(number, values.astype(np.float64)) for number, values in statistics]
         )
 
     def __call__(self, inputs: InPlaceValues) -> InPlaceValues:
-        rows = inputs.row_count
-        found = np.empty((len(self._tables.projections), rows), np.int32)
-        hashes.find_keys(inputs.columns[self._read], self._tables, found)
-        statistics = self._statistics.copy()
-        statistics["address"] = found.ctypes.data + found.strides[0] * self._projections
-        # These are copied, because a column behind a pipeline has operations of its own.
-        copies = [inputs[index] for index in self._hashed]
-        hashed = InPlaceValues.of_columns(list(map(Column.of_floats, copies)), rows, copies)
-        columns = np.concatenate([inputs.columns, self._one_hots.of(hashed), statistics])
-        return InPlaceValues(columns, rows, (self, inputs, hashed, found))
+        count, rows = len(self._tables.projections), inputs.row_count
+        numbers = np.empty((count + len(self._hashed), rows), np.int32)
+        hashes.find_keys(inputs.columns[self._read], self._tables, numbers[:count])
+        with np.errstate(invalid="ignore"):  # A missing hash is in a bad row.
+            for target, index in zip(numbers[count:], self._hashed):
+                target[:] = inputs[index]
+        columns = np.concatenate([inputs.columns, self._columns.of(numbers)])
+        return InPlaceValues(columns, rows, (self, inputs, numbers))
 
 
 def _key_tables(projections: tuple[Projection, ...], read: list[int]) -> hashes.KeyTables:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import llvmlite.binding
 import numpy as np
@@ -20,13 +20,16 @@ from silvic_ray.kernels.cpu.scan import (
     MAX_LEAVES,
     MAX_SLOTS,
     RECENT_TREES,
+    TREES_ADDED_AT_ONCE,
     ScanLeaves,
     ScanProgram,
+    ScanSums,
     scan,
 )
 from silvic_ray.kernels.cpu.vectors import MASK_BYTES, TILE_ROWS
 from silvic_ray.kernels.cpu.walk import PAIRS_AT_ONCE, WalkProgram, walk
 from silvic_ray.model.forest import Forest
+from silvic_ray.model.precision import Float64Sum, float64_sum
 
 if TYPE_CHECKING:
     from silvic_ray.devices.cpu.explainer import Explainer
@@ -103,6 +106,15 @@ class CpuDevice:
         return LeafSums(self._forest, self.leaves)
 
     @cached_property
+    def _scan_terms(self) -> Float64Sum | None:
+        """With `leaf_values` as `ScanSums` has them. None if a tree has too many leaves."""
+        terms, starts = float64_sum(self._forest), self._forest.leaf_starts
+        if np.diff(starts).max() > 256:
+            return None
+        order = np.repeat(starts[:-1], np.diff(starts)) + self._leaves_from_left
+        return terms._replace(leaf_values=np.ascontiguousarray(terms.leaf_values[order].T))
+
+    @cached_property
     def _explainer(self) -> "Explainer":
         # Imported here, so that a process that only scores does not pay for it.
         from silvic_ray.devices.cpu.explainer import Explainer
@@ -113,7 +125,13 @@ class CpuDevice:
         return self._run_faster(values, None, starts)
 
     def float64_scores(self, values: Values) -> NDArray[np.float64]:
-        return self._leaf_sums.float64_scores(values)
+        columns, terms = InPlaceValues.of(values), self._scan_terms
+        if terms is None or columns.row_count < self.scan_min_rows:
+            return self._leaf_sums.float64_scores(values)
+        sums = np.empty((len(terms.start), -(-columns.row_count // TILE_ROWS) * TILE_ROWS))
+        sums[:] = terms.start[:, None]
+        self._scan(columns, exact_sums=sums)
+        return terms.finished(np.ascontiguousarray(sums[:, : columns.row_count].T))
 
     def leaves(self, values: Values) -> NDArray[np.int32]:
         values = InPlaceValues.of(values)
@@ -146,7 +164,11 @@ class CpuDevice:
         return scores
 
     def _scan(
-        self, values: Values, leaves: _Leaves = None, starts: Starts = None
+        self,
+        values: Values,
+        leaves: _Leaves = None,
+        starts: Starts = None,
+        exact_sums: NDArray[np.float64] | None = None,
     ) -> NDArray[np.float32]:
         columns, program = InPlaceValues.of(values), self._scan_program
         scores = self._started(columns.row_count, starts)
@@ -162,12 +184,18 @@ class CpuDevice:
             target = scores[start : start + _SCAN_ROWS_AT_ONCE]
             self._encoder.encode(columns, start, len(target), planes)
             wanted = None if leaves is None else self._scan_leaves(leaves[start:][: len(target)])
-            scan(planes, program, slots, sums, target, wanted)
+            exact = None if exact_sums is None else self._scan_sums(exact_sums, start)
+            scan(planes, program, slots, sums, target, wanted, exact)
         return scores
 
     def _scan_leaves(self, reached: NDArray[np.int32]) -> ScanLeaves:
         recent = aligned_zeros((TILE_ROWS, RECENT_TREES), np.int32)
         return ScanLeaves(self._forest.leaf_starts, self._leaves_from_left, recent, reached)
+
+    def _scan_sums(self, sums: NDArray[np.float64], first_row: int) -> ScanSums:
+        terms: Any = self._scan_terms
+        recent = aligned_zeros((TREES_ADDED_AT_ONCE, TILE_ROWS), np.uint8)
+        return ScanSums(self._forest.leaf_starts, terms.leaf_values, recent, sums, first_row)
 
     def _walk(
         self, values: Values, leaves: _Leaves = None, starts: Starts = None

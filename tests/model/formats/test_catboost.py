@@ -119,15 +119,10 @@ def test_frames_are_matched_by_name():
     np.testing.assert_allclose(got, model.predict(frame), atol=1e-6)
 
 
-def test_refusals(tmp_path):
-    frame = pd.DataFrame({"x": X[:, 0], "kind": TWO})
-    categorical = Regressor(**QUICK).fit(frame, Y, cat_features=["kind"])
-    categorical.save_model(str(tmp_path / "model.json"), format="json")
-    categorical.save_model(str(tmp_path / "model.cbm"))
+def test_refusals():
+    frame = pd.DataFrame({"x": X[:, 0], "place": list(X[:, 1:3])})
     for model, message in [
-        (categorical, "categorical features"),
-        (tmp_path / "model.json", "categorical features"),
-        (tmp_path / "model.cbm", "categorical features"),
+        (Classifier(**QUICK).fit(frame, TWO, embedding_features=["place"]), "embedding features"),
         (Regressor(), "not fitted"),
         (Classifier(**QUICK, classes_count=31).fit(X, THREE), "no training rows"),
     ]:

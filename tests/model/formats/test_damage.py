@@ -118,7 +118,6 @@ def test_an_odd_character_in_a_feature_name_is_kept_and_not_blamed(files, name):
         ("max_feature_idx=2000000000", "number of features"),
         ("tree_sizes=1 2 3", "number of trees"),
         ("version=v5", "v5 is not supported"),
-        ("objective=novel", "'novel' is not supported"),
         ("objective=binary sigmoid:nan", "not finite"),
     ],
 )

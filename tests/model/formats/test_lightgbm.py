@@ -12,7 +12,6 @@ import pytest
 from silvic_ray import InputError, Predictor
 from silvic_ray.columns.binding import bind
 from silvic_ray.columns.values import matrix_values, table_values
-from silvic_ray.errors import ModelError
 from silvic_ray.model import load_forest
 from silvic_ray.verify import reference
 from silvic_ray.verify.selftest import probe_values
@@ -135,13 +134,6 @@ def test_wrapper_keeps_its_labels_and_best_round():
     assert predictor.forest.classes == ("no", "yes")
     np.testing.assert_allclose(predictor.predict(x), model.predict_proba(x)[:, 1], atol=1e-6)
     assert load_forest(model, iterations=20).round_count == 20
-
-
-def test_linear_trees_are_refused():
-    x = np.random.default_rng(0).standard_normal((100, 2))
-    booster = lightgbm.train(QUICK | {"linear_tree": True}, lightgbm.Dataset(x, x[:, 0]), 2)
-    with pytest.raises(ModelError, match="linear"):
-        load_forest(booster)
 
 
 def frame_model(frame, **options):

@@ -180,9 +180,9 @@ class OwnTree(tree.DecisionTreeRegressor):
     [
         (linear_model.Ridge(), Y, "Ridge is not supported"),
         (
-            pipeline.make_pipeline(StandardScaler(), tree.DecisionTreeRegressor()),
+            pipeline.make_pipeline(StandardScaler(), linear_model.Lasso()),
             Y,
-            "Pipeline is not supported",
+            "Lasso is not supported",
         ),
         (OwnTree(), Y, "OwnTree is not supported"),
         (tree.DecisionTreeClassifier(), np.column_stack([TWO, TWO]), "several targets"),

@@ -1,0 +1,38 @@
+"""Make columns whose values come from small tables, by a whole number for each row."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.columns.in_place import Column
+from silvic_ray.kernels.cpu.columns import CHOICE, COLUMN, INDEX
+
+
+class Tabled(NamedTuple):
+    source: int
+    """Which of several arrays of int32 it reads."""
+    table: NDArray[np.float64]
+    chosen: int | None = None
+    """If set, this number gives the table's second value, and any other gives its first."""
+
+
+class TabledColumns:
+    def __init__(self, columns: Sequence[Tabled]) -> None:
+        self._tables = [np.ascontiguousarray(column.table, np.float64) for column in columns]
+        self._sources = np.array([column.source for column in columns], np.int64)
+        self._columns = np.array(list(map(_described, columns, self._tables)), COLUMN)
+
+    def of(self, numbers: NDArray[np.int32]) -> NDArray[Any]:
+        """`numbers` has shape (sources, rows). The result is valid while it and `self` are alive."""
+        columns = self._columns.copy()
+        columns["address"] = numbers.ctypes.data + numbers.strides[0] * self._sources
+        return columns
+
+
+def _described(column: Tabled, table: NDArray[np.float64]) -> Column:
+    with np.errstate(over="ignore"):
+        size = 4 if np.array_equal(table.astype(np.float32), table, equal_nan=True) else 8
+    storage, last = (INDEX, len(table) - 1) if column.chosen is None else (CHOICE, column.chosen)
+    return Column(storage, 0, 4, size=size, table=table.ctypes.data, last_index=last)
