@@ -20,7 +20,7 @@ _SECOND_CHUNK = 9 * CHUNK_ROWS + 64
 SCRATCH_BYTES = _SECOND_CHUNK + 8 * CHUNK_ROWS
 
 # How a column's cells are stored. An index is an int32 position in a table of float64 values. A
-# choice is an int32 too: it picks the table's second value if it is `last_index`, or else the first.
+# choice is an int32 too. It picks the table's second value if it is `last_index`, else the first.
 FLOAT32, FLOAT64, INT32, INT64, INT128, BITS, INDEX, CHOICE = range(8)
 HAS_MISSING, HAS_INFINITE = 1, 2
 

@@ -18,21 +18,30 @@ _K0, _K1 = np.uint64(0xC3A5C85C97CB3127), np.uint64(0xB492B66FBE98F273)
 _K2, _K3 = np.uint64(0x9AE16A3B2F90404F), np.uint64(0xC949D7C7509E6557)
 _PAIR_FACTOR = np.uint64(0x9DDFEA08EB382D69)
 
-HASH, ABOVE, ABOVE_OR_MISSING, EQUAL = range(4)
-# A key is the sum of its parts, each times its `weight`.
+# A NUMBER part is the key's number in an earlier projection, which its `column` names.
+HASH, ABOVE, ABOVE_OR_MISSING, EQUAL, NUMBER = range(5)
 PART = np.dtype([("column", "i8"), ("kind", "i8"), ("value", "f8"), ("weight", "u8")])
-# A key's first slot is `key >> shift`. `absent` is the number of a key that is in no slot.
-PROJECTION = np.dtype([("end_part", "i8"), ("first_slot", "i8"), ("shift", "u8"), ("absent", "i8")])
+PROJECTION = np.dtype(
+    [("row", "i8"), ("end_part", "i8"), ("first_slot", "i8"), ("shift", "u8"), ("absent", "i8")]
+)
+# Each table stays in the cache for this many rows.
+_ROWS_AT_ONCE = 4 * CHUNK_ROWS
 
 
 class KeyTables(NamedTuple):
-    """A hash table for each projection, with linear probing. Each ends in an empty slot."""
+    """For each projection, a table that gives a key's number, or `absent`. It fills row `row`.
+
+    A row's parts, each times its weight, are added up. In a *hashed* table that sum is the key,
+    and its first slot is `key >> shift`. Later slots hold larger keys, and an empty slot has the
+    largest. In a *direct* table, whose `shift` is 0, the sum is the slot itself.
+    """
 
     parts: NDArray[Any]
     projections: NDArray[Any]
-    keys: NDArray[np.uint64]
     numbers: NDArray[np.int32]
-    """Each slot's key's number, which for an empty slot is the projection's `absent`."""
+    """For each slot. The hashed tables come first."""
+    keys: NDArray[np.uint64]
+    """For each slot of the hashed tables."""
 
 
 @njit(inline="always")
@@ -111,22 +120,68 @@ def _of_text(at: int, length: int) -> Any:
     return _folded(first * _K2 ^ (size + uint64(text[length - 1]) * uint64(4)) * _K3) * _K2
 
 
-@njit(inline="always")
-def _add_part(part: Any, values: Any, keys: Any, rows: int) -> None:
-    weight, limit, zero = part.weight, part.value, uint64(0)
-    if part.kind == HASH:
+@njit
+def _add_test(part: Any, values: Any, weight: Any, sums: Any, rows: int) -> None:
+    limit, zero = part.value, weight ^ weight
+    if part.kind == ABOVE:
         for r in range(rows):
-            x = values[r]
-            keys[r] += weight * uint64(np.int64(np.int32(x if x == x else 0.0)))
-    elif part.kind == ABOVE:
-        for r in range(rows):
-            keys[r] += weight if values[r] > limit else zero
+            sums[r] += weight if values[r] > limit else zero
     elif part.kind == ABOVE_OR_MISSING:
         for r in range(rows):
-            keys[r] += zero if values[r] <= limit else weight
+            sums[r] += zero if values[r] <= limit else weight
     else:
         for r in range(rows):
-            keys[r] += weight if values[r] == limit else zero
+            sums[r] += weight if values[r] == limit else zero
+
+
+@njit
+def _find_hashed(
+    tables: KeyTables, projection: Any, parts: Any, values: Any, scratch: int, found: Any
+) -> None:
+    keys, rows = pointer(scratch, np.uint64), len(found)
+    for r in range(rows):
+        keys[r] = 0
+    for part in parts:
+        own, weight = pointer(values[part.column].ctypes.data, np.float64), part.weight
+        if part.kind == HASH:
+            for r in range(rows):
+                x = own[r]
+                keys[r] += weight * uint64(np.int64(np.int32(x if x == x else 0.0)))
+        else:
+            _add_test(part, own, weight, keys, rows)
+    stored = pointer(tables.keys.ctypes.data + 8 * projection.first_slot, np.uint64)
+    numbers = pointer(tables.numbers.ctypes.data + 4 * projection.first_slot, np.int32)
+    shift, absent = projection.shift, np.int32(projection.absent)
+    for r in range(rows):
+        key = keys[r]
+        slot = np.int64(key >> shift)
+        while stored[slot] < key:
+            slot += 1
+        number = numbers[slot]
+        found[r] = number if stored[slot] == key else absent
+
+
+@njit
+def _find_direct(
+    tables: KeyTables, projection: Any, parts: Any, values: Any, scratch: int, found: Any, rows: int
+) -> None:
+    slots = pointer(scratch, np.uint32)
+    for r in range(rows):
+        slots[r] = 0
+    for part in parts:
+        weight = np.uint32(part.weight)
+        if part.kind == NUMBER:
+            earlier = pointer(found[part.column].ctypes.data, np.uint32)
+            for r in range(rows):
+                slots[r] += weight * earlier[r]
+        else:
+            _add_test(
+                part, pointer(values[part.column].ctypes.data, np.float64), weight, slots, rows
+            )
+    numbers = pointer(tables.numbers.ctypes.data + 4 * projection.first_slot, np.int32)
+    target = pointer(found[projection.row].ctypes.data, np.int32)
+    for r in range(rows):
+        target[r] = numbers[slots[r]]
 
 
 def _compile(digest: str) -> tuple[Any, Any]:
@@ -142,32 +197,23 @@ def _compile(digest: str) -> tuple[Any, Any]:
     def find_keys(columns: Any, tables: KeyTables, found: Any) -> None:
         """Fill `found`, of shape (projections, rows), with the number of each row's key."""
         _ = digest
-        scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty((len(columns), CHUNK_ROWS))
-        memory, parts = np.empty(CHUNK_ROWS, np.uint64), tables.parts
-        for start in range(0, found.shape[1], CHUNK_ROWS):
-            rows, part = min(CHUNK_ROWS, found.shape[1] - start), 0
+        memory = np.empty(max(SCRATCH_BYTES, 8 * _ROWS_AT_ONCE), np.uint8)
+        values = np.empty((len(columns), _ROWS_AT_ONCE))
+        for start in range(0, found.shape[1], _ROWS_AT_ONCE):
+            rows, scratch = min(_ROWS_AT_ONCE, found.shape[1] - start), np.int64(memory.ctypes.data)
             for number, column in enumerate(columns):
-                read_doubles(column, start, rows, np.int64(scratch.ctypes.data), values[number])
-            for number, projection in enumerate(tables.projections):
-                memory[:] = 0
-                keys = pointer(memory.ctypes.data, np.uint64)
-                while part < projection.end_part:
-                    own = values.ctypes.data + 8 * CHUNK_ROWS * parts[part].column
-                    _add_part(parts[part], pointer(own, np.float64), keys, rows)
-                    part += 1
-                stored = pointer(tables.keys.ctypes.data + 8 * projection.first_slot, np.uint64)
-                numbers = pointer(tables.numbers.ctypes.data + 4 * projection.first_slot, np.int32)
-                target = pointer(found.ctypes.data + number * found.strides[0], np.int32)
-                shift, absent = projection.shift, projection.absent
-                for r in range(rows):
-                    key = keys[r]
-                    slot = np.int64(key >> shift)
-                    # Slots hold their keys in ascending order, and an empty one has the largest.
-                    slot += stored[slot] < key
-                    while stored[slot] < key:
-                        slot += 1
-                    number_there = numbers[slot]
-                    target[start + r] = number_there if stored[slot] == key else absent
+                for done in range(0, rows, CHUNK_ROWS):
+                    count = min(CHUNK_ROWS, rows - done)
+                    read_doubles(column, start + done, count, scratch, values[number, done:])
+            first_part = 0
+            for projection in tables.projections:
+                parts = tables.parts[first_part : projection.end_part]
+                if projection.shift:
+                    own = found[projection.row, start : start + rows]
+                    _find_hashed(tables, projection, parts, values, scratch, own)
+                else:
+                    _find_direct(tables, projection, parts, values, scratch, found[:, start:], rows)
+                first_part = projection.end_part
 
     return hash_texts, find_keys
 

@@ -65,7 +65,7 @@ MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
 # Leaves are written for this many trees at once, which fills a cache line of each row.
 RECENT_TREES = LINE_BYTES // 4
 # In float64, a row's sum stays in a register while this many trees are added to it.
-TREES_ADDED_AT_ONCE = 8
+TREES_ADDED_AT_ONCE = 16
 
 # Before the kernel finds a tree's leaves, it tests the set groups up to `end_group` and runs the
 # steps up to `end_step`. `first_reach` is the slot of the tree's `R[0]`. `index_bits` is the depth

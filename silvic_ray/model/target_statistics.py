@@ -30,6 +30,11 @@ class Projection(NamedTuple):
     keys: NDArray[np.uint64]
     """In ascending order."""
 
+    @property
+    def hashes(self) -> NDArray[np.int64]:
+        """For a projection of one input alone: the hash that gives each key."""
+        return (self.keys * np.uint64(pow(KEY_FACTOR, -2, 2**64))).view(np.int64)
+
 
 class Statistic(NamedTuple):
     projection: int

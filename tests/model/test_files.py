@@ -190,7 +190,7 @@ def test_a_spark_folder_and_its_part_file_keep_the_missing_value(tmp_path):
     assert load_forest(tmp_path, missing=-1).rules.missing_value == -1
     assert load_forest(spark_folder(tmp_path, model)).rules.missing_value is None
     spark_folder(tmp_path, model, base_margin_col="exposure", features_cols=list(ROWS), missing=0)
-    rows.set_base_margin(Y)
+    rows = xgboost.DMatrix(ROWS.to_numpy(), missing=0, base_margin=Y)
     np.testing.assert_array_equal(
         Predictor(tmp_path).predict(ROWS.assign(exposure=Y)), model.predict(rows)
     )

@@ -25,7 +25,7 @@ class TabledColumns:
         self._columns = np.array(list(map(_described, columns, self._tables)), COLUMN)
 
     def of(self, numbers: NDArray[np.int32]) -> NDArray[Any]:
-        """`numbers` has shape (sources, rows). The result is valid while it and `self` are alive."""
+        """`numbers` has shape (sources, rows). It and `self` must outlive the result."""
         columns = self._columns.copy()
         columns["address"] = numbers.ctypes.data + numbers.strides[0] * self._sources
         return columns

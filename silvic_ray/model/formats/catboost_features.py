@@ -11,7 +11,6 @@ from silvic_ray.errors import ModelError
 from silvic_ray.model.features import Feature, InputRules
 from silvic_ray.model.inputs import Inputs
 from silvic_ray.model.target_statistics import (
-    KEY_FACTOR,
     Part,
     Projection,
     Statistic,
@@ -199,9 +198,5 @@ def _inputs(
 
 def _known_hashes(derivation: TargetStatistics) -> dict[int, tuple[int, ...]]:
     """The hashes met in training, for each input that is a projection by itself."""
-    inverse = np.uint64(pow(KEY_FACTOR, -2, 2**64))
-    return {
-        parts[0].input: tuple(np.sort((keys * inverse).view(np.int64)).tolist())
-        for parts, keys in derivation.projections
-        if len(parts) == 1 and len(keys)
-    }
+    alone = (one for one in derivation.projections if len(one.parts) == 1 and len(one.keys))
+    return {one.parts[0].input: tuple(np.sort(one.hashes).tolist()) for one in alone}

@@ -120,7 +120,7 @@ def test_frames_are_matched_by_name():
 
 
 def test_refusals():
-    frame = pd.DataFrame({"x": X[:, 0], "place": list(X[:, 1:3])})
+    frame = pd.DataFrame({"x": X[:, 0], "place": list(np.nan_to_num(X[:, 1:3]))})
     for model, message in [
         (Classifier(**QUICK).fit(frame, TWO, embedding_features=["place"]), "embedding features"),
         (Regressor(), "not fitted"),

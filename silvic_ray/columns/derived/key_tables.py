@@ -1,0 +1,104 @@
+"""Lay CatBoost's projections out as the tables that `find_keys` reads."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.kernels.cpu import hashes
+from silvic_ray.model.target_statistics import KEY_FACTOR, Part, Projection
+
+_KINDS = {
+    "hash": hashes.HASH,
+    "above": hashes.ABOVE,
+    "above_or_missing": hashes.ABOVE_OR_MISSING,
+    "equal": hashes.EQUAL,
+}
+# Empty slots spare mispredicted branches, and take no room in the cache.
+_MOST_SPARSE_SLOTS = 1 << 10
+# A direct table may have this many slots for each key, or else this many in all.
+_DIRECT_SLOTS_A_KEY, _FEW_DIRECT_SLOTS = 32, 1 << 12
+
+
+class _Table(NamedTuple):
+    parts: list[tuple[Any, ...]]
+    shift: int
+    numbers: NDArray[np.int32]
+    keys: NDArray[np.uint64]
+
+
+def key_tables(projections: Sequence[Projection], read: Sequence[int]) -> hashes.KeyTables:
+    """`read` are the inputs that the kernel is given, in order."""
+    column = {index: position for position, index in enumerate(read)}
+    alone = {p.parts[0].input: row for row, p in enumerate(projections) if len(p.parts) == 1}
+    tables = [_direct(p, projections, alone, column) or _hashed(p, column) for p in projections]
+    parts: list[tuple[Any, ...]] = []
+    places, first_slot = [], 0
+    order = sorted(range(len(tables)), key=lambda row: not tables[row].shift)
+    for row in order:
+        parts += tables[row].parts
+        places.append((row, len(parts), first_slot, tables[row].shift, len(projections[row].keys)))
+        first_slot += len(tables[row].numbers)
+    return hashes.KeyTables(
+        np.array(parts, hashes.PART),
+        np.array(places, hashes.PROJECTION),
+        np.concatenate([np.zeros(0, np.int32), *(tables[row].numbers for row in order)]),
+        np.concatenate([np.zeros(0, np.uint64), *(tables[row].keys for row in order)]),
+    )
+
+
+def _weights(parts: Sequence[Part]) -> list[int]:
+    """A key is the sum of its parts, each times its weight."""
+    return [pow(KEY_FACTOR, power, 2**64) for power in range(len(parts) + 1, 1, -1)]
+
+
+def _hashed(projection: Projection, column: Mapping[int, int]) -> _Table:
+    parts, keys = projection
+    bits = max(min(16 * len(keys), _MOST_SPARSE_SLOTS), 2 * len(keys), 1).bit_length()
+    # Each key takes its first slot, or else the one after the key before it.
+    order = np.arange(len(keys))
+    slots = np.maximum.accumulate((keys >> 64 - bits).astype(np.int64) - order) + order
+    size = max(1 << bits, int(slots.max(initial=0)) + 1) + 1
+    numbers, stored = np.full(size, len(keys), np.int32), np.full(size, 2**64 - 1, np.uint64)
+    numbers[slots], stored[slots] = order, keys
+    own = [(column[p.input], _KINDS[p.kind], p.value, w) for p, w in zip(parts, _weights(parts))]
+    return _Table(own, 64 - bits, numbers, stored)
+
+
+def _direct(
+    projection: Projection,
+    projections: Sequence[Projection],
+    alone: Mapping[int, int],
+    column: Mapping[int, int],
+) -> _Table | None:
+    """A slot for every combination of the parts' values, if they are known and few enough.
+
+    `alone` gives the projection of each input that has one to itself, which numbers its categories.
+    """
+    parts, keys = projection
+    if len(parts) == 1 or any(part.kind == "hash" and part.input not in alone for part in parts):
+        return None
+    values = [
+        projections[alone[part.input]].hashes if part.kind == "hash" else np.arange(2)
+        for part in parts
+    ]
+    # A category has one more number than it has hashes: that of any unseen one.
+    shape = [len(own) + (part.kind == "hash") for part, own in zip(parts, values)]
+    if math.prod(shape) > max(_DIRECT_SLOTS_A_KEY * len(keys), _FEW_DIRECT_SLOTS):
+        return None
+    terms = (own.astype(np.uint64) * np.uint64(w) for own, w in zip(values, _weights(parts)))
+    every: Any = sum(np.ix_(*terms))
+    is_known = np.isin(every, keys)
+    if is_known.sum() != len(keys):
+        return None
+    numbers = np.full(shape, len(keys), np.int32)
+    numbers[np.nonzero(is_known)] = np.searchsorted(keys, every[is_known])
+    own = [
+        (alone[part.input], hashes.NUMBER, 0, stride // 4)
+        if part.kind == "hash"
+        else (column[part.input], _KINDS[part.kind], part.value, stride // 4)
+        for part, stride in zip(parts, numbers.strides)
+    ]
+    return _Table(own, 0, numbers.ravel(), np.zeros(0, np.uint64))
