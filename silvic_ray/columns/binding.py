@@ -78,11 +78,6 @@ class Binding:
         ]
 
     @cached_property
-    def used_as_columns(self) -> Sequence[int]:
-        """The used features whose columns are needed again after they are converted."""
-        return self.used if self.is_derived else [i for i in self.used if self.features[i].levels]
-
-    @cached_property
     def kinds(self) -> list[set[ValueKind]]:
         """For each feature, what its column may hold: numbers, text or either."""
         return list(map(_kinds, self.features))

@@ -49,7 +49,7 @@ def table_features(
         table = pa.Table.from_arrays([as_arrow(matrix[:, i]) for i in names], [*names.values()])
         positions = {index: position for position, index in enumerate(names)}
     values, refused = table_values(binding, table, positions, rows)
-    columns = {index: table.column(positions[index]) for index in binding.used_as_columns}
+    columns = {index: table.column(positions[index]) for index in binding.used}
     return Features(values, columns, bad + refused)
 
 
