@@ -1,5 +1,6 @@
 """The command line: arguments to calls, errors to exit codes."""
 
+import datetime as dt
 import gc
 import io
 import logging
@@ -38,9 +39,28 @@ def _just_one(_: click.Context, flag: click.Parameter, values: tuple[str, ...]) 
     return values[0] if values else None
 
 
+def _models(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
+    """One value is a URI, even if it has `=` in it. Several are each NAME=URI."""
+    if len(distinct := list(dict.fromkeys(values))) < 2:
+        return distinct[0] if distinct else None
+    named = dict(text.partition("=")[::2] for text in distinct)
+    if len(named) < len(distinct) or not all(n.isidentifier() and uri for n, uri in named.items()):
+        raise InputError(
+            f"--model is given {len(values)} times; give each as NAME=URI, with a name of its own"
+        )
+    return named
+
+
 # Click keeps only the last of a repeated flag. For these, that would drop columns, rows or scores.
 _LIST: dict[str, Any] = {"multiple": True, "callback": _add_up}
 _ONE_URI: dict[str, Any] = {"multiple": True, "callback": _just_one, "metavar": "URI"}
+_MODELS: dict[str, Any] = {"multiple": True, "callback": _models, "metavar": "URI"}
+_NIGHT = click.option(
+    "--date",
+    type=click.DateTime(["%Y-%m-%d"]),
+    metavar="YYYY-MM-DD",
+    help="For a table: which night (default the latest).",
+)
 _CONFIG = click.option(
     "--config",
     "job_file",
@@ -64,10 +84,23 @@ def commands() -> None:
 
 
 @commands.command()
-@click.option("--model", help="A model's file, or an MLflow or Spark folder.", **_ONE_URI)
+@click.option("--model", help="A model's file or folder. For several, repeat NAME=URI.", **_MODELS)
 @_TRUST
-@click.option("--input", help="A file, folder or glob of Parquet, Arrow or CSV.", **_ONE_URI)
-@click.option("--output", metavar="URI", help="The folder to write Parquet to.")
+@click.option(
+    "--input", help="A file, folder or glob of Parquet, Arrow or CSV, or a table.", **_ONE_URI
+)
+@click.option("--output", metavar="URI", help="The folder or the table to write to.")
+@click.option("--where", metavar="CONDITION", help="Only these rows, such as \"day = '{date}'\".")
+@click.option("--snapshot", type=int, metavar="ID", help="A version of the input table.")
+@click.option(
+    "--output-format",
+    type=click.Choice(["parquet", "delta", "iceberg"]),
+    help="By default, a folder of Parquet.",
+)
+@click.option("--partition-by", metavar="COLUMNS", help="Partition the output by these.", **_LIST)
+@click.option(
+    "--stamp", metavar="NAMES", help="date or model: add score_date, model_version.", **_LIST
+)
 @click.option("--keep", metavar="COLUMNS", help="Input columns to copy, such as id,day.", **_LIST)
 @click.option("--device", help=f"auto (default), or one or more of {','.join(KINDS)}.")
 @click.option("--engine", type=click.Choice(["auto", "ray", "inline"]), help="inline needs no Ray.")
@@ -108,9 +141,18 @@ def commands() -> None:
 @click.option("--verify-rate", type=float, help="The share of rows to verify (default 0.0001).")
 @click.option("--seed", type=int, help="Chooses the rows to verify (default 0).")
 @click.option("--max-bad-rows", type=int, help="Set up to N bad rows aside (default 0).")
-@click.option("--baseline", metavar="URI", help="An earlier output to measure drift from.")
+@click.option("--baseline", metavar="URI", help="An earlier output, or data, to compare with.")
 @click.option("--max-drift", type=float, help="Hold the commit above this stability index.")
-@click.option("--date", metavar="YYYY-MM-DD", help="Fills {date} in paths (default today, UTC).")
+@click.option("--max-score-drift", type=float, help="The same, for scores alone.")
+@click.option("--drift-ignore", metavar="COLUMNS", help="Features that may drift.", **_LIST)
+@click.option("--max-row-change", type=float, help="Hold at this factor of the baseline's rows.")
+@click.option("--max-unseen", type=float, help="Hold above this share of unseen categories.")
+@click.option("--unique", metavar="COLUMNS", help="Hold if two rows have the same key.", **_LIST)
+@click.option("--require-baseline", is_flag=True, default=None, help="Hold if there is none.")
+@click.option(
+    "--allow", metavar="NAMES", help="Turn checks off: constant, unseen, repeat.", **_LIST
+)
+@click.option("--date", metavar="DATE[..DATE]", help="Fills {date} (default today, UTC).")
 @click.option(
     "--require-success/--no-require-success", default=None, help="Insist on the input's _SUCCESS."
 )
@@ -123,14 +165,15 @@ def commands() -> None:
 @_CONFIG
 def score(job_file: dict[str, Any], **flags: Any) -> None:
     """Score files into a folder of verified Parquet. Run it again to resume."""
-    from silvic_ray.job.run import plan_job, run_job
-    from silvic_ray.spec import Job
+    from silvic_ray.job.backfill import nights_of, run_nights
+    from silvic_ray.job.run import plan_job
+    from silvic_ray.spec import over_job_file
 
-    job = Job.parse(job_file | {name: value for name, value in flags.items() if value is not None})
-    if not job.dry_run:
-        run_job(job)
+    jobs = nights_of(over_job_file(job_file, {n: v for n, v in flags.items() if v is not None}))
+    if not jobs[0].dry_run:
+        run_nights(jobs)
         return
-    for name, value in plan_job(job).items():
+    for name, value in (item for job in jobs for item in plan_job(job).items()):
         if isinstance(value, list | int):
             value = ", ".join(value) if isinstance(value, list) else f"{value:,}"
         click.echo(f"{name.replace('_', ' '):<16}{value}")
@@ -151,7 +194,8 @@ def inspect(model: str, trust_model: bool | None, job_file: dict[str, Any]) -> N
 
 @commands.command()
 @click.argument("output")
-@click.option("--model", help="The model, if it has moved or was an object.", **_ONE_URI)
+@click.option("--model", help="The model, if it has moved or was an object.", **_MODELS)
+@_NIGHT
 @_TRUST
 @click.option(
     "--against-library", is_flag=True, help="Score the rows with the training library too."
@@ -162,7 +206,8 @@ def inspect(model: str, trust_model: bool | None, job_file: dict[str, Any]) -> N
 @_CONFIG
 def verify(
     output: str,
-    model: str | None,
+    model: str | dict[str, str] | None,
+    date: dt.datetime | None,
     trust_model: bool | None,
     against_library: bool,
     rows: int,
@@ -178,6 +223,7 @@ def verify(
     for line in audit(
         output,
         model=model,
+        date=date and date.date(),
         trust_model=bool(trust_model),
         against_library=against_library,
         storage=storage,
@@ -186,6 +232,19 @@ def verify(
         seed=seed,
     ):
         click.echo(line)
+
+
+@commands.command()
+@click.argument("output")
+@click.option("--reason", required=True, metavar="TEXT", help="Why it is right, for the report.")
+@_NIGHT
+@_CONFIG
+def accept(output: str, reason: str, date: dt.datetime | None, job_file: dict[str, Any]) -> None:
+    """Publish a night that the gate held, without scoring it again."""
+    from silvic_ray.job.publish import accept
+
+    report = accept(output, reason, date and date.date(), _storage(job_file))
+    click.echo(f"Published {report.rows:,} rows in {report.table or report.output}")
 
 
 @commands.command()

@@ -83,8 +83,11 @@ class HeldError(CheckError):
     """The gate held the commit. The scores stay staged."""
 
     kind = "held"
-    baseline: str
-    limit: float
+    checks: list[str]
+    """The names of the checks that failed."""
+    baseline: str | None
+    limit: float | None
+    """`--max-drift`. This and `baseline` are None if no drift was measured."""
     shifted: dict[str, float]
     """The stability index of each score and feature that is over the limit."""
     page: str

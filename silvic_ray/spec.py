@@ -15,7 +15,14 @@ from msgspec import Meta, Struct
 from silvic_ray.errors import InputError
 from silvic_ray.redaction import remember
 
-_LIST_OPTIONS = ("keep", "outputs", "transform", "categories", "features")
+_LIST_OPTIONS: tuple[str, ...] = ("keep", "outputs", "transform", "categories", "features")
+_LIST_OPTIONS += ("partition_by", "stamp", "unique", "drift_ignore", "allow")
+_MODEL_OPTIONS = (
+    *("model", "trust_model", "outputs", "transform", "precision", "iterations", "missing"),
+    *("features", "offset", "categories", "levels"),
+    *("reasons", "reasons_toward", "reasons_beyond", "reason_groups"),
+)
+"""What each of several models may set for itself."""
 _REASON_OPTIONS = ("reasons", "reasons_toward", "reasons_beyond", "reason_groups")
 _DATE = re.compile(r"\{date([+-]\d{1,4})?(?::([^{}]+))?\}")
 
@@ -77,6 +84,8 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = {}
 
     def __post_init__(self) -> None:
+        if getattr(self, "models", None):
+            return  # Each model's own options are checked instead.
         written = [*self.keep, *self.outputs]
         if twice := [name for name in written if written.count(name) > 1]:
             raise ValueError(f"the output would have two columns named {twice[0]!r}; drop one")
@@ -139,6 +148,32 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
     date: Annotated[dt.date, Meta(description="a date of the form YYYY-MM-DD")] | None = None
     baseline: _Place | None = None
     max_drift: _Amount | None = None
+    max_score_drift: _Amount | None = None
+    drift_ignore: _Names = ()
+    max_row_change: Annotated[float, Meta(ge=1, description="a factor, 1 or more")] | None = None
+    max_unseen: Annotated[float, Meta(ge=0, le=1, description="a share from 0 to 1")] | None = None
+    unique: _Names = ()
+    require_baseline: _Switch = False
+    allow: Annotated[
+        tuple[Literal["constant", "unseen", "repeat"], ...],
+        Meta(description="some of constant, unseen and repeat"),
+    ] = ()
+    where: Annotated[str, Meta(min_length=1, description="a condition in SQL")] | None = None
+    snapshot: Annotated[int, Meta(description="a table's version or snapshot id")] | None = None
+    output_format: (
+        Annotated[
+            Literal["parquet", "delta", "iceberg"], Meta(description="parquet, delta or iceberg")
+        ]
+        | None
+    ) = None
+    partition_by: _Names = ()
+    stamp: Annotated[
+        tuple[Literal["date", "model"], ...], Meta(description="date, model or both")
+    ] = ()
+    models: Annotated[
+        dict[Annotated[str, Meta(pattern=r"^[^\W\d]\w*$")], dict[str, Any]],
+        Meta(description="a table for each model, under a name of letters, digits and _"),
+    ] = {}
     shard_mb: Annotated[float, Meta(ge=0.001, le=1e6, description="from 0.001 to 1e6")] | None = (
         None
     )
@@ -146,21 +181,76 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_drift is not None and self.baseline is None:
-            raise ValueError("--max-drift needs a --baseline to compare with")
+        for name in ("max_drift", "max_score_drift", "max_row_change", "require_baseline"):
+            is_given = (value := getattr(self, name)) is not None and value is not False
+            if is_given and self.baseline is None:
+                raise ValueError(f"--{name.replace('_', '-')} needs a --baseline to compare with")
+        if absent := [name for name in self.unique if name not in self.keep]:
+            raise ValueError(
+                f"--unique names {absent[0]!r}, which is not written; add it to --keep"
+            )
+        if self.output.startswith("iceberg://") != (self.table_format == "iceberg"):
+            raise ValueError(
+                "an Iceberg output, and no other, is iceberg://CATALOG/NAMESPACE.TABLE"
+            )
         if self.engine == "inline" and (self.address or len(self.devices) > 1):
             raise ValueError("--engine inline takes one device and no --address; use --engine ray")
 
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        """`model` may be a mapping from names to models, which stands for `models`."""
+        model, models = options.get("model"), options.get("models") or {}
+        if isinstance(model, Mapping) and isinstance(models, Mapping):
+            models = {name: {**models.get(name, {}), "model": one} for name, one in model.items()}
+        elif models and model not in (None, ""):
+            raise InputError("give either `model` or a table of `models`, and not both")
+        job = super().parse({**options, "model": "", "models": models} if models else options)
+        job.each_model()
+        return job
+
+    def each_model(self) -> dict[str, Self]:
+        """For each model, this job as if it had only that one. A lone model's name is empty."""
+        jobs = {}
+        for name, given in self.models.items():
+            own = {key.replace("-", "_"): value for key, value in given.items()}
+            if unknown := sorted(own.keys() - set(_MODEL_OPTIONS)):
+                raise InputError(
+                    f"[models.{name}] cannot set `{unknown[0]}`, which is the whole job's"
+                )
+            shared = msgspec.structs.asdict(self)
+            shared.update(model=None, models={})
+            if "reasons" not in own.get("outputs", self.outputs):
+                shared |= dict.fromkeys(_REASON_OPTIONS)
+            try:
+                jobs[name] = self.parse(shared | own)
+            except InputError as error:
+                raise error.reworded(f"model {name!r}: {error}") from None
+        return jobs or {"": self}
+
+    @property
+    def table_format(self) -> str | None:
+        """None if the output is a plain folder."""
+        chosen = self.output_format or ("iceberg" if self.output.startswith("iceberg://") else None)
+        return None if chosen == "parquet" else chosen
+
     @property
     def is_dated(self) -> bool:
-        paths = (self.model, self.input, self.output, self.baseline)
-        return any(_DATE.search(path) for path in paths if isinstance(path, str))
+        models = [job.model for job in self.each_model().values()]
+        texts = (*models, self.input, self.output, self.baseline, self.where)
+        return "date" in self.stamp or any(_DATE.search(t) for t in texts if isinstance(t, str))
 
     def with_date(self, date: dt.date | None) -> Self:
-        """Fill the date into the model, input and output. `baselines` fills the baseline's."""
-        paths = {name: getattr(self, name) for name in ("model", "input", "output")}
-        filled = {name: _fill(path, date) for name, path in paths.items() if isinstance(path, str)}
-        return msgspec.structs.replace(self, date=date, **filled)
+        """Fill the date in everywhere but the baseline, which `baselines` fills."""
+
+        def filled(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+            texts = {name: options.get(name) for name in names}
+            return {
+                name: _fill(text, date) for name, text in texts.items() if isinstance(text, str)
+            }
+
+        own = filled(msgspec.structs.asdict(self), "model", "input", "output", "where")
+        models = {name: given | filled(given, "model") for name, given in self.models.items()}
+        return msgspec.structs.replace(self, date=date, models=models, **own)
 
     def baselines(self, days: int) -> list[str]:
         """The baseline of this job's date, then those of the days before it that differ."""
@@ -171,7 +261,7 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
 def _fill(path: str, date: dt.date | None) -> str:
     """Replace `{date}`, `{date-1}` and `{date:%Y/%m/%d}`."""
     if unknown := re.search(r"\{[A-Za-z][^{}]*\}", _DATE.sub("", path)):
-        raise InputError(f"{unknown[0]} in a path is no placeholder; use {{date}}")
+        raise InputError(f"{unknown[0]} is no placeholder; use {{date}}")
     if date is None:
         return path
     return _DATE.sub(lambda m: format(date + dt.timedelta(int(m[1] or 0)), m[2] or "%F"), path)
@@ -200,7 +290,14 @@ def with_job_file(
 ) -> dict[str, Any]:
     """The options that were given, over those of the job file if there is one."""
     given = {name: value for name, value in options.items() if value is not None}
-    return (read_job_file(path) if path else {}) | given
+    return over_job_file(read_job_file(path) if path else {}, given)
+
+
+def over_job_file(job_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A model that is given replaces the file's, whether that has one or several."""
+    is_one = "model" in given and not isinstance(given["model"], Mapping)
+    replaced = "models" if is_one else "model" if "models" in given else None
+    return {name: value for name, value in job_file.items() if name != replaced} | dict(given)
 
 
 def read_job_file(path: str | os.PathLike[str]) -> dict[str, Any]:

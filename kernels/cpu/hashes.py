@@ -187,11 +187,11 @@ def _find_direct(
 def _compile(digest: str) -> tuple[Any, Any]:
     @cached_njit(_nrt=False)
     def hash_texts(offsets: Any, data: int, hashes: Any) -> None:
-        """For Arrow's strings and bytes. A hash is the low 32 bits, as a signed number."""
+        """For Arrow's strings and bytes. `hashes` is an array of uint64."""
         _ = digest  # Makes the digest a part of the cache's key.
         for row in range(len(hashes)):
             length = np.int64(offsets[row + 1] - offsets[row])
-            hashes[row] = np.int32(_of_text(data + offsets[row], length))
+            hashes[row] = _of_text(data + offsets[row], length)
 
     @cached_njit()
     def find_keys(columns: Any, tables: KeyTables, found: Any) -> None:

@@ -14,3 +14,5 @@ class BadCells:
     rows: NDArray[np.int64]
     reason: str
     """Completes "column 'x' ...", such as "is infinite"."""
+    model: str = ""
+    """In a job with several models, the one that refuses them."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.cells import CellParser
-from silvic_ray.columns.values import Features, table_features
+from silvic_ray.columns.values import Codes, Features, table_features
 from silvic_ray.model.forest import Feature
 from silvic_ray.sources.base import Batch, Request
 from silvic_ray.sources.names import find_kept
@@ -45,7 +45,7 @@ def find_wanted(binding: Binding, keep: Sequence[str], names: Sequence[str]) -> 
     return [*binding.find(names), *map(names.index, others)]
 
 
-def batch_features(binding: Binding, batch: Batch) -> Features:
+def batch_features(binding: Binding, batch: Batch, codes: Codes = None) -> Features:
     """Inputs that came as text, from CSV or a folder's name, are parsed."""
     table, bad = batch.columns, []
     if binding.others.vector:
@@ -59,7 +59,7 @@ def batch_features(binding: Binding, batch: Batch) -> Features:
                 bad += cells
         table = pa.Table.from_arrays(columns, table.column_names)
     positions = {index: position for position, index in enumerate(binding.used)}
-    features = table_features(binding, table, positions, batch.rows)
+    features = table_features(binding, table, positions, batch.rows, codes)
     return features._replace(bad=bad + features.bad)
 
 

@@ -87,6 +87,11 @@ class Binding:
         return [None if f.levels is None else LevelIndex(f.levels) for f in self.features]
 
     @cached_property
+    def level_keys(self) -> list[str]:
+        """Equal for features of two models whose columns get the same codes."""
+        return [repr((f.name, f.levels, f.null_is_level)) for f in self.features]
+
+    @cached_property
     def cell_parsers(self) -> list[CellParser]:
         return [CellParser(feature) for feature in self.features]
 

@@ -64,6 +64,10 @@ class Converter:
         own = Converter(self._rules)
         return self._floats(np.concatenate([own._copy(chunk, levels) for chunk in chunks]))
 
+    def keep_alive(self, other: "Converter") -> None:
+        if other is not self:
+            self._owners.append(other)
+
     def exactly(self, floats: NDArray[Any]) -> Column:
         """Values that the library's rules do not apply to."""
         return self._floats(floats)

@@ -1,4 +1,4 @@
-"""Give the hashes by which CatBoost knows categories."""
+"""Hash cells: as CatBoost knows categories, and in 64 bits to compare rows."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,15 +7,14 @@ from numpy.typing import NDArray
 
 from silvic_ray.columns import buffers
 from silvic_ray.columns.kinds import kind_of
+from silvic_ray.sources.formats.nested import child_arrays
 
+_OF_NULL = np.uint64(0x9E3779B97F4A7C15)
 _WIDE_OFFSETS = (pa.large_string(), pa.large_binary())
 
 
 def hashes(array: pa.Array) -> NDArray[np.float64]:
     """Of texts, or of the digits of whole numbers. A null gives NaN."""
-    # Imported here, so that a job with no such categories does not pay for it.
-    from silvic_ray.kernels.cpu.hashes import hash_texts
-
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     if pa.types.is_dictionary(array.type):
@@ -23,11 +22,52 @@ def hashes(array: pa.Array) -> NDArray[np.float64]:
     if kind_of(array.type) == "number":
         encoded = pc.dictionary_encode(array.cast("int8") if array.type == pa.bool_() else array)
         return buffers.per_row(encoded, hashes(encoded.dictionary.cast(pa.string())), np.nan)
+    return buffers.nulls_as_nan(array, _of_texts(array).astype(np.int32).astype(np.float64))
+
+
+def _of_texts(array: pa.Array) -> NDArray[np.uint64]:
+    # Imported here, so that a job that hashes nothing does not pay for it.
+    from silvic_ray.kernels.cpu.hashes import hash_texts
+
     if array.type not in (pa.string(), pa.binary(), *_WIDE_OFFSETS):
         array = array.cast(pa.large_binary())
-    found, (_, cells, texts) = np.empty(len(array)), array.buffers()
+    found, (_, cells, texts) = np.empty(len(array), np.uint64), array.buffers()
     width = 8 if array.type in _WIDE_OFFSETS else 4
     stored = memoryview(cells).toreadonly()
     offsets = np.frombuffer(stored, f"i{width}", len(array) + 1, width * array.offset)
     hash_texts(offsets, texts.address if texts else 0, found)
-    return buffers.nulls_as_nan(array, found)
+    return found
+
+
+def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Spread each number's bits over all 64. Different numbers stay different."""
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        numbers = (numbers ^ numbers >> 31) * np.uint64(factor)
+    return np.asarray(numbers ^ numbers >> 31)
+
+
+def cell_hashes(array: pa.Array) -> NDArray[np.uint64]:
+    """For a column that is not nested. Equal cells give equal hashes, nulls included."""
+    array = getattr(array, "storage", array)
+    if array.null_count == len(array):
+        return np.full(len(array), _OF_NULL)
+    if pa.types.is_dictionary(array.type):
+        return buffers.per_row(array, cell_hashes(array.dictionary), _OF_NULL)
+    if pa.types.is_temporal(array.type):
+        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+    if kind_of(array.type) == "text" or pa.types.is_decimal(array.type):
+        found = _of_texts(array.cast(pa.string()) if pa.types.is_decimal(array.type) else array)
+    elif pa.types.is_floating(array.type):
+        found = mixed((buffers.numbers(array).astype(np.float64) + 0.0).view(np.uint64))
+    else:
+        found = mixed(buffers.numbers(array).astype(np.uint64))
+    return np.where(buffers.nulls(array), _OF_NULL, found) if array.null_count else found
+
+
+def column_digest(column: pa.ChunkedArray | pa.Array) -> int:
+    """The sum of the hashes of its innermost cells."""
+    if isinstance(column, pa.ChunkedArray):
+        return sum(map(column_digest, column.chunks))
+    if inner := child_arrays(column):
+        return sum(map(column_digest, inner))
+    return int(mixed(cell_hashes(column) + np.uint64(1)).sum())

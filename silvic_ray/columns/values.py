@@ -24,6 +24,9 @@ from silvic_ray.model.forest import Feature, Forest, InputRules
 
 UNSEEN = "holds a category not seen in training"
 
+Codes = dict[object, Any] | None
+"""Columns of one batch that have been looked up among levels, for other models to use again."""
+
 
 class Features(NamedTuple):
     """A model's inputs, for some rows."""
@@ -35,7 +38,11 @@ class Features(NamedTuple):
 
 
 def table_features(
-    binding: Binding, table: pa.Table, positions: Sequence[int] | Mapping[int, int], rows: int
+    binding: Binding,
+    table: pa.Table,
+    positions: Sequence[int] | Mapping[int, int],
+    rows: int,
+    codes: Codes = None,
 ) -> Features:
     """As `table_values`, but the inputs may all be in one column, which is each one's position."""
     bad: list[BadCells] = []
@@ -48,7 +55,7 @@ def table_features(
             return Features(values, {}, [*bad, *refused_cells(values, names, binding.rules)])
         table = pa.Table.from_arrays([as_arrow(matrix[:, i]) for i in names], [*names.values()])
         positions = {index: position for position, index in enumerate(names)}
-    values, refused = table_values(binding, table, positions, rows)
+    values, refused = table_values(binding, table, positions, rows, codes)
     columns = {index: table.column(positions[index]) for index in binding.used}
     return Features(values, columns, bad + refused)
 
@@ -58,6 +65,7 @@ def table_values(
     table: pa.Table,
     positions: Sequence[int] | Mapping[int, int],
     rows: int | None = None,
+    codes: Codes = None,
 ) -> tuple[InPlaceValues, list[BadCells]]:
     """The values, with NaN for a missing one, and the bad cells.
 
@@ -67,7 +75,13 @@ def table_values(
     columns = {index: table.column(positions[index]) for index in binding.used}
     for index, column in columns.items():
         feature, levels = binding.features[index], binding.level_indexes[index]
-        described[index] = _describe(converter, feature, levels, _arrays(column))
+        if codes is None or levels is None:
+            described[index] = _describe(converter, feature, levels, _arrays(column))
+            continue
+        if (key := binding.level_keys[index]) not in codes:
+            codes[key] = _describe(converter, feature, levels, _arrays(column)), converter
+        described[index], owner = codes[key]
+        converter.keep_alive(owner)
     values = converter.values(described, table.num_rows if rows is None else rows)
     return values, list(_bad_cells(binding, columns, values))
 

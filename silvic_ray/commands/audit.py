@@ -1,29 +1,28 @@
 """`silvic-ray verify`: compare a published output with its manifest, its model and its input."""
 
+import datetime as dt
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
-from silvic_ray.columns.batches import request_for
 from silvic_ray.errors import CheckError, InputError, ModelError
-from silvic_ray.job.prepare import input_files, load_model, load_whole_model
-from silvic_ray.job.survey import bind_to_files
+from silvic_ray.job.input import Input, find_input
+from silvic_ray.job.output import find_night, table_of
+from silvic_ray.job.prepare import bind_models, identity_for, load_model, load_whole_model
 from silvic_ray.model import model_bytes, model_uri
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.native import load_native
 from silvic_ray.report import words
-from silvic_ray.scoring.identity import Identity
 from silvic_ray.scoring.library_verifier import LibraryVerifier
-from silvic_ray.scoring.outputs import make_outputs, values_out, with_columns
+from silvic_ray.scoring.models import JointVerifier, joint_request
 from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.folder.names import MANIFEST, PAGE, REPORT, SUCCESS, is_read_as_data
 from silvic_ray.sinks.parquet import count_rows
 from silvic_ray.sinks.staging import faults_of
-from silvic_ray.sources.files import FileSource
 from silvic_ray.sources.pieces import InputFile
 from silvic_ray.spec import Job
 from silvic_ray.state.records import Manifest, Receipt, sha256
@@ -39,7 +38,8 @@ _SCORE_AFRESH = "delete the output and score again"
 def audit(
     output: str,
     *,
-    model: str | None,
+    model: str | Mapping[str, str] | None,
+    date: dt.date | None,
     trust_model: bool,
     against_library: bool,
     storage: Mapping[str, Any],
@@ -51,51 +51,66 @@ def audit(
 
     About `rows` rows are scored again, drawn from at most `shards` shards.
     """
-    place = Location.parse(output, storage)
+    place = find_night(output, storage, date, MANIFEST)
     contents = Contents.scan(place)
     manifest = _manifest(contents)
     yield _check_files(contents, manifest)
+    if table := table_of(manifest, storage):
+        if not table.holds(place, [part for receipt in manifest.shards for part in receipt.parts]):
+            raise CheckError(f"{table.table.uri} has other rows than {place}; {_SCORE_AGAIN}")
+        yield f"Table: this night's partitions of {table.table.uri} hold just these rows"
 
-    job = msgspec.structs.replace(_job(place, manifest, model, storage), trust_model=trust_model)
-    forest = _forest(job, place, manifest)
-    yield f"Model: {forest.fingerprint[:12]} is the one that made these scores"
+    job = _job(place, manifest, model, {"storage": storage, "trust_model": trust_model})
+    each = job.each_model()
+    forests = [_forest(own, name, place, manifest) for name, own in each.items()]
+    for forest in forests:
+        yield f"Model: {forest.fingerprint[:12]} is the one that made these scores"
 
-    source = FileSource(Location.parse(job.input, job.storage))
     scored = {piece.file for receipt in manifest.shards for piece in receipt.shard.pieces}
     try:
-        present = set(input_files(job, place))
+        source, files = find_input(job, place)
     except InputError as error:
         raise InputError(f"{place} cannot be scored again without its input: {error}") from None
+    present = set(files)
     unchanged = [
         receipt
         for receipt in manifest.shards
         if receipt.rows and all(piece.file in present for piece in receipt.shard.pieces)
     ]
     if unchanged:
-        binding = bind_to_files(forest, job, source, sorted(scored & present))
-        identity = Identity(job.keep, manifest.options.get("in_path", {}))
-        outputs = with_columns(make_outputs(forest, job), binding.spellings)
-        facts = binding.features, identity, outputs, 1.0, binding.others
-        verifier = Verifier(forest, *facts)
-        if against_library:
-            whole = load_whole_model(job)
-            native = load_native(model_bytes(job.model, storage), whole, trust_model)
-            verifier = LibraryVerifier(whole, *facts, native=native)
-        request = request_for(binding, job.keep, values_out(forest, outputs))
-        rechecker = Rechecker(verifier, source, request, place, seed)
+        models = bind_models(job, forests, Input(source, sorted(scored & present)))
+        identity = identity_for(job, forests, manifest.options.get("in_path", {}))
+        verifier = JointVerifier.of(models, forests, identity, 1.0)
+        libraries = (
+            list(map(_with_library, verifier.verifiers, each.values())) if against_library else []
+        )
+        verifier = replace(verifier, verifiers=libraries or verifier.verifiers)
+        rechecker = Rechecker(
+            verifier, source, joint_request(models, forests, job.keep), place, seed
+        )
         chosen = [unchanged[i] for i in draw_rows(generator("audit", seed), len(unchanged), shards)]
         checked = _check_scores(rechecker, chosen, rows)
         yield (
             f"Scores: {checked:,} of {words.count(manifest.rows, 'row')}, from {len(chosen):,} of "
             f"{words.count(len(manifest.shards), 'shard')}, match the reference (seed {seed})"
         )
-        if isinstance(verifier, LibraryVerifier):
+        for library in libraries:
             yield (
-                f"Library: {forest.format} agrees with the reference on those rows; "
-                f"the largest difference is {max(verifier.largest_differences):.2g}"
+                f"Library: {library.forest.format} agrees with the reference on those rows; "
+                f"the largest difference is {max(library.largest_differences):.2g}"
             )
     _check_inputs(place, scored, present)
     yield f"Input: {words.count(len(scored), 'file')}, unchanged"
+
+
+def _with_library(verifier: Verifier, job: Job) -> LibraryVerifier:
+    whole = load_whole_model(job)
+    native = load_native(model_bytes(job.model, job.storage), whole, job.trust_model)
+    if job.iterations and not native.gives_raw_scores:
+        raise InputError("scikit-learn cannot stop at --iterations, so leave --against-library out")
+    own = {field.name: getattr(verifier, field.name) for field in fields(verifier)}
+    own["forest"] = whole
+    return LibraryVerifier(**own, native=native)
 
 
 def _check_scores(rechecker: Rechecker, receipts: Sequence[Receipt], rows: int) -> int:
@@ -171,36 +186,56 @@ def _row_count_faults(contents: Contents, manifest: Manifest) -> list[str]:
     return faults
 
 
-def _job(place: Location, manifest: Manifest, model: str | None, storage: Mapping[str, Any]) -> Job:
-    options: dict[str, Any] = manifest.options | {"output": str(place), "storage": storage}
-    options.pop("in_path", None)
-    options.pop("extras_digest", None)
-    if model is not None:
-        options["model"] = model
-    if "model" in options and options["model"] is None:
-        raise InputError(
-            f"{place} was scored by a model in memory; save it, and name the file with --model"
-        )
+def _job(
+    place: Location,
+    manifest: Manifest,
+    model: str | Mapping[str, str] | None,
+    more: Mapping[str, Any],
+) -> Job:
+    """`model` is the user's: a URI for a lone model, or else some models' URIs by name."""
     try:
-        if options.get("missing") is not None:
-            options["missing"] = float(options["missing"])
-        return Job.parse(options)
-    except ValueError as error:
+        options = {
+            n: v
+            for n, v in manifest.options.items()
+            if n not in ("in_path", "table", "output_format")
+        }
+        each = dict(options.pop("models", None) or {"": options})
+        if isinstance(model, str):
+            model = {"": model} if "" in each else dict([model.partition("=")[::2]])
+        for name, own in each.items():
+            each[name] = own = {
+                n: v for n, v in own.items() if n not in ("extras_digest", "fingerprint")
+            }
+            own |= {"model": model[name]} if model and name in model else {}
+            if "model" in own and own["model"] is None:
+                raise ModelError(
+                    f"{place} was scored by a model in memory; save it, and name it with --model"
+                )
+            if own.get("missing") is not None:
+                own["missing"] = float(own["missing"])
+        return Job.parse(
+            (each.get("") or options | {"models": each}) | {"output": str(place), **more}
+        )
+    except ModelError:
+        raise
+    except (ValueError, AttributeError) as error:
         raise CheckError(f"{place / MANIFEST} is damaged ({error}); {_SCORE_AGAIN}") from None
 
 
-def _forest(job: Job, place: Location, manifest: Manifest) -> Forest:
+def _forest(job: Job, name: str, place: Location, manifest: Manifest) -> Forest:
+    stored = manifest.options["models"][name] if name else manifest.options
+    fingerprint = stored.get("fingerprint") if name else manifest.model_fingerprint
     remedy = f"name the model that scored {place} with --model"
     try:
         forest = load_model(job)
     except InputError as error:
         raise ModelError(f"{error}, or {remedy}") from None
-    if forest.fingerprint != manifest.model_fingerprint:
+    if forest.fingerprint != fingerprint:
         raise ModelError(
             f"{model_uri(job.model, job.storage)} is a different model: its fingerprint is "
-            f"{forest.fingerprint[:12]}, not {manifest.model_fingerprint[:12]}; {remedy}"
+            f"{forest.fingerprint[:12]}, not {str(fingerprint)[:12]}; {remedy}"
         )
-    if forest.extras_digest != manifest.options.get("extras_digest"):
+    if forest.extras_digest != stored.get("extras_digest"):
         raise ModelError(
             f"{model_uri(job.model, job.storage)} gives the same scores, but has other "
             f"covers, float64 values or leaf numbers; {remedy}"

@@ -75,7 +75,7 @@ def _score(dataset: ray.data.Dataset, options: Scoring) -> ray.data.Dataset:
     request_for(binding, keep).locate(schema)
 
     needs = device_needs(forest, outputs, offset)
-    kinds = devices.choose(options.devices, forest, needs, is_in_cluster)
+    kinds = devices.choose(options.devices, [forest], needs, is_in_cluster)
     (pool,) = find_pools(kinds[:1], options.wait_for_devices, options.max_workers)
     work = BatchWork(
         binding, keep, with_columns(outputs, binding.spellings), options.verify_rate, options.seed

@@ -8,8 +8,9 @@ from typing import Any, Literal, Never
 import msgspec
 
 from silvic_ray.errors import hiding_secrets
-from silvic_ray.job.run import plan_job, run_job
-from silvic_ray.spec import Job, with_job_file
+from silvic_ray.job.backfill import nights_of, run_nights
+from silvic_ray.job.run import plan_job
+from silvic_ray.spec import with_job_file
 
 Place = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -18,8 +19,14 @@ Names = str | Sequence[str]
 def score(
     *,
     model: Any = None,
+    models: Mapping[str, Mapping[str, Any]] | None = None,
     input: Place | None = None,
     output: Place | None = None,
+    where: str | None = None,
+    snapshot: int | None = None,
+    output_format: Literal["parquet", "delta", "iceberg"] | None = None,
+    partition_by: Names | None = None,
+    stamp: Names | None = None,
     keep: Names | None = None,
     outputs: Names | None = None,
     transform: Names | None = None,
@@ -46,6 +53,13 @@ def score(
     max_bad_rows: int | None = None,
     baseline: Place | None = None,
     max_drift: float | None = None,
+    max_score_drift: float | None = None,
+    drift_ignore: Names | None = None,
+    max_row_change: float | None = None,
+    max_unseen: float | None = None,
+    unique: Names | None = None,
+    require_baseline: bool | None = None,
+    allow: Names | None = None,
     require_success: bool | None = None,
     wait_for_input: float | None = None,
     date: dt.date | str | None = None,
@@ -59,11 +73,13 @@ def score(
 
     The keywords are the flags of `silvic-ray score`; `model`, `input` and `output` are needed.
     None leaves an option to the job file `config`, or else to its default. With `dry_run`, the
-    plan is returned instead.
+    plan is returned instead. For a range of dates, it is the last night's.
     """
     options = dict(locals())
     del options["config"], options["unknown"]
     with hiding_secrets():
-        job = Job.parse(with_job_file(config, options | unknown))
-        result: dict[str, Any] = plan_job(job) if job.dry_run else msgspec.to_builtins(run_job(job))
-        return result
+        jobs = nights_of(with_job_file(config, options | unknown))
+        if jobs[0].dry_run:
+            return [plan_job(job) for job in jobs][-1]
+        report: dict[str, Any] = msgspec.to_builtins(run_nights(jobs))
+        return report

@@ -85,13 +85,13 @@ def is_here(kind: Kind) -> bool:
 
 def choose(
     names: Sequence[str],
-    forest: "Forest",
+    forests: "Sequence[Forest]",
     needs: "Collection[Quantity]",
     is_present: Callable[[Kind], bool],
 ) -> list[Kind]:
     """The kinds to score on: those in `names`, if there are any.
 
-    Otherwise it is every accelerator that is present, can score the forest and computes all of
+    Otherwise it is every accelerator that is present, can score the forests and computes all of
     `needs`. If there is no such accelerator, it is the CPU. A kind in `names` leaves what it
     cannot compute to its host's cores.
     """
@@ -103,7 +103,8 @@ def choose(
             if not names and (lacking := set(needs) - backend(kind.name).QUANTITIES):
                 raise DeviceError(f"it has no kernel for {min(lacking)}")
             require(kind.name, needs)
-            backend(kind.name).check(forest)
+            for forest in forests:
+                backend(kind.name).check(forest)
         except (DeviceError, ModelError) as error:
             if names:
                 raise

@@ -18,7 +18,7 @@ _MOST_INLINE_BYTES = 1 << 30
 
 @contextmanager
 def open_engine(
-    job: Job, forest: Forest, instructions: Instructions, shards: Sequence[Shard]
+    job: Job, forests: Sequence[Forest], instructions: Instructions, shards: Sequence[Shard]
 ) -> Iterator[Engine]:
     """Fails at once if a device is absent."""
     needs = instructions.needs
@@ -32,18 +32,18 @@ def open_engine(
     if is_inline or not has_cluster:
         for name in job.devices:
             devices.backend(name).describe()  # It raises, and says what is missing.
-        kinds = devices.choose(job.devices, forest, needs, devices.is_here)
+        kinds = devices.choose(job.devices, forests, needs, devices.is_here)
     if is_inline:
-        yield InlineEngine(forest, instructions, kinds[0], job.max_workers)
+        yield InlineEngine(forests, instructions, kinds[0], job.max_workers)
         return
 
     with ray_session(job.address) as is_embedded:
         from silvic_ray.engines.ray.engine import RayEngine
         from silvic_ray.engines.ray.pools import find_pools, is_in_cluster
 
-        kinds = kinds or devices.choose(job.devices, forest, needs, is_in_cluster)
+        kinds = kinds or devices.choose(job.devices, forests, needs, is_in_cluster)
         wait_s = 0 if is_embedded else job.wait_for_devices
         pools = find_pools(kinds, wait_s, job.max_workers)
-        engine = RayEngine(forest, instructions, pools, is_embedded, job.max_workers, wait_s)
+        engine = RayEngine(forests, instructions, pools, is_embedded, job.max_workers, wait_s)
         engine.check_local_paths(shards)
         yield engine

@@ -22,9 +22,9 @@ class InlineEngine:
     name = "inline"
 
     def __init__(
-        self, forest: Forest, instructions: Instructions, kind: Kind, threads: int | None
+        self, forests: Sequence[Forest], instructions: Instructions, kind: Kind, threads: int | None
     ) -> None:
-        self._forest, self._instructions, self._device = forest, instructions, kind.name
+        self._forests, self._instructions, self._device = forests, instructions, kind.name
         self._threads = threads or instructions.threads_for(usable_cores())
 
     def describe(self) -> str:
@@ -36,19 +36,20 @@ class InlineEngine:
         return "the shards that are being scored"
 
     def run(self, shards: Sequence[Shard]) -> Results:
-        forest, instructions = self._forest, self._instructions
-        # The verifier gets a copy of the forest that no device has touched.
-        verifier = instructions.verifier(copy.deepcopy(forest))
-        scorer = Scorer(forest, self._device, test=False)
-        shard_scorer = ShardScorer(scorer, instructions)
+        forests, instructions = self._forests, self._instructions
+        # The verifier gets a copy of the forests that no device has touched.
+        verifier = instructions.verifier(copy.deepcopy(forests))
+        scorers = [Scorer(forest, self._device, test=False) for forest in forests]
+        shard_scorer = ShardScorer(scorers, instructions)
 
         def work(shard: Shard) -> Verified:
             return verify_shard(verifier, instructions.staging.output, shard_scorer.score(shard))
 
         with Threads(self._threads) as threads:
             # The self-test runs beside the first shards, but no result counts until it has passed.
-            self_test = threads.submit(scorer.self_test)
+            self_tests = [threads.submit(scorer.self_test) for scorer in scorers]
             futures = [threads.submit(outcome_of, partial(work, shard)) for shard in shards]
-            self_test.result()
+            for self_test in self_tests:
+                self_test.result()
             for future in as_completed(futures):
                 yield [future.result()]

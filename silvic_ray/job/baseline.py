@@ -1,33 +1,69 @@
-"""Find the earlier output that a job's drift is measured from."""
+"""Find the report that a job's drift is measured from."""
+
+import datetime as dt
+from collections.abc import Callable, Iterator
 
 from silvic_ray.errors import InputError
+from silvic_ray.job.output import nights_in, nights_with
 from silvic_ray.report.schema import Report, decode_report
-from silvic_ray.sinks.folder.names import REPORT, SUCCESS
+from silvic_ray.sinks.folder.names import FAILURE, MANIFEST, REPORT, STAGING, SUCCESS
+from silvic_ray.sources.tables import format_of
 from silvic_ray.spec import Job
 from silvic_ray.storage import Location
 
 _DAYS_SEARCHED = 31
 
 
-def find_baseline(job: Job, fingerprint: str) -> Report | None:
-    """If the baseline's path has a date, find this model's latest finished night, or give None.
+def find_baseline(job: Job, own: Location, describe_data: Callable[[str], Report]) -> Report | None:
+    """`own` is the job's folder. `describe_data` makes a report of a file or a table of rows.
 
-    The search goes back from that date. Otherwise the night after a held one would have no
-    baseline, and would pass unchecked.
+    A baseline with a date in its path, or a table of nights, gives the latest finished night, or
+    None. Otherwise the night after a held one would have no baseline, and would pass unchecked.
     """
     if job.baseline is None:
         return None
     uris = job.baselines(_DAYS_SEARCHED)
-    for uri in uris:
-        place = Location.parse(uri, job.storage)
-        if (place / SUCCESS).info() is None or (place / REPORT).info() is None:
-            fault = "is not a finished output; name one that is"
-            continue
-        baseline = decode_report((place / REPORT).read(), str(place / REPORT))
-        if baseline.model.fingerprint == fingerprint:
-            baseline.output = str(place)
-            return baseline
-        fault = "was scored by another model; score it with this one, or drop --baseline"
-    if uris == [job.baseline]:
-        raise InputError(f"{place}: this baseline {fault}")
-    return None
+    if uris != [job.baseline]:
+        return next(
+            filter(None, (_finished(Location.parse(uri, job.storage)) for uri in uris)), None
+        )
+    if nights := nights_in(job.baseline, job.storage):
+        return next(_earlier_nights(nights, job.date, own), None)
+    if job.table_format and job.baseline == job.output:
+        return None
+    if format_of(job.baseline, job.storage):
+        return describe_data(job.baseline)
+    place = Location.parse(job.baseline, job.storage)
+    if report := _finished(place):
+        return report
+    info, marks = place.info(), (MANIFEST, REPORT, STAGING, FAILURE)
+    is_folder = info is not None and info["type"] == "directory"
+    if (info is None and "*" not in job.baseline) or (
+        is_folder and any((place / m).info() for m in marks)
+    ):
+        raise InputError(f"{place}: this baseline is not a finished output; name one that is")
+    return describe_data(job.baseline)
+
+
+def _finished(place: Location) -> Report | None:
+    info = place.info()
+    if not (
+        info and info["type"] == "directory" and all((place / n).info() for n in (SUCCESS, REPORT))
+    ):
+        return None
+    report = decode_report((place / REPORT).read(), str(place / REPORT))
+    report.output = str(place)
+    return report
+
+
+def _earlier_nights(nights: Location, date: dt.date | None, own: Location) -> Iterator[Report]:
+    """The latest first. Of the nights of one date, this job's own comes before other jobs'."""
+    name = own.path.rpartition("/")[2]
+    for day in (
+        [date - dt.timedelta(back + 1) for back in range(_DAYS_SEARCHED)] if date else [None]
+    ):
+        found = [night for night in nights_with(nights, day, SUCCESS) if night.path != own.path]
+        found = [night for night in found if night.path.endswith(name)] or found
+        yield from sorted(
+            filter(None, map(_finished, found)), key=lambda r: r.finished_at, reverse=True
+        )

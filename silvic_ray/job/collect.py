@@ -8,9 +8,10 @@ from silvic_ray.columns.kept import KeptTypes, common_schema
 from silvic_ray.engines.base import Engine
 from silvic_ray.job.progress import Progress
 from silvic_ray.report import words
+from silvic_ray.sinks.partitions import MOST_PARTITIONS, too_many_partitions
 from silvic_ray.sinks.staging import read_part, types_of
 from silvic_ray.state.journal import Journal
-from silvic_ray.state.records import Receipt, Shard
+from silvic_ray.state.records import Partition, Receipt, Shard
 from silvic_ray.storage import Location
 from silvic_ray.storage.cutoff import cleaning_up
 from silvic_ray.worker.rejections import Rejection, first_rejection, too_many_bad_rows
@@ -24,9 +25,14 @@ class Tally:
 
     def __init__(self, output: Location, max_bad_rows: int) -> None:
         self._output, self._max_bad_rows, self._rejected = output, max_bad_rows, 0
+        self._partitions: set[Partition] = set()
         self.receipts: list[Receipt] = []
         self.types: dict[KeptTypes, str] = {}
         """The types that parts have, each with the first input that gave it."""
+
+    @property
+    def in_order(self) -> list[Receipt]:
+        return sorted(self.receipts, key=lambda receipt: receipt.shard.number)
 
     def add(self, receipts: Iterable[Receipt]) -> None:
         known = len(self.types)
@@ -35,6 +41,9 @@ class Tally:
             self._rejected += receipt.rows_rejected
             for part in receipt.parts:
                 self.types.setdefault(types_of(part), str(receipt.shard))
+                self._partitions.add(part.partition)
+        if len(self._partitions) > MOST_PARTITIONS:
+            raise too_many_partitions()
         if self._rejected > self._max_bad_rows:
             raise too_many_bad_rows(self._max_bad_rows, self.first_rejection())
         if len(self.types) > known:

@@ -6,10 +6,10 @@ import time
 
 import msgspec
 
+from silvic_ray.job.output import output_of
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.folder.names import STARTED, SUCCESS
 from silvic_ray.spec import Job
-from silvic_ray.storage import Location
 
 _RETRY_WINDOW_S = 12 * 3600
 
@@ -21,29 +21,29 @@ class _FirstTry(msgspec.Struct):
     time: float
 
 
-def fill_date(job: Job) -> Job:
+def choose_date(job: Job) -> dt.date | None:
     """Use `--date`, or today in UTC, or yesterday if this is a retry of last evening's run."""
     if job.date or not job.is_dated:
-        return job.with_date(job.date)
+        return job.date
     now = time.time()
     today = dt.datetime.fromtimestamp(now, dt.UTC).date()
-    yesterday = job.with_date(today - dt.timedelta(1))
-    note = Location.parse(yesterday.output, job.storage) / STARTED
+    yesterday = today - dt.timedelta(1)
+    note = output_of(job, yesterday).folder / STARTED
     try:
         first_try = msgspec.json.decode(note.read(), type=_FirstTry)
     except (FileNotFoundError, NotADirectoryError):
-        return job.with_date(today)
+        return today
     except (msgspec.DecodeError, UnicodeError):
         log.warning("%s is damaged, so this run is for today; --date names another day", note)
-        return job.with_date(today)
-    if first_try.date == yesterday.date and now - first_try.time < _RETRY_WINDOW_S:
-        log.info("Keeping the date %s, whose run began before midnight", yesterday.date)
+        return today
+    if first_try.date == yesterday and now - first_try.time < _RETRY_WINDOW_S:
+        log.info("Keeping the date %s, whose run began before midnight", yesterday)
         return yesterday
-    return job.with_date(today)
+    return today
 
 
 def note_first_try(job: Job, contents: Contents) -> None:
-    """Record the start time for `fill_date`, but only if the job's date is today."""
+    """Record the start time for `choose_date`, but only if the job's date is today."""
     now = time.time()
     is_for_today = job.date == dt.datetime.fromtimestamp(now, dt.UTC).date()
     if job.date and is_for_today and not contents.listing.keys() & {STARTED, SUCCESS}:

@@ -68,7 +68,9 @@ def _widen(receipt: Receipt, number: int, schema: pa.Schema, staging: Staging) -
         wide = conform(narrow, schema)
     except InputError as error:
         raise error.reworded(f"{receipt.shard}: {error}") from None
-    part = staging.stage_table(part_stem(receipt.shard.number, number), wide)
+    part = staging.stage_table(
+        part_stem(receipt.shard.number, number), wide, receipt.parts[number].partition
+    )
     # The verifier has not seen these bytes, so they are compared with the verified part.
     rows, _ = rows_to_verify(generator(part.sha256), len(narrow), receipt.least_share_sampled)
     before, after = take_rows(narrow, rows), take_rows(read_table(staging.output, part), rows)
@@ -82,7 +84,10 @@ def _widen(receipt: Receipt, number: int, schema: pa.Schema, staging: Staging) -
 
 
 def with_enough_samples(
-    receipts: Sequence[Receipt], forest: Forest, instructions: Instructions, journal: Journal
+    receipts: Sequence[Receipt],
+    forests: Sequence[Forest],
+    instructions: Instructions,
+    journal: Journal,
 ) -> list[Receipt]:
     """Verify more rows of each shard whose sample is too small for the job's true row count."""
     share = min(LEAST_ROWS_A_JOB / sum(receipt.rows for receipt in receipts), 1)
@@ -91,7 +96,7 @@ def with_enough_samples(
         if receipt.least_share_sampled >= share:
             return receipt
         try:
-            return rechecked(receipt, math.ceil(share * receipt.rows), forest, instructions)
+            return rechecked(receipt, math.ceil(share * receipt.rows), forests, instructions)
         except CheckError as error:
             # Without its parts, the receipt is not reused by the next run.
             for part in receipt.parts:

@@ -4,9 +4,11 @@ import logging
 from collections.abc import Sequence
 
 from silvic_ray.errors import InputError
+from silvic_ray.job.gate import gate_key
 from silvic_ray.report.schema import Report, decode_report
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.folder.names import PAGE, REPORT, SUCCESS
+from silvic_ray.sources.files import FileSource
 from silvic_ray.sources.pieces import Piece
 from silvic_ray.spec import Job
 from silvic_ray.state.records import Manifest, Receipt, sha256
@@ -20,6 +22,7 @@ def finished_report(
     pieces: Sequence[Piece],
     intact: Sequence[Receipt],
     baseline: Report | None,
+    source: FileSource,
 ) -> Report | None:
     """The published report, or None if there is something to do."""
     manifest = contents.sound_manifest
@@ -29,7 +32,9 @@ def finished_report(
     # result is verified again, and the shards that fail are scored again.
     if job.overwrite and not manifest.reports:
         return None
-    in_order = [part.name for receipt in intact for part in receipt.parts]
+    if manifest.options.get("snapshot") != (source.snapshot and source.snapshot.id):
+        return None
+    in_order = [part.name.rpartition("/")[2] for receipt in intact for part in receipt.parts]
     if not (
         [piece for receipt in intact for piece in receipt.shard.pieces] == list(pieces)
         and [part for receipt in intact for part in receipt.files] == manifest.files
@@ -38,9 +43,14 @@ def finished_report(
         and (report := _read_report(contents, manifest))
     ):
         return None
+    # Release 0.1.0 stored no key, and had only this one check.
     compared = (report.drift.baseline, report.drift.limit) if report.drift else None
-    has_same_gate = not baseline or compared == (baseline.output, job.max_drift)
-    return report if has_same_gate else None
+    was_alike = not baseline or compared == (baseline.output, job.max_drift)
+    is_alike = report.gate_key == gate_key(job, baseline) if report.gate_key else was_alike
+    # With no check of its own, a job does not question a night that was published.
+    return (
+        report if is_alike or not (baseline or job.unique or job.max_unseen is not None) else None
+    )
 
 
 def _read_report(contents: Contents, manifest: Manifest) -> Report | None:

@@ -13,7 +13,6 @@ from silvic_ray.columns.kept import portable
 from silvic_ray.errors import CheckError, InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import column_names
 from silvic_ray.scoring.statistics import Profile
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.staging import faults_of, types_of
@@ -65,7 +64,7 @@ def _disjoint(
 
 
 def reusable_receipts(
-    receipts: Sequence[Receipt], forest: Forest, instructions: Instructions
+    receipts: Sequence[Receipt], forests: Sequence[Forest], instructions: Instructions
 ) -> list[Receipt]:
     """The receipts that may go into a new result.
 
@@ -75,7 +74,7 @@ def reusable_receipts(
     Release 0.1.0 did not verify reading, converting or writing, and its receipts had no checksum.
     Its shards are therefore verified again, and left to be scored if they fail.
     """
-    names = [*instructions.identity.names, *column_names(instructions.outputs)]
+    names = instructions.columns
 
     def screened(receipt: Receipt) -> Receipt | None:
         try:
@@ -88,7 +87,7 @@ def reusable_receipts(
                 return None
             Profile.decode(receipt.profile)
             rows = math.ceil(instructions.verify_share * receipt.rows)
-            return rechecked(receipt, rows, forest, instructions)
+            return rechecked(receipt, rows, forests, instructions)
         except (CheckError, InputError, zlib.error, pa.ArrowException, OSError) as error:
             log.warning("%s is scored again: %s", receipt.shard, error)
             return None

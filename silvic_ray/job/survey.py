@@ -25,7 +25,8 @@ _CSV_HEADS_READ = 8
 
 
 def no_rows(source: FileSource) -> InputError:
-    return InputError(f"{source.location}: the input has no rows; check the job that wrote it")
+    chosen = " that meet --where" if source.where else ""
+    return InputError(f"{source.uri}: the input has no rows{chosen}; check the job that wrote it")
 
 
 def bind_to_files(
@@ -48,17 +49,21 @@ def bind_to_files(
     raise faults[0] if faults else no_rows(source)
 
 
-def survey_files(source: FileSource, files: Sequence[InputFile], request: Request) -> float:
-    """Raise InputError for a wrong column or a clash of kept types. Gives about how many rows."""
+def survey_files(
+    source: FileSource, files: Sequence[InputFile], request: Request
+) -> tuple[float, pa.Schema]:
+    """Raise InputError for a wrong column or a clash of kept types.
+
+    Gives about how many rows there are, and the types of the kept columns.
+    """
     some = sorted({max(files, key=lambda file: file.size), *_spread(files)})
     summaries = source.location.map(partial(source.summarise, request=request), some)
     with suppress(InputError):
-        _check_kept_types(some, summaries)
-        return _estimate_rows(files, some, summaries)
+        return _estimate_rows(files, some, summaries), _kept_types(some, summaries)
     # The types clash. Check again without the empty columns, which take a read to find.
     summarise = partial(source.summarise, request=request, find_empty=True)
-    _check_kept_types(some, source.location.map(summarise, some))
-    return _estimate_rows(files, some, summaries)
+    kept = _kept_types(some, source.location.map(summarise, some))
+    return _estimate_rows(files, some, summaries), kept
 
 
 def _spread(files: Sequence[InputFile]) -> Iterator[InputFile]:
@@ -68,7 +73,7 @@ def _spread(files: Sequence[InputFile]) -> Iterator[InputFile]:
         yield from group[:: max(-(-len(group) // most), 1)]
 
 
-def _check_kept_types(files: Sequence[InputFile], summaries: Sequence[FileSummary | None]) -> None:
+def _kept_types(files: Sequence[InputFile], summaries: Sequence[FileSummary | None]) -> pa.Schema:
     as_read: dict[KeptTypes, str] = {}
     for file, summary in zip(files, summaries):
         if summary:
@@ -80,8 +85,7 @@ def _check_kept_types(files: Sequence[InputFile], summaries: Sequence[FileSummar
         except InputError as error:
             raise error.reworded(f"{uri}: {error}") from None
         to_write.setdefault(KeptTypes(schema, types.empty), uri)
-    if to_write:
-        common_schema(to_write)
+    return common_schema(to_write) if to_write else pa.schema([])
 
 
 def _estimate_rows(

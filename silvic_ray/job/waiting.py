@@ -14,10 +14,8 @@ _LINE_INTERVAL_S = 300
 log = logging.getLogger(__name__)
 
 
-def when_ready(
-    list_files: Callable[[], list[InputFile]], wait_s: float, is_marked: bool
-) -> list[InputFile]:
-    """`is_marked` says whether `list_files` insists on the writer's own `_SUCCESS`.
+def when_ready(look: Callable[[], tuple[list[InputFile], bool]], wait_s: float) -> list[InputFile]:
+    """`look` gives the files, and whether their writer has marked them as complete.
 
     If not, a late input must also stay unchanged for one poll, as its writer may still be at work.
     """
@@ -26,7 +24,7 @@ def when_ready(
     while True:
         left_s = deadline - monotonic()
         try:
-            files = list_files()
+            files, is_marked = look()
         except InputNotReadyError as error:
             if left_s <= 0:
                 raise

@@ -4,25 +4,34 @@ import datetime as dt
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from silvic_ray.columns.binding import Binding
-from silvic_ray.model.forest import Forest
+from silvic_ray.model.forest import Feature, Forest
 from silvic_ray.report import schema
-from silvic_ray.scoring.statistics import SCORE_BINS, SCORE_SHIFT, Bins, Profile, add_up
+from silvic_ray.report.explanation import build_explanation
+from silvic_ray.scoring import agreement
+from silvic_ray.scoring.bins import SCORE_BINS, SCORE_SHIFT, Bins
+from silvic_ray.scoring.models import Model
+from silvic_ray.scoring.sketches import Points
+from silvic_ray.scoring.statistics import Profile, add_up
 from silvic_ray.spec import Job
 from silvic_ray.state.records import Receipt
-from silvic_ray.storage import Location
+from silvic_ray.worker.instructions import Instructions
 
+_MOST_POINTS = 128
 _STEPS = ("read", "score", "verify", "write", "profile")
 
 
 def build_report(
     job: Job,
-    forest: Forest,
-    binding: Binding,
+    forests: Sequence[Forest],
+    gains: Sequence[NDArray[np.float64] | None],
+    instructions: Instructions,
     inputs: schema.Inputs,
     receipts: Sequence[Receipt],
     engine: str,
@@ -31,8 +40,20 @@ def build_report(
     """A report with no drift. `started` is when this run began."""
     now = time.time()
     rows = sum(receipt.rows for receipt in receipts)
-    profile = add_up(receipt.profile for receipt in receipts)
-    features = _features(Bins.of(forest, binding), profile)
+    each, sampled, models = {}, [], instructions.models
+    for number, (model, own) in enumerate(zip(models, job.each_model().values())):
+        profiles, influences = zip(*(receipt.statistics[number] for receipt in receipts))
+        forest, profile = forests[number], add_up(profiles, len(model.binding.used))
+        sampled.append(profile.rows_sampled)
+        each[model.name] = schema.ModelReport(
+            _model(forest),
+            list(own.transform),
+            None,
+            _scores(profile, forest.classes, rows),
+            _features(Bins.of(forest, model.binding), profile, gains[number]),
+            build_explanation(model.binding, model.outputs, influences),
+        )
+    features = [feature for own in each.values() for feature in own.features]
     devices: Counter[str] = Counter()
     for receipt in receipts:
         devices[receipt.device] += receipt.rows
@@ -40,27 +61,18 @@ def build_report(
     # A shard that began before this run is a reused one.
     first_start = min((r.started for r in receipts if r.started >= started), default=now)
     seconds |= {"total": now - started, "startup": min(first_start, now) - started}
-    return schema.Report(
+    report = schema.Report(
         format_version=schema.REPORT_VERSION,
         status="committed",
         finished_at=dt.datetime.now(dt.UTC).replace(microsecond=0),
         date=job.date,
-        output=str(Location.parse(job.output, job.storage)),
+        output=str(instructions.staging.output),
         rows=rows,
         rows_rejected=sum(receipt.rows_rejected for receipt in receipts),
-        rows_profiled=profile.rows_sampled,
+        rows_profiled=min(sampled),
         retries=sum(receipt.retries for receipt in receipts),
         engine=engine,
         devices=dict(devices),
-        model=schema.Model(
-            forest.fingerprint,
-            forest.format,
-            forest.objective,
-            forest.tree_count,
-            len(forest.inputs.features),
-            forest.output_count,
-        ),
-        transform=list(job.transform),
         inputs=inputs,
         verification=schema.Verification(
             sum(receipt.rows_verified for receipt in receipts),
@@ -68,11 +80,36 @@ def build_report(
             wrong_rate_bound(min(receipt.least_share_sampled for receipt in receipts), rows),
         ),
         seconds=schema.Seconds(**{name: round(value, 3) for name, value in seconds.items()}),
-        warnings=_warnings(features, sampled=profile.rows_sampled < rows),
-        drift=None,
-        scores=_scores(profile, forest.classes, rows),
-        features=features,
+        warnings=list(dict.fromkeys(_warnings(features, sampled=min(sampled) < rows))),
+        agreement=list(_agreement(models, forests, receipts)),
+        **msgspec.structs.asdict(next(iter(each.values()))),
     )
+    report.set_models(each)
+    return report
+
+
+def _model(forest: Forest) -> schema.Model:
+    counts = forest.tree_count, len(forest.inputs.features), forest.output_count
+    return schema.Model(forest.fingerprint, forest.format, forest.objective, *counts)
+
+
+def _agreement(
+    models: Sequence[Model], forests: Sequence[Forest], receipts: Sequence[Receipt]
+) -> Iterator[schema.Agreement]:
+    """For each two models with the same kind of score. The scores of all outputs count together."""
+    widths = [model.score.width for model in models]
+    scores = agreement.unpack_scores((receipt.paired_scores for receipt in receipts), widths)
+    kinds = [(m.score.width, m.score.transform, f.classes is None) for m, f in zip(models, forests)]
+    for first, second in combinations(range(len(models)), 2):
+        if kinds[first] == kinds[second] and len(scores[first]):
+            a, b = scores[first].ravel(), scores[second].ravel()
+            yield schema.Agreement(
+                (models[first].name, models[second].name),
+                agreement.correlation(a, b),
+                agreement.correlation(agreement.ranks(a), agreement.ranks(b)),
+                float(np.abs(a - b).mean()),
+                agreement.shared_top(a, b),
+            )
 
 
 def wrong_rate_bound(share_sampled: float, rows: int) -> float | None:
@@ -101,7 +138,9 @@ def _shares(counts: np.ndarray, total: float) -> list[float]:
     return [float(f"{share:.5g}") for share in (counts / total).tolist()]
 
 
-def _features(bins: Bins, profile: Profile) -> list[schema.Feature]:
+def _features(
+    bins: Bins, profile: Profile, gains: NDArray[np.float64] | None
+) -> list[schema.Feature]:
     features = []
     for position, index in enumerate(bins.binding.used):
         feature, edges = bins.binding.features[index], bins.edges[position]
@@ -116,18 +155,32 @@ def _features(bins: Bins, profile: Profile) -> list[schema.Feature]:
             if feature.takes == "hashed":  # The model stores no names.
                 labels = [f"group {n} ({len(group):,})" for n, group in enumerate(groups, 1)]
         categorical = feature.categorical or bool(codes)
-        features.append(
-            schema.Feature(
-                feature.name,
-                categorical,
-                missing,
-                unseen if codes else None,
-                edges.tolist(),
-                shares,
-                labels,
-            )
+        unseen_rate = unseen if codes else None
+        described = schema.Feature(
+            feature.name, categorical, missing, unseen_rate, edges.tolist(), shares, labels
         )
+        described.gain_share = None if gains is None else float(f"{gains[index]:.3g}")
+        if details := profile.details:
+            described.new_values = details.new_values[position]
+            _add_points(described, feature, profile.points[position], counts.sum())
+            described.first_rows = (
+                None if categorical else next(iter(details.first_rows[position:]), None)
+            )
+        features.append(described)
     return features
+
+
+def _add_points(described: schema.Feature, feature: Feature, points: Points, rows: float) -> None:
+    if not described.categorical:
+        values, weights = points.thinned(_MOST_POINTS)
+        largest = np.finfo(np.float32).max  # JSON has no infinity.
+        described.points = [float(str(value)) for value in values.clip(-largest, largest)]
+        described.point_shares = _shares(weights, rows)
+        return
+    commonest = np.argsort(-points.weights, kind="stable")[:_MOST_POINTS]
+    codes = points.values[commonest].tolist()
+    names = [str(feature.levels[int(c)]) if feature.levels else f"{c:.0f}" for c in codes]
+    described.categories = dict(zip(names, _shares(points.weights[commonest], rows)))
 
 
 def _scores(profile: Profile, classes: Sequence[object] | None, rows: int) -> list[schema.Scores]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.report import words
+from silvic_ray.report.drift import shares_between
 from silvic_ray.report.schema import Feature, Scores
-from silvic_ray.scoring.statistics import score_bin_bounds
+from silvic_ray.scoring.bins import score_bin_bounds
 
 _SCORE_COLUMNS = 50
 # A few extreme scores would squeeze all the others into one column.
@@ -27,6 +29,13 @@ class Histogram:
     """The baseline's histogram, if there is a baseline."""
     top: float
     ticks: list[tuple[float, str]]
+
+
+@dataclass(frozen=True)
+class Line:
+    path: str
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,31 @@ def score_histogram(now: Scores, before: Scores | None, most_ticks: int) -> Hist
     marks = np.arange(math.ceil(low / step - 1e-6), math.floor(high / step + 1e-6) + 1) * step
     places = np.round(100 * (marks - low) / (high - low), 2).tolist()
     return _histogram(np.array(shares), list(zip(places, _distinct(marks.tolist()))))
+
+
+def in_bins_of(now: Feature, before: Feature) -> Feature | None:
+    """The baseline's feature, which another model may have described, in this run's bins."""
+    if (before.edges, before.labels) == (now.edges, now.labels):
+        return before
+    if before.points is not None and not now.categorical:
+        shares = shares_between(before, now.edges).tolist()
+    elif before.categories and now.labels and now.labels[0] in (now.categories or ()):
+        shares = [before.categories.get(label, 0.0) for label in now.labels]
+    else:
+        return None
+    return msgspec.structs.replace(before, edges=now.edges, shares=shares)
+
+
+def night_line(values: Sequence[float | None]) -> Line | None:
+    """None unless two nights have a value. The axis starts at 0 unless some value is below it."""
+    known = [(index, value) for index, value in enumerate(values) if value is not None]
+    if len(known) < 2:
+        return None
+    low, high = min(0, *(v for _, v in known)), max(0, *(v for _, v in known))
+    places = [
+        (100 * i / (len(values) - 1), 100 - 100 * (v - low) / (high - low or 1)) for i, v in known
+    ]
+    return Line("M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in places), low, high)
 
 
 def feature_histogram(now: Feature, before: Feature | None) -> Histogram:

@@ -1,16 +1,23 @@
-"""Compare a run's distributions with those of an earlier run of the same model."""
+"""Compare a run's distributions with a baseline's."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.errors import InputError
-from silvic_ray.report.schema import Drift, Feature, Report, Scores
+from silvic_ray.report.schema import Drift, Feature, PastNight, Report, Scores
+from silvic_ray.report.summary import list_new_values
+from silvic_ray.scoring.models import Model
+from silvic_ray.sources.names import fold
+from silvic_ray.spec import Job
 
-# The customary index above which a population has shifted.
-NOTABLE_DRIFT = 0.1
 _LEAST_SHARE = 1e-4
 _LEAST_GROUP_SHARE = 0.02
-_LEAST_GROUP_ROWS = 100
+_LEAST_GROUP_ROWS = 50
+# A value that has this share of the baseline's rows gets a bin to itself.
+_COMMON_VALUE_SHARE = 0.02
+_NOTABLE_UNSEEN_RISE = 0.005
+_NIGHTS_SHOWN = 30
 
 Shares = NDArray[np.float64]
 
@@ -23,18 +30,17 @@ def stability_index(before: Shares, now: Shares) -> float:
 def _grouped(shares: Shares, rows: int) -> Shares:
     """Join neighbouring bins that hold few rows, whose sampling noise would look like drift.
 
-    `shares` has one row for the baseline and one for this run.
+    `shares` has one row for the baseline and one for this run. A bin that is large enough by itself
+    is never joined, as that could hide all of a change.
     """
     least = max(_LEAST_GROUP_SHARE, min(_LEAST_GROUP_ROWS / rows, 0.25))
-    starts, joined = [0], 0.0
+    starts, joined = [], least
     for index, share in enumerate(shares.mean(axis=0).tolist()):
-        if joined >= least:
+        if max(joined, share) >= least:
             starts.append(index)
             joined = 0.0
         joined += share
-    if joined < least / 2 and len(starts) > 1:
-        starts.pop()
-    return np.add.reduceat(shares, starts, axis=1)
+    return np.add.reduceat(shares, starts, axis=1) if starts else shares
 
 
 def _score_drift(before: Scores, now: Scores, rows: int) -> float:
@@ -42,50 +48,108 @@ def _score_drift(before: Scores, now: Scores, rows: int) -> float:
     shares = np.zeros((2, len(bins)))
     for row, scores in zip(shares, (before, now)):
         np.add.at(row, np.searchsorted(bins, scores.bins), scores.shares)
-    return stability_index(*_grouped(shares, rows)) if len(bins) else 0.0
+    return stability_index(*_grouped(shares, rows // 2 + 1))
 
 
-def _feature_drift(before: Feature, now: Feature, rows: int) -> float:
+def shares_between(feature: Feature, edges: Sequence[float] | Shares) -> Shares:
+    """The share of rows in each `(edges[i - 1], edges[i]]`, from the feature's points."""
+    bins = np.searchsorted(edges, np.array(feature.points, np.float32))
+    return np.bincount(bins, feature.point_shares, len(edges) + 1).astype(np.float64)
+
+
+def _number_shares(before: Feature, now: Feature) -> Shares:
+    """In the baseline's deciles, as the textbook has it, and a bin for each common value."""
+    points, shares = (
+        np.array(before.points, np.float32).astype(np.float64),
+        np.array(before.point_shares),
+    )
+    places = np.searchsorted(np.cumsum(shares), np.arange(1, 10) / 10 * shares.sum())
+    common = points[shares >= _COMMON_VALUE_SHARE * shares.sum()]
+    deciles = points[places.clip(max=len(points) - 1)] if len(points) else []
+    edges = np.unique(np.concatenate([deciles, common, np.nextafter(common, -np.inf)]))
+    return np.array([shares_between(feature, edges) for feature in (before, now)])
+
+
+def _category_shares(before: Feature, now: Feature) -> Shares:
+    """Two models may list different categories, so a last bin has those that only one has met."""
+    old, new = before.categories or {}, now.categories or {}
+    common = sorted(old.keys() & new.keys(), key=lambda name: -old[name])
+    shares = np.array([[own[name] for name in common] for own in (old, new)]).reshape(2, -1)
+    others = 1 - shares.sum(axis=1) - [before.missing_rate, now.missing_rate]
+    return np.column_stack([shares, others.clip(min=0)])
+
+
+def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool) -> float | None:
+    """None if the two cannot be compared."""
     absent = [[feature.missing_rate, feature.unseen_rate or 0] for feature in (before, now)]
-    return stability_index(
-        *np.hstack([_grouped(np.array([before.shares, now.shares]), rows), absent])
-    )
+    if before.points is not None and now.points is not None:
+        shares = _number_shares(before, now)
+    elif (before.edges, before.labels) == (now.edges, now.labels) and (is_same_model or now.labels):
+        shares = np.array([before.shares, now.shares])
+    elif before.categories is not None and now.categories is not None:
+        shares, absent = _category_shares(before, now), [[missing] for missing, _ in absent]
+    elif now.points is not None and not before.categorical:  # A report of release 0.1.0.
+        shares = np.array([before.shares, shares_between(now, before.edges)])
+    else:
+        return None
+    return stability_index(*np.hstack([_grouped(shares, rows), absent]))
 
 
-def compare(baseline: Report, report: Report, limit: float | None) -> Drift:
-    """Both must be of one model, so that their features line up."""
-    same_bins = all(old.edges == new.edges for old, new in zip(baseline.features, report.features))
-    if baseline.transform != report.transform or not same_bins:
-        raise InputError(
-            f"{baseline.output}: this baseline was scored with "
-            f"{'another --transform' if same_bins else 'other --categories'}; "
-            "score it with this job's options, or drop --baseline"
-        )
+def paired(name: str, report: Report, baseline: Report) -> Report:
+    """The baseline's model to compare one model's report with: the same one, if it has it."""
+    each = baseline.each_model()
+    same = [own for own in (each.get(name), *each.values()) if own and own.scores_as(report)]
+    return same[0] if same else each.get(name) or next(iter(each.values()))
+
+
+def can_serve(baseline: Report | None, models: Sequence[Model]) -> bool:
+    """Whether the baseline has one of the features of these models."""
+    reports = baseline.each_model().values() if baseline else ()
+    described = {fold(feature.name) for report in reports for feature in report.features}
+    return any(fold(m.binding.names[i]) in described for m in models for i in m.binding.used)
+
+
+def compare(baseline: Report, report: Report, limit: float | None) -> Drift | None:
+    """For one model's reports. Scores are compared only if they are made in the same way."""
     rows = min(baseline.rows_profiled, report.rows_profiled)
-    return Drift(
-        baseline.output,
-        limit,
-        {
-            now.name: _score_drift(before, now, rows)
-            for before, now in zip(baseline.scores, report.scores)
-        },
-        {
-            now.name: _feature_drift(before, now, rows)
-            for before, now in zip(baseline.features, report.features)
-        },
-    )
+    old = {fold(feature.name): feature for feature in baseline.features}
+    is_same_model = baseline.model.fingerprint == report.model.fingerprint
+    features = {
+        now.name: index
+        for now in report.features
+        if (before := old.get(fold(now.name)))
+        and (index := _feature_drift(before, now, rows, is_same_model)) is not None
+    }
+    pairs = zip(baseline.scores, report.scores) if report.scores_as(baseline) else ()
+    scores = {now.name: _score_drift(before, now, rows) for before, now in pairs}
+    if not features and not scores:
+        return None
+    return Drift(baseline.output, limit, scores, features, rows=baseline.rows)
 
 
-def moved_most(drift: Drift, above: float) -> list[tuple[str, float]]:
-    """The scores and features whose index is over `above`, the largest first."""
-    indexes = [*drift.scores.items(), *drift.features.items()]
-    return sorted((item for item in indexes if item[1] > above), key=lambda item: -item[1])
+def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
+    """Give the report its drift, its history and their warnings."""
+    each, ignored, warnings = report.each_model(), set(map(fold, job.drift_ignore)), []
+    for name, own in each.items():
+        before = baseline and paired(name, own, baseline)
+        own.drift = compare(before, own, job.max_drift) if before else None
+        if own.drift:
+            own.drift.ignored = [name for name in own.drift.features if fold(name) in ignored]
+        warnings += _new_categories(own, before)
+    report.set_models(each)
+    if job.baseline and not report.drift:
+        warnings.insert(0, "drift was not measured: no earlier night has these features")
+    report.warnings[:0] = dict.fromkeys(warnings)
+    if baseline and not baseline.is_of_data:
+        last = PastNight(baseline.date, baseline.rows, baseline.scores[0].mean)
+        report.history = [*baseline.history, last][1 - _NIGHTS_SHOWN :]
 
 
-def shift_threshold(drift: Drift) -> float:
-    """The index above which a shift is shown: 0.1, or `--max-drift` if that is lower."""
-    return NOTABLE_DRIFT if drift.limit is None else min(drift.limit, NOTABLE_DRIFT)
-
-
-def shifted(drift: Drift) -> list[tuple[str, float]]:
-    return moved_most(drift, shift_threshold(drift))
+def _new_categories(report: Report, baseline: Report | None) -> list[str]:
+    old = {fold(f.name): f.unseen_rate or 0 for f in baseline.features} if baseline else {}
+    return [
+        list_new_values(feature)
+        for feature in report.features
+        if (feature.unseen_rate or 0) - old.get(fold(feature.name), 0) >= _NOTABLE_UNSEEN_RISE
+        and not feature.is_empty
+    ]

@@ -9,7 +9,6 @@ from silvic_ray.report.schema import Explanation, Factor, Report
 from silvic_ray.scoring.explained import Influence
 from silvic_ray.scoring.outputs import Output, reasons_among
 from silvic_ray.sources.names import fold
-from silvic_ray.state.records import Receipt
 
 
 class Compared(NamedTuple):
@@ -18,10 +17,10 @@ class Compared(NamedTuple):
 
 
 def build_explanation(
-    binding: Binding, outputs: Sequence[Output], receipts: Sequence[Receipt]
+    binding: Binding, outputs: Sequence[Output], influences: Sequence[bytes]
 ) -> Explanation | None:
     """None unless an output needs contributions."""
-    if not (shards := [Influence.decode(r.influence) for r in receipts if r.influence]):
+    if not (shards := [Influence.decode(data) for data in influences if data]):
         return None
     total, reasons = reduce(Influence.plus, shards), reasons_among(outputs)
 

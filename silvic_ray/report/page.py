@@ -1,16 +1,17 @@
 """Render a report as one self-contained page, whose size does not grow with the model's."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 import jinja2
 
 from silvic_ray.report import charts, words
-from silvic_ray.report.drift import shift_threshold, shifted
+from silvic_ray.report.drift import paired
 from silvic_ray.report.explanation import beside_baseline
-from silvic_ray.report.schema import Feature, Report, Scores
+from silvic_ray.report.schema import Feature, PastNight, Report, Scores
+from silvic_ray.sources.names import fold
 
 _MOST_FEATURE_CHARTS = 9
 _MOST_EMPTY_CHARTS = 3
@@ -35,22 +36,17 @@ class _Entry[T: (Feature, Scores)]:
     index: float | None
 
 
-def _entries[T: (Feature, Scores)](
-    now: Sequence[T], before: Sequence[T], drift: Mapping[str, float]
-) -> list[_Entry[T]]:
-    return [
-        _Entry(item, before[number] if before else None, drift.get(item.name))
-        for number, item in enumerate(now)
-    ]
-
-
 def _features(report: Report, baseline: Report | None) -> list[_Entry[Feature]]:
     """Those that moved most come first; with no baseline, those that lack the most values."""
     drift = report.drift.features if report.drift else {}
-    return sorted(
-        _entries(report.features, baseline.features if baseline else [], drift),
-        key=lambda entry: (-(entry.index or 0), -entry.now.absent_rate),
-    )
+    old = {fold(feature.name): feature for feature in baseline.features} if baseline else {}
+
+    def entry(now: Feature) -> _Entry[Feature]:
+        before = old.get(fold(now.name))
+        return _Entry(now, before and charts.in_bins_of(now, before), drift.get(now.name))
+
+    entries = map(entry, report.features)
+    return sorted(entries, key=lambda entry: (-(entry.index or 0), -entry.now.absent_rate))
 
 
 def _worth_charting(features: list[_Entry[Feature]]) -> list[_Entry[Feature]]:
@@ -66,7 +62,9 @@ def _worth_charting(features: list[_Entry[Feature]]) -> list[_Entry[Feature]]:
 def _scores(report: Report, baseline: Report | None) -> list[_Entry[Scores]]:
     """In the model's order, unless there are too many to chart."""
     drift = report.drift.scores if report.drift else {}
-    entries = _entries(report.scores, baseline.scores if baseline else [], drift)
+    is_alike = baseline and baseline.transform == report.transform
+    old = {scores.name: scores for scores in baseline.scores} if baseline and is_alike else {}
+    entries = [_Entry(now, old.get(now.name), drift.get(now.name)) for now in report.scores]
     if len(entries) > _MOST_SCORE_CHARTS:
         entries.sort(key=lambda entry: (-(entry.index or 0), -abs(entry.now.mean or 0)))
     return entries
@@ -91,23 +89,39 @@ def _template() -> jinja2.Template:
     return environment.from_string(_text("page.html"))
 
 
+def _model_section(
+    name: str, report: Report, whole: Report | None, is_alone: bool
+) -> dict[str, Any]:
+    baseline = whole and paired(name, report, whole)
+    scores, features = _scores(report, baseline), _features(report, baseline)
+    return {
+        "name": name,
+        "report": report,
+        "is_retrained": bool(baseline and not report.scores_as(baseline)),
+        "scores": scores,
+        "charted_scores": scores[:_MOST_SCORE_CHARTS],
+        "features": features[: _MOST_TABLE_ROWS if is_alone else _MOST_FEATURE_CHARTS],
+        "charted_features": _worth_charting(features)[: None if is_alone else 3],
+        "factors": beside_baseline(report, baseline)[:_MOST_TABLE_ROWS],
+    }
+
+
 def render_page(report: Report, baseline: Report | None) -> str:
-    drift, scores = report.drift, _scores(report, baseline)
-    features = _features(report, baseline)
+    each = report.each_model()
     steps = [(label, getattr(report.seconds, name)) for name, label in _STEPS.items()]
+    moved = {n: index for own in each.values() if own.drift for n, index in own.drift.shifted}
+    gains = {f.name: f.gain_share for own in reversed(each.values()) for f in own.features}
+    nights = [*report.history, PastNight(report.date, report.rows, report.scores[0].mean)]
     return _template().render(
         style=_text("page.css"),
         charts=charts,
         report=report,
         held=report.status == "held",
-        threshold=shift_threshold(drift) if drift else None,
-        moved=shifted(drift) if drift else [],
-        empty_count=sum(feature.is_empty for feature in report.features),
-        scores=scores,
-        charted_scores=scores[:_MOST_SCORE_CHARTS],
-        features=features[:_MOST_TABLE_ROWS],
-        charted_features=_worth_charting(features),
-        factors=beside_baseline(report, baseline)[:_MOST_TABLE_ROWS],
+        sections=[_model_section(n, own, baseline, len(each) == 1) for n, own in each.items()],
+        moved=sorted(moved.items(), key=lambda item: -item[1]),
+        gains=gains,
+        nights=nights,
+        empty_count=len({f.name for own in each.values() for f in own.features if f.is_empty}),
         most_factor_bars=_MOST_FACTOR_BARS,
         steps=steps,
         longest_step=max(steps, key=lambda step: step[1]),

@@ -1,6 +1,7 @@
 """The contents of `_report.json`. docs/report.md describes each field."""
 
 import datetime as dt
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -9,6 +10,8 @@ from msgspec import Struct
 from silvic_ray.errors import InputError
 
 REPORT_VERSION = 1
+# The customary index above which a population has shifted.
+NOTABLE_DRIFT = 0.1
 
 
 class Model(Struct):
@@ -20,12 +23,14 @@ class Model(Struct):
     outputs: int
 
 
-class Inputs(Struct):
+class Inputs(Struct, omit_defaults=True):
     uri: str
     files: int
     bytes: int
     shards: int
     shards_reused: int
+    snapshot: int | None = None
+    where: str | None = None
 
 
 class Verification(Struct):
@@ -58,7 +63,7 @@ class Scores(Struct):
     shares: list[float]
 
 
-class Feature(Struct):
+class Feature(Struct, omit_defaults=True):
     """One feature's distribution.
 
     `shares[i]` is the share of rows in `(edges[i - 1], edges[i]]`. The outer bins are unbounded.
@@ -73,6 +78,15 @@ class Feature(Struct):
     shares: list[float]
     labels: list[str] | None
     """For categories, what each bin holds."""
+    points: list[float] | None = None
+    """For numbers: some values, which `point_shares` weigh. No model has chosen them."""
+    point_shares: list[float] | None = None
+    categories: dict[str, float] | None = None
+    """For categories: the shares of the commonest."""
+    new_values: list[str] = []
+    gain_share: float | None = None
+    first_rows: int | None = None
+    """For numbers: a checksum of the input's first values."""
 
     @property
     def absent_rate(self) -> float:
@@ -90,6 +104,27 @@ class Drift(Struct):
     limit: float | None
     scores: dict[str, float]
     features: dict[str, float]
+    ignored: list[str] = []
+    rows: int | None = None
+
+    @property
+    def gated_features(self) -> dict[str, float]:
+        return {name: index for name, index in self.features.items() if name not in self.ignored}
+
+    @property
+    def threshold(self) -> float:
+        """The index above which a shift is shown: 0.1, or `--max-drift` if that is lower."""
+        return NOTABLE_DRIFT if self.limit is None else min(self.limit, NOTABLE_DRIFT)
+
+    @property
+    def shifted(self) -> list[tuple[str, float]]:
+        both = [*over(self.scores, self.threshold), *over(self.gated_features, self.threshold)]
+        return sorted(both, key=lambda item: -item[1])
+
+
+def over(values: Mapping[str, float], limit: float) -> list[tuple[str, float]]:
+    """The items that are over the limit, the largest first."""
+    return sorted((item for item in values.items() if item[1] > limit), key=lambda item: -item[1])
 
 
 class Factor(Struct):
@@ -110,10 +145,53 @@ class Explanation(Struct):
     factors: list[Factor]
 
 
+class Check(Struct):
+    name: str
+    passed: bool
+    value: float | None
+    limit: float | None
+    finding: str
+    """What is wrong if it has not passed."""
+    remedy: str
+    model: str | None = None
+
+
+class Acceptance(Struct):
+    reason: str
+    time: dt.datetime
+
+
+class PastNight(Struct):
+    date: dt.date | None
+    rows: int
+    mean_score: float | None
+
+
+class Agreement(Struct):
+    """Between two models' scores, on a sample of the rows."""
+
+    models: tuple[str, str]
+    correlation: float | None
+    rank_correlation: float | None
+    mean_absolute_difference: float
+    shared_top_tenth: float
+
+
+class ModelReport(Struct):
+    """The fields of a `Report` that describe one model."""
+
+    model: Model
+    transform: list[str]
+    drift: Drift | None
+    scores: list[Scores]
+    features: list[Feature]
+    explanation: Explanation | None
+
+
 class Report(Struct, kw_only=True, omit_defaults=True):
     format_version: int
     status: str
-    """`committed`, or `held` if drift stopped the commit."""
+    """`committed`, or `held` if the gate stopped the commit. It is `data` for a data baseline."""
     finished_at: dt.datetime
     date: dt.date | None
     output: str
@@ -134,6 +212,42 @@ class Report(Struct, kw_only=True, omit_defaults=True):
     scores: list[Scores]
     features: list[Feature]
     explanation: Explanation | None = None
+    table: str | None = None
+    checks: list[Check] = []
+    gate_key: str | None = None
+    accepted: Acceptance | None = None
+    history: list[PastNight] = []
+    models: dict[str, ModelReport] = {}
+    """Only with several models. The report's own fields then describe the first."""
+    agreement: list[Agreement] = []
+
+    @property
+    def is_of_data(self) -> bool:
+        return self.status == "data"
+
+    def scores_as(self, other: "Report") -> bool:
+        """Whether the two give the same scores to the same rows."""
+        return (self.model.fingerprint, self.transform) == (
+            other.model.fingerprint,
+            other.transform,
+        )
+
+    def each_model(self) -> dict[str, "Report"]:
+        """For each model, this report as if it had only that one. A lone model's name is empty."""
+        return {
+            name: msgspec.structs.replace(self, **msgspec.structs.asdict(own), models={})
+            for name, own in self.models.items()
+        } or {"": self}
+
+    def set_models(self, each: Mapping[str, "Report | ModelReport"]) -> None:
+        """The inverse of `each_model`."""
+        fields = ModelReport.__struct_fields__
+        parts = {
+            name: ModelReport(*(getattr(own, f) for f in fields)) for name, own in each.items()
+        }
+        for field in fields:
+            setattr(self, field, getattr(next(iter(parts.values())), field))
+        self.models = {name: part for name, part in parts.items() if name}
 
 
 def decode_report(data: bytes, place: str) -> Report:

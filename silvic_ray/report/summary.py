@@ -3,14 +3,27 @@
 from collections.abc import Sequence
 
 from silvic_ray.report import words
-from silvic_ray.report.drift import shifted
-from silvic_ray.report.schema import Report
+from silvic_ray.report.schema import Feature, Report
 
 _MOST_WARNINGS = 10
 
 
-def list_moved(moved: Sequence[tuple[str, float]]) -> str:
-    return words.listed([f"{words.short(name)} ({index:.2f})" for name, index in moved])
+def list_moved(moved: Sequence[tuple[str, float]], report: Report) -> str:
+    """Each with its stability index and, for a feature, how much it matters."""
+    gains = {
+        f.name: f"; {words.percent(f.gain_share)} of the gain"
+        for f in report.features
+        if f.gain_share is not None
+    }
+    return words.listed([f"{words.short(n)} ({index:.2f}{gains.get(n, '')})" for n, index in moved])
+
+
+def list_new_values(feature: Feature) -> str:
+    share, names = words.percent(feature.unseen_rate or 0), map(repr, feature.new_values)
+    examples = f", such as {', '.join(names)}" if feature.new_values else ""
+    return (
+        f"{words.short(feature.name)!r} holds an unseen category in {share} of the rows{examples}"
+    )
 
 
 def summarise(report: Report) -> str:
@@ -29,10 +42,13 @@ def summarise(report: Report) -> str:
     if report.rows_rejected:
         rejected = words.count(report.rows_rejected, "bad row")
         lines.append(f"Set {rejected} aside in {report.output}/_rejected")
-    if report.drift:
-        moved = list_moved(shifted(report.drift))
-        lines.append(f"Shifted since the baseline: {moved or 'nothing'}")
+    for name, own in report.each_model().items():
+        if own.drift:
+            whose, moved = name and f", for {name}", list_moved(own.drift.shifted, own)
+            lines.append(f"Shifted since the baseline{whose}: {moved or 'nothing'}")
     lines += [f"Warning: {words.short(text, 160)}" for text in report.warnings[:_MOST_WARNINGS]]
     if (more := len(report.warnings) - _MOST_WARNINGS) > 0:
         lines.append(f"The report has {words.count(more, 'more warning')}")
+    if report.table:
+        lines.append(f"Table: {report.table}")
     return "\n".join([*lines, f"Output: {report.output}"])

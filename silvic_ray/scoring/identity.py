@@ -1,5 +1,6 @@
 """The columns that come before the scores, and say which row each score belongs to."""
 
+import datetime as dt
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -15,6 +16,8 @@ from silvic_ray.errors import InputError
 from silvic_ray.sources.base import Batch
 from silvic_ray.sources.partitions import key_column
 
+ORIGIN = ["source_file", "source_row"]
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -26,6 +29,10 @@ class Identity:
 
     They are not written, because readers of the whole table refuse a column that is in both.
     """
+    stamps: Mapping[str, dt.date | str] = field(default_factory=dict)
+    """Columns that have one value in every row."""
+    partition_by: tuple[str, ...] = ()
+    """Some of `names`."""
 
     @property
     def is_origin(self) -> bool:
@@ -33,24 +40,35 @@ class Identity:
 
     @property
     def names(self) -> list[str]:
-        if self.is_origin:
-            return ["source_file", "source_row"]
-        return [name for name in self.keep if name not in self.in_path]
+        kept = [name for name in self.keep if name not in self.in_path]
+        return [*(ORIGIN if self.is_origin else kept), *self.stamps]
+
+    def stamped(self, table: pa.Table, rows: int) -> pa.Table:
+        for name, value in self.stamps.items():
+            one = as_strings([str(value)]).cast("string" if isinstance(value, str) else "date32")
+            columns = [*table.columns, pa.repeat(one[0], rows)]
+            table = pa.Table.from_arrays(
+                columns, schema=table.schema.append(pa.field(name, one.type))
+            )
+        return table
 
     def columns(self, batch: Batch, good: NDArray[np.int64]) -> pa.Table:
         """These columns for every row of the batch, in the types to write.
 
         Only the `good` rows are checked against the partition keys in the output's path.
         """
+        return self.stamped(self._unstamped(batch, good), batch.rows)
+
+    def _unstamped(self, batch: Batch, good: NDArray[np.int64]) -> pa.Table:
         if self.is_origin:
             spans, numbers = batch.origins(np.arange(batch.rows))
             uris = as_strings([span.uri for span in batch.spans])
             files = pa.DictionaryArray.from_arrays(as_arrow(spans), uris)
-            return pa.Table.from_arrays([files, as_arrow(numbers)], self.names)
+            return pa.Table.from_arrays([files, as_arrow(numbers)], ORIGIN)
         try:
             for name, value in self.in_path.items():
                 _check_key(name, value, portable(take_rows(batch.columns.select([name]), good))[0])
-            return portable(batch.columns.select(self.names))
+            return portable(batch.columns.select([n for n in self.keep if n not in self.in_path]))
         except InputError as error:
             more = " or a file after it" if len(batch.spans) > 1 else ""
             raise error.reworded(f"{batch.spans[0].uri}{more}: {error}") from None

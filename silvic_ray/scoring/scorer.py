@@ -16,7 +16,7 @@ from silvic_ray.columns.batches import batch_features, batch_offsets
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.decoding import take_rows
 from silvic_ray.columns.derived import deriver_for
-from silvic_ray.columns.values import Features
+from silvic_ray.columns.values import Codes, Features
 from silvic_ray.devices.base import Quantity, Values
 from silvic_ray.errors import WrongScoreError
 from silvic_ray.model.forest import Forest
@@ -90,6 +90,7 @@ class Scored:
                 "reason": faults[row].reason,
                 "kept": columns,
             }
+            | ({"model": faults[row].model} if faults[row].model else {})
             for row, span, number, columns in zip(
                 rows.tolist(), spans.tolist(), numbers.tolist(), kept or [{}] * len(rows)
             )
@@ -182,8 +183,10 @@ class Scorer:
             )
         return contributions
 
-    def score(self, batch: Batch, binding: Binding, outputs: Sequence[Output]) -> Scored:
-        features = batch_features(binding, batch)
+    def score(
+        self, batch: Batch, binding: Binding, outputs: Sequence[Output], codes: Codes = None
+    ) -> Scored:
+        features = batch_features(binding, batch, codes)
         values, refused = self.derive(features, binding.names)
         offsets, bad_offsets = batch_offsets(binding, batch)
         needs = exact_needs(outputs)

@@ -1,41 +1,35 @@
-"""Count where sampled rows fall, in bins that depend on the model alone, so that counts add up."""
+"""Profile a sample of each shard's rows, in forms that add up over shards."""
 
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from silvic_ray.columns.binding import Binding
-from silvic_ray.columns.decoding import take_rows
+from silvic_ray.columns.decoding import decoded_column, take_rows
+from silvic_ray.columns.hashing import hashes
 from silvic_ray.columns.values import Features, unseen_levels
-from silvic_ray.model.forest import Forest
+from silvic_ray.scoring.bins import SCORE_BINS, SCORE_SHIFT, Bins
+from silvic_ray.scoring.sketches import CATEGORY_POINTS, PointAdder, Points, Sketch, sketch_of
 
-_NUMERIC_BINS = 16
-_CATEGORY_BINS = 64
 _MOST_OUTPUTS = 64
-# For inputs that are compared with no thresholds of their own: hashes, and other numbers.
-_HASH_EDGES = np.linspace(-(2.0**31), 2.0**31, _NUMERIC_BINS + 1)[1:-1]
-_POWERS_OF_TWO = np.concatenate([-(2.0 ** np.arange(20, -9, -2)), [0], 2.0 ** np.arange(-8, 41)])
 _MOST_WAITING_VALUES = 1 << 20
 _WANTED_ROWS = 16_000
 _WANTED_ROWS_IF_WIDE = 4_000
 _WANTED_VALUES = 1 << 19
 _LEAST_RATE = 1 / 256
-# A score's bin is its float32 sign, exponent and first 8 mantissa bits: 0.4% of its size or less.
-SCORE_SHIFT = 15
-SCORE_BINS = 1 << 32 - SCORE_SHIFT
-
-
-def score_bin_bounds(bins: Sequence[float]) -> NDArray[np.float64]:
-    """Shape (bins, 2): the least and the greatest score of the bins that start at these values."""
-    near = np.array(bins, np.float32)
-    far = (near.view(np.uint32) | (1 << SCORE_SHIFT) - 1).view(np.float32)
-    return np.sort(np.stack([near, far], axis=1).astype(np.float64))
+# A job's shards have about this many points for a feature in all, and each has at least 8.
+_WANTED_POINTS = 2048
+_FIRST_ROWS = 256
+# A new category is named only if this many rows have it, so that the name identifies nobody.
+_LEAST_ROWS_TO_NAME = 10
+_ROWS_SEARCHED_FOR_NAMES = 8192
+_MOST_NAMES = 5
 
 
 def profile_share(expected_rows: float, features: int = 1) -> float:
@@ -44,37 +38,23 @@ def profile_share(expected_rows: float, features: int = 1) -> float:
     return min(max(rows / max(expected_rows, 1), _LEAST_RATE), 1.0)
 
 
-@dataclass(frozen=True)
-class Bins:
-    """For each used feature, a bin per `(edges[i - 1], edges[i]]`, then missing, then unseen."""
-
-    binding: Binding
-    edges: list[NDArray[np.float64]]
-    starts: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, forest: Forest, binding: Binding) -> "Bins":
-        edges = []
-        for index in binding.used:
-            feature = binding.features[index]
-            codes = range(len(feature.levels)) if feature.levels else feature.known_codes
-            if codes is None and feature.categorical and not feature.takes:
-                sets = forest.category_set[(forest.feature == index) & (forest.category_set >= 0)]
-                codes = range(32 * np.diff(forest.set_starts)[sets].max(initial=0))
-            if codes is not None:
-                edges.append(_spread(np.array(codes, np.float64)[:-1], _CATEGORY_BINS))
-            elif feature.categorical:
-                edges.append(_HASH_EDGES)
-            elif len(cuts := forest.input_thresholds[index]) or not binding.is_derived:
-                edges.append(_spread(cuts, _NUMERIC_BINS))
-            else:
-                edges.append(_POWERS_OF_TWO)
-        return cls(binding, edges, np.cumsum([0, *(len(some) + 3 for some in edges)]))
+def spread_rows(
+    good: NDArray[np.int64], share: float, rng: np.random.Generator
+) -> NDArray[np.int64]:
+    """One row at random from each of some equal stretches."""
+    if (count := int(np.ceil(share * len(good)))) >= len(good):
+        return good
+    places = (np.arange(count) + rng.random(count)) * (len(good) / count)
+    return good.take(places.astype(np.int64), mode="clip")
 
 
-def _spread(cuts: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
-    """Trainers put thresholds at quantiles, so evenly spaced ones give bins of like weight."""
-    return cuts if len(cuts) < bins else cuts[np.arange(1, bins) * len(cuts) // bins]
+class Details(NamedTuple):
+    """What lets features be compared across models. Each list has an item for each used feature."""
+
+    sketches: list[Sketch]
+    new_values: list[list[str]]
+    first_rows: list[int]
+    """A checksum of the shard's first values. Only the job's first shard has them."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +68,18 @@ class Profile:
     score_counts: NDArray[Any]
     summary: NDArray[np.float64]
     """Shape (3, outputs): the least, the greatest and the sum of the scores."""
+    details: Details | None = None
+    """Release 0.1.0 stored none."""
+    points: Sequence[Points] = field(default=())
+    """In a sum of profiles, the sum of their sketches."""
 
     def encode(self) -> bytes:
         arrays = (self.features, np.diff(self.score_bins, prepend=0), self.score_counts)
-        packed = [array.astype(kind).tobytes() for array, kind in zip(arrays, _STORED_AS)]
+        packed: list[Any] = [
+            array.astype(kind).tobytes() for array, kind in zip(arrays, _STORED_AS)
+        ]
+        if details := self.details:
+            packed.append([[[a.tobytes() for a in one] for one in details.sketches], *details[1:]])
         return zlib.compress(
             msgspec.msgpack.encode([self.rows_sampled, self.summary.tolist(), *packed]), 1
         )
@@ -100,31 +88,41 @@ class Profile:
     def decode(cls, data: bytes) -> "Profile":
         rows_sampled, summary, *packed = msgspec.msgpack.decode(zlib.decompress(data))
         features, steps, counts = (np.frombuffer(b, kind) for b, kind in zip(packed, _STORED_AS))
-        return cls(
-            rows_sampled, features, np.cumsum(steps, dtype=np.int64), counts, np.array(summary)
-        )
+        details = None
+        for stored, *others in packed[len(_STORED_AS) :]:
+            sketches = [Sketch(*map(np.frombuffer, one, ("<i4", "<f4", "<f4"))) for one in stored]
+            details = Details(sketches, *others)
+        score_bins = np.cumsum(steps, dtype=np.int64)
+        return cls(rows_sampled, features, score_bins, counts, np.array(summary), details)
 
 
 _STORED_AS = ("<f4", "<u4", "<f4")
 
 
-def add_up(encoded: Iterable[bytes]) -> Profile:
-    """The profile of many shards. At least one must have rows."""
-    profiles = (profile for profile in map(Profile.decode, encoded) if profile.summary.size)
-    first = next(profiles)
-    sampled, features, summary = (
-        first.rows_sampled,
-        first.features.astype(np.float64),
-        first.summary,
-    )
-    counts = np.zeros(summary.shape[1] * SCORE_BINS)
-    counts[first.score_bins] = first.score_counts
-    for profile in profiles:
-        sampled += profile.rows_sampled
-        features += profile.features
+def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:
+    """The profile of many shards, in input order. At least one must have rows.
+
+    It has details only if they all have.
+    """
+    sampled, features, summary, counts = 0, np.zeros(1), np.zeros((3, 0)), np.zeros(0)
+    adder, has_details = PointAdder(feature_count), True
+    total = Details([], [[] for _ in range(feature_count)], [])
+    for profile in (profile for profile in map(Profile.decode, encoded) if profile.summary.size):
+        if not sampled:
+            summary, counts = profile.summary.copy(), np.zeros(profile.summary[0].size * SCORE_BINS)
+            summary[2] = 0
+        sampled, features = sampled + profile.rows_sampled, features + profile.features
         counts[profile.score_bins] += profile.score_counts
         summary = _merge(summary, profile.summary)
-    return Profile(sampled, features, np.flatnonzero(counts), counts[counts > 0], summary)
+        has_details &= profile.details is not None
+        if details := profile.details:
+            adder.add(details.sketches)
+            total.first_rows[:] = total.first_rows or details.first_rows
+            for known, new in zip(total.new_values, details.new_values):
+                if new:
+                    known[:] = list(dict.fromkeys(known + new))[:_MOST_NAMES]
+    more = (total, adder.total()) if has_details else ()
+    return Profile(sampled, features, np.flatnonzero(counts), counts[counts > 0], summary, *more)
 
 
 def _merge(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -136,8 +134,10 @@ def _merge(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[n
 class Profiler:
     """Gathers one shard's sample batch by batch, and bins it in bulk."""
 
-    def __init__(self, bins: Bins, rate: float, rng: np.random.Generator) -> None:
-        self._bins, self._rate, self._rng = bins, rate, rng
+    def __init__(
+        self, bins: Bins, rate: float, job_rows: float, rng: np.random.Generator, is_first: bool
+    ) -> None:
+        self._bins, self._rate, self._job_rows, self._rng = bins, rate, job_rows, rng
         self._counts = np.zeros(bins.starts[-1])
         self._waiting: list[NDArray[Any]] = []
         self._waiting_bins: list[NDArray[np.int64]] = []
@@ -145,29 +145,21 @@ class Profiler:
         self._score_counts: NDArray[Any] = np.zeros(0)
         self._summary = np.zeros((3, 0))
         self._rows = self._sampled = 0
+        self._is_first = is_first
+        self._details = Details([], [[] for _ in bins.features], [])
+        self._searched: set[int] = set()
 
     def add(self, features: Features, scores: NDArray[np.float32], good: NDArray[np.int64]) -> None:
         """`good` are the rows that were not rejected."""
         if not len(good):
             return
-        binding, count = self._bins.binding, int(np.ceil(self._rate * len(good)))
-        # One row at random from each of `count` equal stretches.
-        rows = (
-            good
-            if count == len(good)
-            else good[
-                ((np.arange(count) + self._rng.random(count)) * (len(good) / count))
-                .astype(int)
-                .clip(max=len(good) - 1)
-            ]
-        )
-        gathered = features.values.gather(list(binding.used), rows)
-        has_nan = np.flatnonzero(np.isnan(gathered).any(axis=1)).tolist()
-        if suspects := [at for at in has_nan if binding.features[binding.used[at]].levels]:
-            own = [features.columns[binding.used[at]] for at in suspects]
-            columns = pa.Table.from_arrays(own, list(map(str, suspects)))
-            for at, cells in zip(suspects, take_rows(columns, rows).columns):
-                gathered[at, unseen_levels(cells, gathered[at])] = -np.inf
+        used, rows = list(self._bins.binding.used), spread_rows(good, self._rate, self._rng)
+        if self._is_first and not self._rows:
+            with np.errstate(over="ignore"):
+                first = features.values.gather(used, good[:_FIRST_ROWS]).astype("<f4")
+            self._details.first_rows.extend(map(zlib.crc32, np.nan_to_num(first)))
+        gathered = features.values.gather(used, rows)
+        self._mark_categories(gathered, features, rows)
         self._waiting.append(gathered)
         if sum(some.size for some in self._waiting) > _MOST_WAITING_VALUES:
             self._bin_waiting()
@@ -181,33 +173,60 @@ class Profiler:
         by_output = np.ascontiguousarray((scores if len(good) == len(scores) else scores[good]).T)
         summary = np.array([by_output.min(1), by_output.max(1), by_output.sum(1, dtype=np.float64)])
         self._summary = _merge(self._summary, summary) if self._rows else summary
-        self._rows, self._sampled = self._rows + len(good), self._sampled + count
+        self._rows, self._sampled = self._rows + len(good), self._sampled + len(rows)
+
+    def _mark_categories(self, gathered: Any, features: Features, rows: NDArray[np.int64]) -> None:
+        """Make each unseen category minus infinity, and each missing one NaN."""
+        bins, used = self._bins, self._bins.binding.used
+        has_nan = np.isnan(gathered).any(axis=1)
+        if suspects := [at for at in bins.categorical if bins.features[at].levels and has_nan[at]]:
+            own = [features.columns[used[at]] for at in suspects]
+            columns = pa.Table.from_arrays(own, list(map(str, suspects)))
+            for at, cells in zip(suspects, take_rows(columns, rows).columns):
+                gathered[at, unseen_levels(cells, gathered[at])] = -np.inf
+        for at in bins.categorical:
+            values = np.trunc(gathered[at], out=gathered[at])
+            if bins.features[at].null_is_level:
+                values[values == bins.features[at].null_code] = np.nan
+            elif (known := bins.known_codes.get(at)) is not None:
+                found = known[np.searchsorted(known, values).clip(max=len(known) - 1)]
+                values[(found != values) & (values == values)] = -np.inf
+            if (
+                at not in self._searched
+                and values[first := np.argmax(values == -np.inf)] == -np.inf
+            ):
+                self._searched.add(at)
+                self._details.new_values[at] += self._new_values(at, features, rows[first])
+
+    def _new_values(self, at: int, features: Features, row: int) -> list[str]:
+        """The common unseen categories among the rows around one that has such a category."""
+        feature, column = self._bins.features[at], features.columns.get(self._bins.binding.used[at])
+        if column is None or not (feature.levels or feature.known_codes):
+            return []
+        start = max(row - _ROWS_SEARCHED_FOR_NAMES // 2, 0)
+        counted = pc.value_counts(decoded_column(column.slice(start, _ROWS_SEARCHED_FOR_NAMES)))
+        counts = np.asarray(counted.field("counts").to_tensor())
+        order = np.argsort(-counts, kind="stable")[: (counts >= _LEAST_ROWS_TO_NAME).sum()]
+        common = counted.field("values")
+        cells, known = common.to_pylist(), set(feature.levels or feature.known_codes or ())
+        cells = [c.decode(errors="replace") if isinstance(c, bytes) else c for c in cells]
+        keys = hashes(common).tolist() if feature.takes else cells
+        new = (
+            at
+            for at in order
+            if keys[at] is not None and keys[at] == keys[at] and keys[at] not in known
+        )
+        return [str(cells[at])[:80] for at in new][:_MOST_NAMES]
 
     def _bin_waiting(self) -> None:
-        bins = self._bins
-        gathered = (
-            np.concatenate(self._waiting, axis=1) if len(self._waiting) > 1 else self._waiting[0]
-        )
-        self._waiting, below = [], np.zeros(len(self._counts), np.int64)
-        for index, values, edges, start in zip(
-            bins.binding.used, gathered, bins.edges, bins.starts
-        ):
-            feature = bins.binding.features[index]
-            if feature.categorical:
-                values = np.trunc(values)
-            if feature.levels:
-                values = values[values != -np.inf]
-                values[values == feature.null_code] = np.nan
-            elif feature.known_codes:
-                values = values[np.isin(values, feature.known_codes) | np.isnan(values)]
-            # Sorting is vectorised, and beats a search per value. NaN sorts last.
-            values.sort()
-            end = start + len(edges)
-            below[start:end] = values.searchsorted(edges, "right")
-            below[end : end + 3] = values.searchsorted(np.nan), len(values), gathered.shape[1]
-        counts = np.diff(below, prepend=0)
-        counts[bins.starts[:-1]] = below[bins.starts[:-1]]
-        self._counts += counts
+        gathered = np.concatenate(self._waiting, axis=1, dtype=np.float64)
+        # Sorting is vectorised, and beats a search for each value. NaN sorts last.
+        gathered.sort(axis=1)
+        self._waiting, bounds = [], self._bins.count(gathered, self._counts)
+        share = gathered.shape[1] / self._rate / self._job_rows
+        sizes = np.full(len(gathered), int(np.clip(_WANTED_POINTS * share, 8, 512)))
+        sizes[self._bins.categorical] = CATEGORY_POINTS
+        self._details.sketches.append(sketch_of(gathered, bounds, sizes, self._rng.random()))
 
     def _count_waiting_bins(self) -> None:
         new, counts = np.unique(np.concatenate(self._waiting_bins), return_counts=True)
@@ -223,4 +242,8 @@ class Profiler:
             self._count_waiting_bins()
         weight = self._rows / max(self._sampled, 1)
         features, scores = self._counts * weight, self._score_counts * weight
-        return Profile(self._sampled, features, self._score_bins, scores, self._summary)
+        for sketch in self._details.sketches:
+            sketch.weights[:] *= weight
+        return Profile(
+            self._sampled, features, self._score_bins, scores, self._summary, self._details
+        )

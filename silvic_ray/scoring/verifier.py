@@ -14,7 +14,7 @@ from silvic_ray.errors import CheckError, WrongScoreError
 from silvic_ray.model.forest import Feature, Forest
 from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.scoring.explained import Explained, Rows
-from silvic_ray.scoring.identity import Identity
+from silvic_ray.scoring.identity import ORIGIN, Identity
 from silvic_ray.scoring.outputs import Output, column_names, exact_needs
 from silvic_ray.verify import reference
 from silvic_ray.verify.compare import (
@@ -109,7 +109,8 @@ class Verifier:
             read = sample.columns
             if identity.is_origin:
                 origins = [as_strings(sample.files), as_arrow(np.array(sample.rows))]
-                read = pa.Table.from_arrays(origins, identity.names)
+                read = pa.Table.from_arrays(origins, ORIGIN)
+            read = identity.stamped(read, count)
             for name in identity.names:
                 difference = first_changed_value(written[name], read[name])
                 yield name, f"the written column {name!r}", difference

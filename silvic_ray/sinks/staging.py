@@ -10,7 +10,8 @@ import pyarrow as pa
 from silvic_ray.columns.kept import KeptTypes
 from silvic_ray.errors import CheckError
 from silvic_ray.sinks.parquet import decode_part, encode_part
-from silvic_ray.state.records import Part, sha256
+from silvic_ray.sources.partitions import key_column
+from silvic_ray.state.records import Part, Partition, sha256
 from silvic_ray.state.scratch import Scratch
 from silvic_ray.storage import Listing, Location
 
@@ -26,6 +27,7 @@ class Staging:
     output: Location
     scratch: Scratch
     """Below `output`."""
+    omits_partition_columns: bool = True
 
     def name_for(self, stem: str, digest: str) -> str:
         """A retry that writes other bytes gets another name, so it cannot spoil a receipt."""
@@ -38,11 +40,13 @@ class Staging:
         (self.output / part.name).write(data)
         return part
 
-    def stage_table(self, stem: str, table: pa.Table) -> Part:
+    def stage_table(self, stem: str, table: pa.Table, partition: Partition = ()) -> Part:
         scores = [field.name for field in table.schema if field.type in _UNCOMPRESSED]
-        part, types = self.stage(stem, encode_part(table, scores)), KeptTypes.of(table)
-        schema = bytes(types.schema.serialize())
-        return Part(part.name, len(table), part.size, part.sha256, schema, types.empty)
+        omitted = [name for name, _ in partition if self.omits_partition_columns]
+        part = self.stage(stem, encode_part(table.drop_columns(omitted), scores))
+        types = KeptTypes.of(table)
+        facts = part.size, part.sha256, bytes(types.schema.serialize()), types.empty
+        return Part(part.name, len(table), *facts, partition=partition)
 
 
 def part_stem(shard_number: int, part_number: int) -> str:
@@ -74,7 +78,7 @@ def read_part(output: Location, part: Part) -> bytes:
 
 
 def read_table(output: Location, part: Part) -> pa.Table:
-    """The same, decoded. It must have the rows that its receipt says."""
+    """The same, decoded, with its partition columns. It must have its receipt's rows."""
     data = read_part(output, part)
     try:
         table = decode_part(data)
@@ -82,6 +86,14 @@ def read_table(output: Location, part: Part) -> pa.Table:
         raise CheckError(f"{output / part.name} is not Parquet ({str(error).strip()})") from None
     if len(table) != part.rows:
         raise CheckError(f"{output / part.name} has {len(table):,} rows, not {part.rows:,}")
+    omitted = {name: text for name, text in part.partition if name not in table.column_names}
+    for position, field in enumerate(types_of(part).schema if omitted else ()):
+        if field.name in omitted:
+            text = omitted[field.name]
+            value = (
+                pa.nulls(1, field.type) if text is None else key_column(text, 1).cast(field.type)
+            )
+            table = table.add_column(position, field, pa.repeat(value[0], len(table)))
     return table
 
 

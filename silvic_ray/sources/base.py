@@ -42,11 +42,19 @@ class Request:
 
 
 class Span(NamedTuple):
-    """Consecutive rows of one file."""
+    """Rows of one file, in order."""
 
     uri: str
     first_row: int
     rows: int
+    numbers: NDArray[np.int64] | None = None
+    """Each row's number in the file, if they are not consecutive."""
+
+    @property
+    def row_numbers(self) -> NDArray[np.int64]:
+        if self.numbers is None:
+            return np.arange(self.first_row, self.first_row + self.rows)
+        return self.numbers
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,8 @@ class Batch:
         ends = np.cumsum([span.rows for span in self.spans])
         shifts = np.array([span.first_row + span.rows for span in self.spans]) - ends
         spans = np.searchsorted(ends, rows, side="right").astype(np.int32)
+        if any(span.numbers is not None for span in self.spans):
+            return spans, np.concatenate([span.row_numbers for span in self.spans])[rows]
         return spans, rows + shifts[spans]
 
 

@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from silvic_ray.errors import InputError
 from silvic_ray.sources.base import Batch, Request, input_changed
+from silvic_ray.sources.choosing import chosen_rows, with_tested_columns
 from silvic_ray.sources.formats.detect import open_reader
 from silvic_ray.sources.names import fold
 from silvic_ray.sources.open_file import OpenFile, with_null_types
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import Extent, InputFile, Piece
 from silvic_ray.sources.sizing import batch_rows, resized
+from silvic_ray.sources.tables.snapshot import Snapshot, TableReader
+from silvic_ray.sources.where import Condition
 from silvic_ray.storage import Location
 from silvic_ray.storage.cutoff import Threads
 from silvic_ray.storage.location import Fetched
@@ -25,6 +29,7 @@ from silvic_ray.storage.location import Fetched
 _SMALL_FILE_BYTES = 2 << 20
 _FOOTER_BYTES = 512 << 10
 _FILES_FETCHED_AHEAD = 16
+_NO_ROWS = np.zeros(0, np.int64)
 
 
 class FileSummary(NamedTuple):
@@ -37,9 +42,18 @@ class FileSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class FileSource:
-    """A file, folder or glob."""
+    """A file, a folder or a glob, or else the files of a table's snapshot."""
 
     location: Location
+    snapshot: Snapshot | None = None
+    where: Condition | None = None
+
+    @property
+    def uri(self) -> str:
+        return self.snapshot.uri if self.snapshot else str(self.location)
+
+    def table_files(self) -> list[InputFile]:
+        return self.snapshot.input_files() if self.snapshot else []
 
     def schema(self, file: InputFile, request: Request, find_empty: bool) -> pa.Schema | None:
         """A file's columns, or None if it has no rows. The request's `locate` is not used.
@@ -61,7 +75,7 @@ class FileSource:
         """None if the file has no rows. Raises InputError unless it has the wanted columns."""
 
         def look(opened: OpenFile) -> FileSummary:
-            located, _ = opened.locate(request)
+            located, _ = opened.locate(with_tested_columns(request, self.where))
             kept = {name: located[name] for name in request.kept}
             return FileSummary(
                 opened.reader.estimate_rows(),
@@ -82,16 +96,22 @@ class FileSource:
         return self.location.map(look_into, [file])[0]
 
     def batches(
-        self, pieces: Iterable[Piece], request: Request, note_extent: Callable[[Extent], None]
+        self,
+        pieces: Iterable[Piece],
+        request: Request,
+        note_extent: Callable[[Extent], None],
+        note_skipped: Callable[[int], None] = lambda _: None,
     ) -> Iterator[Batch]:
-        """The pieces' rows in order."""
-        return resized(self._read(list(pieces), request, note_extent), request)
+        """The pieces' rows in order. `note_skipped` gets counts of the rows that are left out."""
+        wanted = with_tested_columns(request, self.where)
+        return resized(self._read(list(pieces), wanted, note_extent, note_skipped), request)
 
     def _read(
         self,
         pieces: Sequence[Piece],
         request: Request,
         note_extent: Callable[[Extent], None],
+        note_skipped: Callable[[int], None],
     ) -> Iterator[Batch]:
         located: dict[str, str] = {}
         empty: set[str] = set()
@@ -105,9 +125,13 @@ class FileSource:
                 if has_rows and not is_alike:
                     (located, empty), known = opened.locate(request), opened.schema
                 rows = batch_rows(len(located), request.values_out)
+                deleted = self.snapshot.files[file.uri].deleted_rows if self.snapshot else _NO_ROWS
                 for piece in own:
-                    if has_rows:
-                        yield from opened.batches(piece, located, empty, rows)
+                    for batch in opened.batches(piece, located, empty, rows) if has_rows else ():
+                        chosen = chosen_rows(batch, self.where, deleted)
+                        note_skipped(batch.rows - chosen.rows)
+                        if chosen.rows:
+                            yield chosen
                     note_extent(opened.reader.extent(piece))
 
     def _fetch_ahead(self, files: Sequence[InputFile]) -> Iterator[Future[Fetched] | None]:
@@ -136,11 +160,20 @@ class FileSource:
         try:
             with place.open(fetching.result() if fetching else None) as (data, version):
                 # A local file's times may differ between nodes; the driver checks those.
-                if not (data.size() == file.size if version is None else version == file.version):
+                by_size = version is None or self.snapshot
+                if not (data.size() == file.size if by_size else version == file.version):
                     raise FileNotFoundError
                 reader = open_reader(data, file.uri, not place.is_local, request)
-                yield OpenFile(file, reader, partition_keys(place.path), request)
+                if self.snapshot:
+                    reader = TableReader(reader, self.snapshot, self.snapshot.files[file.uri])
+                keys = {} if self.snapshot else partition_keys(place.path)
+                yield OpenFile(file, reader, keys, request)
         except FileNotFoundError:
+            if self.snapshot:
+                raise InputError(
+                    f"{file.uri}, of snapshot {self.snapshot.id} of {self.uri}, is gone or "
+                    "changed; if the table was vacuumed, score a later snapshot with --overwrite"
+                ) from None
             raise input_changed(file.uri) from None
         except (pa.ArrowException, OSError) as error:
             if isinstance(error, MemoryError):

@@ -16,11 +16,11 @@ from silvic_ray.storage.faults import DeniedError
 from silvic_ray.storage.location import refuse_unless_utf8
 from silvic_ray.storage.stores.base import WILDCARD, Info
 
-_TABLE_REMEDY = "whose files include superseded rows; read it with Ray Data and use score_dataset"
+_SUPERSEDED = "whose files include superseded rows"
 _REFUSED = {
-    "_delta_log": f"is a Delta table, {_TABLE_REMEDY}",
-    ".hoodie": f"is a Hudi table, {_TABLE_REMEDY}",
-    "metadata": f"is an Iceberg table, {_TABLE_REMEDY}",
+    "_delta_log": f"is a Delta table, {_SUPERSEDED}; give just that folder, and perhaps --where",
+    ".hoodie": f"is a Hudi table, {_SUPERSEDED}; read it with Ray Data and use score_dataset",
+    "metadata": f"is an Iceberg table, {_SUPERSEDED}; give it as iceberg://CATALOG/NAMESPACE.TABLE",
     "_temporary": "is still being written (it holds _temporary); wait for its writer to finish",
 }
 _MARKER = re.compile(

@@ -7,14 +7,14 @@ import pyarrow as pa
 
 from silvic_ray.arrays import as_strings
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_keys(path: str) -> dict[str, str | None]:
     """Folders above the input count too, so that one partition scores as it does in the whole."""
     pairs = (folder.partition("=") for folder in path.split("/")[:-1])
     return {
-        unquote(key): None if value == _NULL else unquote(value)
+        unquote(key): None if value == NULL_KEY else unquote(value)
         for key, equals, value in pairs
         if key and equals
     }

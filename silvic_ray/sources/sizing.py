@@ -88,10 +88,11 @@ def _decoded_bytes(batch: Batch, names: Sequence[str]) -> int:
 
 
 def _slice(batch: Batch, start: int, end: int) -> Batch:
-    spans, position = [], 0
-    for span in batch.spans:
-        first, last = max(start - position, 0), min(end - position, span.rows)
-        if first < last:
-            spans.append(Span(span.uri, span.first_row + first, last - first))
-        position += span.rows
+    spans, before = [], 0
+    for uri, first_row, rows, numbers in batch.spans:
+        low, high = max(start - before, 0), min(end - before, rows)
+        if low < high:
+            own = None if numbers is None else numbers[low:high]
+            spans.append(Span(uri, first_row + low, high - low, own))
+        before += rows
     return Batch(batch.columns.slice(start, end - start), spans, batch.untyped)

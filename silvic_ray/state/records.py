@@ -10,6 +10,9 @@ from silvic_ray.sources.pieces import Extent, Piece
 
 MANIFEST_VERSION = 1
 
+Partition = tuple[tuple[str, str | None], ...]
+"""Each partition column's name, and its value as text."""
+
 
 class Shard(Struct, frozen=True):
     """Consecutive pieces of the input: the unit of work, of retry and of reuse."""
@@ -43,6 +46,8 @@ class Part(Struct, frozen=True):
     """Its columns that hold no value."""
     is_widened: bool = False
     """Whether the commit changed its types, to match those of other shards."""
+    partition: Partition = ()
+    """Its file may leave these columns out, but `schema` has them."""
 
 
 class Receipt(Struct):
@@ -55,6 +60,8 @@ class Receipt(Struct):
     verify_rate: float
     started: float
     rows_read: int = 0
+    rows_skipped: int = 0
+    """Those of the rows read that a table has deleted, or that `--where` rules out."""
     extents: list[Extent] = []
     """One for each piece. Release 0.1.0 stored none."""
     parts: list[Part] = []
@@ -68,6 +75,14 @@ class Receipt(Struct):
     profile: bytes = b""
     influence: bytes = b""
     """Empty unless an output needs contributions."""
+    other_models: list[tuple[bytes, bytes]] = []
+    """The `profile` and the `influence` of each model after the first."""
+    paired_scores: bytes = b""
+    """With several models: all their scores for some rows."""
+
+    @property
+    def statistics(self) -> list[tuple[bytes, bytes]]:
+        return [(self.profile, self.influence), *self.other_models]
 
     @property
     def rows(self) -> int:

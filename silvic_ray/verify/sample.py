@@ -34,6 +34,18 @@ class Sample(msgspec.Struct, frozen=True):
     quantities: dict[str, np.ndarray]
     """What the device computed, by name. Empty in a recheck, which uses no device."""
 
+    def moved(self, positions: NDArray[np.int64]) -> "Sample":
+        """The rows whose new position is not negative, with that position."""
+        own = np.flatnonzero(positions >= 0)
+        return Sample(
+            take_rows(self.columns, own) if self.columns.num_columns else self.columns,
+            self.untyped,
+            [self.files[at] for at in own],
+            [self.rows[at] for at in own],
+            positions[own].tolist(),
+            {name: array[own] for name, array in self.quantities.items()},
+        )
+
 
 def generator(*key: object) -> np.random.Generator:
     """A counter-based generator, so that a retry draws the same rows on any machine."""

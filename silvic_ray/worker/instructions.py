@@ -1,15 +1,12 @@
 """What every worker is told about a job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from silvic_ray.columns.batches import request_for
-from silvic_ray.columns.binding import Binding
 from silvic_ray.devices.base import Quantity
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import Output, values_out
-from silvic_ray.scoring.outputs.scores import Score
-from silvic_ray.scoring.verifier import Verifier
+from silvic_ray.scoring.models import JointVerifier, Model, joint_request
 from silvic_ray.sinks.staging import Staging
 from silvic_ray.sources.base import Request
 from silvic_ray.sources.files import FileSource
@@ -17,15 +14,14 @@ from silvic_ray.sources.files import FileSource
 
 @dataclass(frozen=True)
 class Instructions:
+    """Wherever `forests` is taken, it has the forest of each of `models` in turn."""
+
     source: FileSource
     staging: Staging
-    binding: Binding
+    models: tuple[Model, ...]
     identity: Identity
-    outputs: tuple[Output, ...]
     needs: frozenset[Quantity]
     """What a device should compute."""
-    score: Score
-    """What the statistics describe, whether or not it is among the outputs."""
     key: str
     max_bad_rows: int
     seed: int
@@ -33,14 +29,17 @@ class Instructions:
     """The least share of rows to verify, as the user gave it."""
     verify_share: float
     """The share to draw. In a small job it is above the rate, to reach enough rows."""
-    profile_share: float
+    expected_rows: float
 
-    def request(self, forest: Forest) -> Request:
-        return request_for(self.binding, self.identity.keep, values_out(forest, self.outputs))
+    @property
+    def columns(self) -> list[str]:
+        return [*self.identity.names, *(name for model in self.models for name in model.columns)]
 
-    def verifier(self, forest: Forest) -> Verifier:
-        features, others = self.binding.features, self.binding.others
-        return Verifier(forest, features, self.identity, self.outputs, self.verify_rate, others)
+    def request(self, forests: Sequence[Forest]) -> Request:
+        return joint_request(self.models, forests, self.identity.keep)
+
+    def verifier(self, forests: Sequence[Forest]) -> JointVerifier:
+        return JointVerifier.of(self.models, forests, self.identity, self.verify_rate)
 
     def threads_for(self, cores: int) -> int:
         """A second thread on each core scores while the first waits for an object store."""

@@ -69,18 +69,21 @@ class RejectedRows:
     def good_rows(self, batch: Batch) -> NDArray[np.int64]:
         """The batches must come in the order in which they were scored."""
         is_good, start = np.ones(batch.rows, np.bool_), 0
-        for uri, first_row, rows in batch.spans:
-            while (bad := self._next) and bad.source_file == uri:
-                if not 0 <= bad.source_row - first_row < rows:
+        for span in batch.spans:
+            numbers = span.row_numbers
+            while (bad := self._next) and bad.source_file == span.uri:
+                place = np.searchsorted(numbers, bad.source_row)
+                if place == span.rows or numbers[place] != bad.source_row:
                     break
-                is_good[start + bad.source_row - first_row] = False
+                is_good[start + place] = False
                 self._next = next(self._origins, None)
-            start += rows
+            start += span.rows
         return np.flatnonzero(is_good)
 
 
 def describe(rejection: Rejection) -> str:
-    return "{source_file}, row {source_row}: column {column!r} {reason}".format_map(rejection)
+    text = "{source_file}, row {source_row}: column {column!r} {reason}".format_map(rejection)
+    return f"{text} (model {rejection['model']!r})" if "model" in rejection else text
 
 
 def too_many_bad_rows(limit: int, example: Rejection) -> InputError:

@@ -1,16 +1,20 @@
 """Score a shard: read it, score it, stage its parts, and sample its rows for the verifier."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.kept import KeptTypes, common_schema, conform
+from silvic_ray.scoring.bins import Bins
+from silvic_ray.scoring.models import joint_table, score_all, with_joint_quantities
 from silvic_ray.scoring.scorer import Scored, Scorer
-from silvic_ray.scoring.statistics import Bins, Profiler
+from silvic_ray.sinks.partitions import split
 from silvic_ray.sinks.staging import part_stem
-from silvic_ray.state.records import Part, Receipt, Shard
+from silvic_ray.state.records import Part, Partition, Receipt, Shard
 from silvic_ray.storage.cutoff import check_cutoff
 from silvic_ray.storage.retries import noting_retries
 from silvic_ray.verify.sample import (
@@ -22,6 +26,7 @@ from silvic_ray.verify.sample import (
     rows_to_verify,
 )
 from silvic_ray.worker.instructions import Instructions
+from silvic_ray.worker.profiles import ShardProfiler
 from silvic_ray.worker.rejections import RejectionWriter
 from silvic_ray.worker.results import Staged, timed
 
@@ -33,10 +38,11 @@ _MOST_SAMPLE_BYTES_CARRIED = 2 << 20
 class ShardScorer:
     """Many threads may each score a shard at once."""
 
-    def __init__(self, scorer: Scorer, instructions: Instructions) -> None:
-        self._scorer, self._instructions = scorer, instructions
-        self._request = instructions.request(scorer.forest)
-        self._bins = Bins.of(scorer.forest, instructions.binding)
+    def __init__(self, scorers: Sequence[Scorer], instructions: Instructions) -> None:
+        self._scorers, self._instructions = scorers, instructions
+        forests = [scorer.forest for scorer in scorers]
+        self._request = instructions.request(forests)
+        self._bins = [Bins.of(f, model.binding) for f, model in zip(forests, instructions.models)]
 
     def score(self, shard: Shard, on_batch: Callable[[], None] = lambda: None) -> Staged:
         with noting_retries() as retried:
@@ -45,34 +51,33 @@ class ShardScorer:
         return staged
 
     def _score(self, shard: Shard, on_batch: Callable[[], None]) -> Staged:
-        instructions, first = self._instructions, shard.pieces[0]
-        receipt = Receipt(
-            shard, instructions.key, self._scorer.device, instructions.verify_rate, time.time()
-        )
+        instructions, device = self._instructions, self._scorers[0].device
+        receipt = Receipt(shard, instructions.key, device, instructions.verify_rate, time.time())
         writer = _ShardWriter(instructions, receipt)
-        rng = generator("profile", first.file.uri, first.index)
-        profiler = Profiler(self._bins, instructions.profile_share, rng)
-        batches = instructions.source.batches(shard.pieces, self._request, receipt.extents.append)
-        influence = None
+        profiler = ShardProfiler(instructions, self._bins, receipt)
+
+        def note_skipped(rows: int) -> None:
+            receipt.rows_read += rows
+            receipt.rows_skipped += rows
+            if rows:
+                on_batch()
+
+        batches = instructions.source.batches(
+            shard.pieces, self._request, receipt.extents.append, note_skipped
+        )
         while True:
             check_cutoff()
             with timed(receipt, "read"):
                 batch = next(batches, None)
             if batch is None:
                 with timed(receipt, "profile"):
-                    receipt.profile = profiler.finish().encode()
-                    receipt.influence = influence.encode() if influence else b""
+                    profiler.finish()
                 return writer.finish()
             with timed(receipt, "score"):
-                scored = self._scorer.score(batch, instructions.binding, instructions.outputs)
+                each = score_all(batch, instructions.models, self._scorers)
             with timed(receipt, "profile"):
-                scores = scored.computed.get(instructions.score.name)
-                if scores is None or scores.dtype != np.float32:
-                    scores = instructions.score.compute(scored.raw_scores)
-                profiler.add(scored.features, scores, scored.good)
-                if scored.influence:
-                    influence = scored.influence.plus(influence)
-            writer.add(scored)
+                profiler.add(each)
+            writer.add(each)
             on_batch()
 
 
@@ -94,8 +99,9 @@ class _ShardWriter:
         self._samples: list[Sample] = []
         self._rows = self._bytes = 0
 
-    def add(self, scored: Scored) -> None:
+    def add(self, each: Sequence[Scored]) -> None:
         instructions, receipt = self._instructions, self._receipt
+        scored = with_joint_quantities(instructions.models, each)
         receipt.rows_read += scored.batch.rows
         if scored.bad:
             self._rejections.add(scored.rejections(instructions.identity.keep))
@@ -103,7 +109,7 @@ class _ShardWriter:
             return
         with timed(receipt, "write"):
             identity = instructions.identity.columns(scored.batch, scored.good)
-            table = scored.table(identity, instructions.outputs)
+            table = joint_table(identity, instructions.models, each)
             self._types.setdefault(KeptTypes.of(table), scored.batch.spans[0].uri)
         with timed(receipt, "verify"):
             lacking = LEAST_ROWS_A_SHARD - self._rows_sampled
@@ -128,15 +134,35 @@ class _ShardWriter:
         return Staged(self._receipt, self._encoded_samples)
 
     def _stage_part(self) -> None:
+        """With partitions, the rows so far make a part for each."""
+        with timed(self._receipt, "write"):
+            schema, names = common_schema(self._types), self._instructions.identity.partition_by
+            table = pa.concat_tables(conform(table, schema) for table in self._tables)
+            groups = split(table, names) if names else [((), np.zeros(0, np.int64))]
+        with timed(self._receipt, "verify"):
+            samples = join_alike(self._samples)
+        if len(groups) == 1:
+            self._stage(table, groups[0][0], samples)
+        else:
+            table = table.combine_chunks()
+            for partition, rows in groups:
+                moved = (s.moved(_places(rows, np.array(s.positions))) for s in samples)
+                self._stage(table.take(as_arrow(rows)), partition, [s for s in moved if s.rows])
+        self._start_part()
+
+    def _stage(self, table: pa.Table, partition: Partition, samples: Sequence[Sample]) -> None:
         receipt, staging = self._receipt, self._instructions.staging
         with timed(receipt, "write"):
-            schema = common_schema(self._types)
-            table = pa.concat_tables(conform(table, schema) for table in self._tables)
             stem = part_stem(receipt.shard.number, len(receipt.parts))
-            receipt.parts.append(staging.stage_table(stem, table))
+            receipt.parts.append(staging.stage_table(stem, table, partition))
         with timed(receipt, "verify"):
-            data = encode_samples(join_alike(self._samples))
+            data = encode_samples(samples)
             carried = sum(len(item) for item in self._encoded_samples if isinstance(item, bytes))
             fits = carried + len(data) <= _MOST_SAMPLE_BYTES_CARRIED
             self._encoded_samples.append(data if fits else staging.stage("sample", data))
-        self._start_part()
+
+
+def _places(rows: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where each wanted row is among `rows`, which ascend, or else -1."""
+    at = np.searchsorted(rows, wanted).clip(max=len(rows) - 1)
+    return np.where(rows[at] == wanted, at, -1)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from silvic_ray.errors import CheckError
-from silvic_ray.scoring.verifier import Verifier
+from silvic_ray.scoring.models import JointVerifier
 from silvic_ray.sinks.staging import read_part, read_table
 from silvic_ray.state.records import Receipt
 from silvic_ray.storage import Location
@@ -14,7 +14,10 @@ NOTHING_PUBLISHED = "Nothing was published; run again on another device or machi
 
 
 def verify_shard(
-    verifier: Verifier, output: Location, staged: Staged, on_part: Callable[[], None] = lambda: None
+    verifier: JointVerifier,
+    output: Location,
+    staged: Staged,
+    on_part: Callable[[], None] = lambda: None,
 ) -> Verified:
     receipt = staged.receipt
     try:
@@ -34,7 +37,7 @@ def verify_shard(
 
 
 def _check_samples(
-    verifier: Verifier, output: Location, staged: Staged, on_part: Callable[[], None]
+    verifier: JointVerifier, output: Location, staged: Staged, on_part: Callable[[], None]
 ) -> int:
     checked = 0
     for part, encoded in zip(staged.receipt.parts, staged.samples):
@@ -48,13 +51,13 @@ def _check_samples(
 
 
 def check_row_counts(receipt: Receipt) -> None:
-    """Each row that the input's own metadata counts was read, and then written or rejected."""
+    """Each row that the input's metadata counts was read, and then written, rejected or skipped."""
     stated = sum(extent.rows for extent in receipt.extents)
     if len(receipt.extents) != len(receipt.shard.pieces) or receipt.rows_read != stated:
         raise CheckError(
             f"{receipt.shard}: the input has {stated:,} rows, but {receipt.rows_read:,} were read"
         )
-    if receipt.rows_read != receipt.rows + receipt.rows_rejected:
+    if receipt.rows_read - receipt.rows_skipped != receipt.rows + receipt.rows_rejected:
         raise CheckError(
             f"{receipt.shard}: {receipt.rows_read:,} rows were read, but {receipt.rows:,} "
             f"scored and {receipt.rows_rejected:,} rejected"

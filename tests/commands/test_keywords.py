@@ -21,7 +21,7 @@ def test_each_option_is_a_flag_a_typed_keyword_and_documented():
     options, manual = set(Job.__struct_fields__), (ROOT / "docs/options.md").read_text()
     assert keywords(silvic_ray.score) == options | {"config"}
     assert keywords(silvic_ray.score_dataset) == set(Scoring.__struct_fields__)
-    flags = options - {"storage", "reason_groups", "levels"}
+    flags = options - {"storage", "reason_groups", "levels", "models"}
     assert {flag.name for flag in cli.score.params} == flags | {"job_file"}
     assert [n for n in flags if f"| `--{n.replace('_', '-')}" not in manual] == []
 

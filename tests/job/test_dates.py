@@ -21,7 +21,7 @@ def clock(monkeypatch):
 
 def test_placeholders():
     paths = {"model": "m-{date:%Y}", "input": "in/{date-1:%Y/%m/%d}", "output": "{date}_{date+1}"}
-    job = dates.fill_date(Job.parse(paths | {"date": "2024-03-01"}))
+    job = Job.parse(paths).with_date(dt.date(2024, 3, 1))
     assert (job.model, job.input, job.output) == (
         "m-2024",
         "in/2024/02/29",

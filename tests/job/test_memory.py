@@ -101,7 +101,7 @@ def test_rejected_rows_are_staged_as_they_come_and_survive_a_resume(night, monke
 
 
 @pytest.mark.parametrize(
-    "place", ["scoring.scorer.Scorer.score", "job.run.build_report", "job.run.load_model"]
+    "place", ["scoring.scorer.Scorer.score", "job.run.build_report", "job.run.load_models"]
 )
 def test_running_out_of_memory_is_a_message(night, monkeypatch, capsys, place):
     monkeypatch.setattr(f"silvic_ray.{place}", lambda *_: np.empty(1 << 60, np.uint8))

@@ -123,7 +123,7 @@ def test_iterations(night):
         ({"date": "31.1.2027"}, "the form YYYY-MM-DD"),
         ({"keep": 5}, "a list of names"),
         ({"features": {"a": 1}}, "FEATURE=COLUMN"),
-        ({"output": "out/{day}"}, "{day} in a path is no placeholder"),
+        ({"output": "out/{day}"}, "{day} is no placeholder"),
         ({"output": "out", "engine": "ray", "address": "127.0.0.1:1"}, "relative path"),
     ],
 )

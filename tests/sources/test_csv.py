@@ -157,7 +157,9 @@ def forest_of(*features):
 def read(path, forest):
     """The features of each batch, parsed."""
     binding = name_columns(forest)
-    parsed = (batch_features(binding, b).columns for b in read_batches(Location.parse(path), binding))
+    parsed = (
+        batch_features(binding, b).columns for b in read_batches(Location.parse(path), binding)
+    )
     return [pa.table({binding.names[index]: own[index] for index in own}) for own in parsed]
 
 

@@ -1,4 +1,4 @@
-"""The two actors. One holds the forest on a device, and the other a copy for the reference."""
+"""The two actors. One holds the forests on a device, and the other a copy for the reference."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -19,8 +19,8 @@ Step = Callable[[Any], pa.Table]
 """What an actor does with each block that it is given."""
 
 
-class ShippedForest(NamedTuple):
-    """A reference to the pickled forest, which each actor fetches once.
+class ShippedForests(NamedTuple):
+    """A reference to the pickled forests, which each actor fetches once.
 
     It is wrapped in a tuple because Ray would resolve a bare reference among an actor's arguments.
     """
@@ -28,34 +28,34 @@ class ShippedForest(NamedTuple):
     object_ref: Any
 
     @classmethod
-    def of(cls, forest: Forest) -> "ShippedForest":
+    def of(cls, forests: Sequence[Forest]) -> "ShippedForests":
         # A pipeline may hold functions that plain pickle cannot name.
-        return cls(ray.put(ray.cloudpickle.dumps(forest)))
+        return cls(ray.put(ray.cloudpickle.dumps(list(forests))))
 
-    def fetch(self) -> Forest:
-        forest: Forest = pickle.loads(ray.get(self.object_ref))
-        return forest
+    def fetch(self) -> list[Forest]:
+        forests: list[Forest] = pickle.loads(ray.get(self.object_ref))
+        return forests
 
 
 class Work(Protocol):
     """What the actors do: a job's shards, or a dataset's batches. Each method runs in its actor."""
 
-    def scoring(self, kind: Kind, load: Callable[[], Scorer]) -> Step: ...
+    def scoring(self, kind: Kind, load: Callable[[], list[Scorer]]) -> Step: ...
 
-    def verifying(self, forest: Forest) -> Step: ...
+    def verifying(self, forests: Sequence[Forest]) -> Step: ...
 
 
 class ScorerActor:
-    def __init__(self, forest: ShippedForest, work: Work, kind: Kind) -> None:
-        self._step = work.scoring(kind, lambda: Scorer(forest.fetch(), kind.name))
+    def __init__(self, forests: ShippedForests, work: Work, kind: Kind) -> None:
+        self._step = work.scoring(kind, lambda: [Scorer(one, kind.name) for one in forests.fetch()])
 
     def __call__(self, block: Any) -> pa.Table:
         return self._step(block)
 
 
 class VerifierActor:
-    def __init__(self, forest: ShippedForest, work: Work) -> None:
-        self._step = work.verifying(forest.fetch())
+    def __init__(self, forests: ShippedForests, work: Work) -> None:
+        self._step = work.verifying(forests.fetch())
 
     def __call__(self, block: pa.Table) -> pa.Table:
         return self._step(block)

@@ -1,6 +1,6 @@
 """The actors' work in `score_dataset`. A block holds a batch's output, and its sampled rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,10 +40,10 @@ class BatchWork:
     verify_rate: float
     seed: int
 
-    def scoring(self, kind: Kind, load: Callable[[], Scorer]) -> Step:
+    def scoring(self, kind: Kind, load: Callable[[], list[Scorer]]) -> Step:
         find = partial(find_wanted, self.binding, self.keep)
         request, rows_seen = request_for(self.binding, self.keep), 0
-        loaded_scorer = loaded(load)
+        loaded_scorer = loaded(lambda: load()[0])
 
         def score(block: Any) -> pa.Table:
             nonlocal rows_seen
@@ -72,7 +72,8 @@ class BatchWork:
 
         return score
 
-    def verifying(self, forest: Forest) -> Step:
+    def verifying(self, forests: Sequence[Forest]) -> Step:
+        (forest,) = forests
         verifier = Verifier(
             forest,
             self.binding.features,

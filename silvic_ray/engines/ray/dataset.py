@@ -4,7 +4,7 @@ import pyarrow as pa
 import ray.data
 
 from silvic_ray.columns.frames import Finder, as_frame
-from silvic_ray.engines.ray.actors import ScorerActor, ShippedForest, VerifierActor
+from silvic_ray.engines.ray.actors import ScorerActor, ShippedForests, VerifierActor
 from silvic_ray.engines.ray.batches import BatchWork
 from silvic_ray.engines.ray.pools import Pool, request_without_cpu, verifier_count
 from silvic_ray.errors import InputError
@@ -29,7 +29,7 @@ def schema_of(dataset: ray.data.Dataset, find: Finder) -> pa.Schema:
 def score_and_verify(
     dataset: ray.data.Dataset, forest: Forest, work: BatchWork, pool: Pool
 ) -> ray.data.Dataset:
-    shipped = ShippedForest.of(forest)
+    shipped = ShippedForests.of([forest])
     # Actors reserve no CPU, or they could starve the steps that feed and drain them.
     scored = dataset.map_batches(
         ScorerActor,

@@ -10,7 +10,7 @@ from ray.util.metrics import Counter
 
 from silvic_ray.devices import describe_host_work
 from silvic_ray.engines.base import Results
-from silvic_ray.engines.ray.actors import ShippedForest
+from silvic_ray.engines.ray.actors import ShippedForests
 from silvic_ray.engines.ray.pipeline import Pipeline
 from silvic_ray.engines.ray.pools import (
     Pool,
@@ -43,14 +43,14 @@ class RayEngine:
 
     def __init__(
         self,
-        forest: Forest,
+        forests: Sequence[Forest],
         instructions: Instructions,
         pools: Sequence[Pool],
         is_embedded: bool,
         max_workers: int | None,
         wait_s: float,
     ) -> None:
-        self._forest, self._instructions, self._pools = forest, instructions, pools
+        self._forests, self._instructions, self._pools = forests, instructions, pools
         self._is_embedded, self._max_workers, self._wait_s = is_embedded, max_workers, wait_s
         self._counters = {
             name: Counter(name, text, ("device",)) for name, (text, _) in _METRICS.items()
@@ -93,13 +93,13 @@ class RayEngine:
                     raise unseen_path(shown[path], answers[answer]["NodeManagerAddress"])
 
     def run(self, shards: Sequence[Shard]) -> Results:
-        forest = ShippedForest.of(self._forest)
+        forests = ShippedForests.of(self._forests)
 
         def build(left: Sequence[Shard], ledger: Any, pulse_s: float, late: Collection[str]) -> Any:
             pools, work = self._present_pools(), ShardWork(self._instructions, ledger, pulse_s)
             avoided = nodes_to_avoid(late, pools)
             pipeline = Pipeline(
-                forest, work, pools, not self._is_embedded, self._max_workers, avoided
+                forests, work, pools, not self._is_embedded, self._max_workers, avoided
             )
             return pipeline.dataset(left)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray.data
 
-from silvic_ray.engines.ray.actors import ScorerActor, ShippedForest, VerifierActor, pack
+from silvic_ray.engines.ray.actors import ScorerActor, ShippedForests, VerifierActor, pack
 from silvic_ray.engines.ray.blocks import blocks_of
 from silvic_ray.engines.ray.pools import Pool, verifier_count
 from silvic_ray.engines.ray.shards import ShardWork
@@ -23,7 +23,7 @@ _MOST_FAILED_STARTS = 8
 
 @dataclass(frozen=True)
 class Pipeline:
-    forest: ShippedForest
+    forests: ShippedForests
     work: ShardWork
     pools: Sequence[Pool]
     can_grow: bool
@@ -81,7 +81,7 @@ class Pipeline:
             actor,
             batch_size=1,
             batch_format="pyarrow",
-            fn_constructor_args=(self.forest, self.work, *extra),
+            fn_constructor_args=(self.forests, self.work, *extra),
             compute=pool,
             label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
             **request,

@@ -10,6 +10,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,24 @@ def last_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].rstrip(".")
 
 
+@dataclass
+class _Kept:
+    stack: ExitStack
+    is_embedded: bool | None = None
+    """None until a session has started."""
+
+
+_kept: ContextVar[_Kept | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def keeping_ray() -> Iterator[None]:
+    """Within this block, the first `ray_session` lasts to its end, and later ones share it."""
+    with ExitStack() as stack:
+        stack.callback(_kept.reset, _kept.set(_Kept(stack)))
+        yield
+
+
 @contextmanager
 def ray_session(address: str | None = None, **resources: Any) -> Iterator[bool]:
     """Have Ray running within the block, and leave it as it was found.
@@ -49,6 +69,15 @@ def ray_session(address: str | None = None, **resources: Any) -> Iterator[bool]:
     with environment(RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"):
         import ray.data
 
+    if (kept := _kept.get()) and not resources:
+        if kept.is_embedded is None:
+            _kept.set(None)
+            try:
+                kept.is_embedded = kept.stack.enter_context(ray_session(address))
+            finally:
+                _kept.set(kept)
+        yield kept.is_embedded
+        return
     with ExitStack() as stack:
         stack.enter_context(quiet_loggers())
         if ray.is_initialized():

@@ -1,7 +1,7 @@
 """The actors' work in a job. A block holds descriptions of shards, and never their rows."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -43,15 +43,15 @@ class ShardWork:
     ledger: Any
     pulse_s: float
 
-    def scoring(self, kind: Kind, load: Callable[[], Scorer]) -> Step:
+    def scoring(self, kind: Kind, load: Callable[[], list[Scorer]]) -> Step:
         reporter = Reporter(self.ledger, kind.name, self.pulse_s)
         step = _ScoringStep(self.instructions, own_cores(kind), load, reporter)
         reporter.is_loading = False
         return step
 
-    def verifying(self, forest: Forest) -> Step:
+    def verifying(self, forests: Sequence[Forest]) -> Step:
         reporter = Reporter(self.ledger, VERIFIER, self.pulse_s)
-        verifier, output = self.instructions.verifier(forest), self.instructions.staging.output
+        verifier, output = self.instructions.verifier(forests), self.instructions.staging.output
         verifier.warm_up()
         reporter.is_loading = False
         # The threads wait for an object store in parallel.
@@ -72,7 +72,11 @@ class _ScoringStep:
     """Feeds one device from many threads."""
 
     def __init__(
-        self, instructions: Instructions, cores: int, load: Callable[[], Scorer], reporter: Reporter
+        self,
+        instructions: Instructions,
+        cores: int,
+        load: Callable[[], list[Scorer]],
+        reporter: Reporter,
     ) -> None:
         self._reporter = reporter
         self._threads = ThreadPoolExecutor(instructions.threads_for(cores))
@@ -103,7 +107,7 @@ class _ScoringStep:
         return self._was_restarted and self._reporter.was_left_open(shard)
 
 
-def _shard_scorer(instructions: Instructions, load: Callable[[], Scorer]) -> ShardScorer:
+def _shard_scorer(instructions: Instructions, load: Callable[[], list[Scorer]]) -> ShardScorer:
     marker = instructions.staging.scratch.marker
     if marker.is_local and not Path(marker.path).exists():
         raise unseen_path(str(instructions.staging.output), ray.util.get_node_ip_address())

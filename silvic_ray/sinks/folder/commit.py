@@ -42,15 +42,15 @@ from silvic_ray.storage.faults import cannot_commit
 log = logging.getLogger(__name__)
 
 
-def new_staging(output: Location) -> Staging:
-    return Staging(output, Scratch(output / STAGING))
+def new_staging(output: Location, omits_partition_columns: bool = True) -> Staging:
+    return Staging(output, Scratch(output / STAGING), omits_partition_columns)
 
 
 class FolderSink:
     """The output folder, for one run that holds its lease."""
 
     def __init__(self, staging: Staging, check_lease: CheckLease) -> None:
-        self._output, self._check_lease = staging.output, check_lease
+        self._output, self.check_lease = staging.output, check_lease
         self._run_id = staging.scratch.run_id
         self.staging, self.journal = staging, Journal(staging.scratch)
         self.has_deleted_success = False
@@ -140,7 +140,7 @@ class FolderSink:
         marker.create(b"a store that heeds the condition does not write this")
         if (info := marker.info()) and info["size"]:
             # A later run may have deleted the marker between the two requests.
-            self._check_lease()
+            self.check_lease()
             with self._output.named_in_errors():
                 raise cannot_commit("overwrites a file when told to create it only if it is absent")
         name = self.staging.name_for("copy", sha256(b""))
@@ -160,10 +160,10 @@ class FolderSink:
 
     def _remove_success(self, contents: Contents) -> None:
         if listed := contents.listing.get(SUCCESS):
-            self._check_lease()
+            self.check_lease()
             self.has_deleted_success = True
             (self._output / SUCCESS).remove_if_unchanged(listed)
-            self._check_lease()
+            self.check_lease()
             if (self._output / SUCCESS).info():
                 raise RunError(
                     f"{self._output / SUCCESS} is still there after it was deleted; check the "
@@ -172,16 +172,16 @@ class FolderSink:
 
     def _remove(self, listed: Collection[str]) -> None:
         if listed:
-            self._check_lease()
+            self.check_lease()
             remove_all(self._output, listed)
 
     def _copy(self, copies: Sequence[Copy]) -> None:
-        self._check_lease()
+        self.check_lease()
         self._require(copy_all(self._output, copies))
 
     def _require(self, lacking: Collection[str]) -> None:
         if lacking:
-            self._check_lease()
+            self.check_lease()
             raise RunError(
                 f"{self._output / min(lacking)} is missing or cut short; run the same command again"
             )
@@ -192,7 +192,7 @@ class FolderSink:
         contents.refuse_foreign(overwrite=True)
         found = {name: contents.size_of(name) for name in contents.parts}
         if wrong := {name for name, _ in found.items() ^ sizes.items()}:
-            self._check_lease()
+            self.check_lease()
             raise RunError(
                 f"{self._output / min(wrong)} is not as the commit left it; stop whatever else "
                 "writes here, then run the same command again"
@@ -205,9 +205,14 @@ class FolderSink:
         except RunError as error:
             log.warning("The result is published, but its staged files remain: %s", error)
         if self._output.is_local:
-            for name in (STAGING, REJECTED):
+            root = Path(self._output.path)
+            for folder in (
+                root / STAGING,
+                root / REJECTED,
+                *sorted(root.rglob("*=*"), reverse=True),
+            ):
                 with suppress(OSError):
-                    Path(self._output.path, name).rmdir()
+                    folder.rmdir()
 
 
 def _copies(sources: Sequence[Receipt], targets: Sequence[Receipt]) -> list[Copy]:

@@ -12,11 +12,13 @@ from msgspec.structs import replace as copy_with
 from silvic_ray.errors import OutputRefusedError
 from silvic_ray.sinks.folder.names import (
     FAILURE,
+    HELD,
     MANIFEST,
     PAGE,
     PART_NAMED_BY_DIGEST,
     PUBLISHED_PART,
     REPORT,
+    SNAPSHOT,
     STAGING,
     STARTED,
     SUCCESS,
@@ -32,7 +34,7 @@ from silvic_ray.storage import Listing, Location
 from silvic_ray.storage.stores.disk import PARTIAL
 
 _RESULT_FILES = {SUCCESS, MANIFEST, REPORT, PAGE}
-_NOTES = {FAILURE, STARTED, f"{STAGING}/{REPORT}", f"{STAGING}/{PAGE}"}
+_NOTES = {FAILURE, STARTED, SNAPSHOT, *(f"{STAGING}/{name}" for name in (REPORT, PAGE, HELD))}
 
 
 @dataclass(frozen=True)

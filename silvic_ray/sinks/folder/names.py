@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import count
 
+from silvic_ray.sinks.partitions import folder_of
 from silvic_ray.state.records import Receipt
 
 SUCCESS = "_SUCCESS"
@@ -15,9 +16,14 @@ STAGING = "_staging"
 REJECTED = "_rejected"
 STARTED = f"{STAGING}/started"
 """The date and time of a dated job's first try."""
+SNAPSHOT = f"{STAGING}/snapshot"
+"""The input table's snapshot, which an interrupted job goes on with."""
+HELD = "held.json"
+"""In the staging folder: what `silvic-ray accept` publishes."""
 
 PUBLISHED_PART = re.compile(
-    rf"part-\d+-silvic-[0-9a-f]{{16}}\.parquet|{REJECTED}/rejected-\d+-silvic-[0-9a-f]{{16}}\.jsonl"
+    r"([^/=]+=[^/]*/)*part-\d+-silvic-[0-9a-f]{16}\.parquet"
+    rf"|{REJECTED}/rejected-\d+-silvic-[0-9a-f]{{16}}\.jsonl"
 )
 PART_NAMED_BY_DIGEST = re.compile(
     rf"(?:part-\d+-\d+|{REJECTED}/rejected-\d+)-([0-9a-f]{{16}})\.(?:parquet|jsonl)"
@@ -35,7 +41,10 @@ def with_published_names(receipts: Sequence[Receipt], run_id: str) -> list[Recei
 
     renamed = []
     for receipt in receipts:
-        names = [f"part-{stem(next(part_numbers))}.parquet" for _ in receipt.parts]
+        names = [
+            f"{folder_of(part.partition)}part-{stem(next(part_numbers))}.parquet"
+            for part in receipt.parts
+        ]
         for _ in receipt.rejections:
             names.append(f"{REJECTED}/rejected-{stem(next(rejected_numbers))}.jsonl")
         renamed.append(receipt.renamed(names))

@@ -25,7 +25,12 @@ _MODULES = {
 
 def options_for(uri: str, storage: Mapping[str, Any]) -> dict[str, Any]:
     """A store's protocols share options, because `az://box/a` is recorded as `abfs://box/a`."""
-    for name in storage.keys() - {*fsspec.available_protocols(), *fsspec.registry}:
+    for name in storage.keys() - {
+        *fsspec.available_protocols(),
+        *fsspec.registry,
+        "delta",
+        "iceberg",
+    }:
         raise InputError(f"[storage.{name}] names no protocol; use one such as s3, gs or abfs")
     protocol = _protocol_of(uri)
     aliases = [name for name, module in _MODULES.items() if module == _MODULES.get(protocol)]

@@ -1,0 +1,50 @@
+"""Run a job for each date of `--date FROM..TO`."""
+
+import datetime as dt
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from silvic_ray.engines.ray.session import keeping_ray
+from silvic_ray.errors import HeldError, InputError
+from silvic_ray.job.run import run_job
+from silvic_ray.report.schema import Report
+from silvic_ray.spec import Job
+
+_MOST_NIGHTS = 3660
+
+log = logging.getLogger(__name__)
+
+
+def nights_of(options: Mapping[str, Any]) -> list[Job]:
+    """A job for each date, oldest first. There is just one unless `date` is a range."""
+    if not (isinstance(dates := options.get("date"), str) and ".." in dates):
+        return [Job.parse(options)]
+    jobs = [Job.parse({**options, "date": date}) for date in dates.split("..", 1)]
+    first, last = (job.date or dt.date.min for job in jobs)
+    if not 0 <= (last - first).days < _MOST_NIGHTS:
+        raise InputError(f"--date {dates} must go forward, and have at most {_MOST_NIGHTS:,} days")
+    if not jobs[0].table_format and len({job.with_date(job.date).output for job in jobs}) == (
+        first < last
+    ):
+        raise InputError("every night would have the same output; put {date} in --output")
+    days = (first + dt.timedelta(later) for later in range((last - first).days + 1))
+    return [Job.parse({**options, "date": day}) for day in days]
+
+
+def run_nights(jobs: list[Job]) -> Report:
+    """Gives the last night's report. A held night stops no other, and is raised at the end."""
+    if len(jobs) == 1:
+        return run_job(jobs[0])
+    held: dict[str, HeldError] = {}
+    with keeping_ray():
+        for job in jobs:
+            log.info("The night of %s", job.date)
+            try:
+                report = run_job(job)
+            except HeldError as error:
+                log.warning("Held: %s", held.setdefault(str(job.date), error))
+    if held:
+        first = next(iter(held.values()))
+        raise first.reworded(f"the nights {', '.join(held)} were held. In the first, {first}")
+    return report

@@ -1,0 +1,88 @@
+"""Find a job's input: its files, and for a table the one snapshot that they belong to."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from silvic_ray.errors import InputError, InputNotReadyError
+from silvic_ray.job.waiting import when_ready
+from silvic_ray.sinks.folder.contents import Contents
+from silvic_ray.sinks.folder.names import SNAPSHOT, SUCCESS
+from silvic_ray.sources import where
+from silvic_ray.sources.choosing import files_that_may_meet
+from silvic_ray.sources.files import FileSource
+from silvic_ray.sources.listing import list_inputs
+from silvic_ray.sources.pieces import InputFile
+from silvic_ray.sources.tables import format_of, read_snapshot
+from silvic_ray.sources.tables.iceberg import SCHEME
+from silvic_ray.spec import Job
+from silvic_ray.storage import Location
+
+
+class Input(NamedTuple):
+    source: FileSource
+    files: list[InputFile]
+
+
+class _Pin(msgspec.Struct):
+    input: str
+    snapshot: int
+
+
+def input_uri(job: Job) -> str:
+    return (
+        job.input if job.input.startswith(SCHEME) else str(Location.parse(job.input, job.storage))
+    )
+
+
+def find_input(job: Job, output: Location, pinned: int | None = None) -> Input:
+    """A table is read at `--snapshot`, or else at `pinned`, or else at its latest."""
+    condition = where.parse(job.where) if job.where else None
+    if kind := format_of(job.input, job.storage):
+        id = pinned if job.snapshot is None else job.snapshot
+        snapshot = read_snapshot(kind, job.input, job.storage, id, condition)
+        source = FileSource(snapshot.location, snapshot, condition)
+        files = source.table_files()
+    else:
+        source = FileSource(Location.parse(job.input, job.storage), where=condition)
+        # A glob may match the job's own output, which is no input.
+        listed = list_inputs(source.location, job.require_success)
+        if not (files := [file for file in listed if not file.uri.startswith(f"{output}/")]):
+            raise InputError(
+                f"{source.uri}: there are no input files outside the output; check the paths"
+            )
+        if job.snapshot is not None:
+            raise InputError(f"{source.uri} is no Delta or Iceberg table; leave --snapshot out")
+        files = files_that_may_meet(condition, files, source.location) if condition else files
+    if not files:
+        chosen = f" that meet {job.where}" if condition else ""
+        raise InputNotReadyError(f"{source.uri}: there are no rows{chosen} yet", uri=source.uri)
+    return Input(source, files)
+
+
+def await_input(job: Job, contents: Contents) -> Input:
+    """As `find_input`, with time for a late one. A snapshot is noted, for a rerun to use."""
+    pinned, found = pinned_snapshot(job, contents), list[Input]()
+
+    def look() -> tuple[list[InputFile], bool]:
+        found[:] = [find_input(job, contents.output, pinned)]
+        return found[0].files, job.require_success or found[0].source.snapshot is not None
+
+    when_ready(look, job.wait_for_input)
+    if (snapshot := found[0].source.snapshot) and snapshot.id != pinned:
+        (contents.output / SNAPSHOT).write(msgspec.json.encode(_Pin(input_uri(job), snapshot.id)))
+    return found[0]
+
+
+def pinned_snapshot(job: Job, contents: Contents) -> int | None:
+    """That of an interrupted run; or, without `--overwrite`, that of the finished result."""
+    pin = None
+    if SNAPSHOT in contents.listing:
+        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
+            pin = msgspec.json.decode((contents.output / SNAPSHOT).read(), type=_Pin)
+    elif (
+        (manifest := contents.sound_manifest) and SUCCESS in contents.listing and not job.overwrite
+    ):
+        pin = _Pin(manifest.options.get("input", ""), manifest.options.get("snapshot"))  # type: ignore[arg-type]
+    return pin.snapshot if pin and pin.input == input_uri(job) else None

@@ -1,0 +1,93 @@
+"""Publish a night that has passed the gate, or keep a held one for `silvic-ray accept`."""
+
+import datetime as dt
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from silvic_ray.errors import InputError
+from silvic_ray.job.output import find_night, table_of
+from silvic_ray.report.page import render_page
+from silvic_ray.report.schema import Acceptance, Report
+from silvic_ray.sinks.folder.commit import FolderSink, new_staging
+from silvic_ray.sinks.folder.contents import Contents
+from silvic_ray.sinks.folder.names import HELD, PAGE, REPORT, STAGING
+from silvic_ray.sinks.staging import faults_of
+from silvic_ray.sinks.tables.publishing import TableSink
+from silvic_ray.state import documents
+from silvic_ray.state.lease import leased
+from silvic_ray.state.records import Manifest
+
+
+class Night(msgspec.Struct):
+    """All that is needed to publish scores that are staged."""
+
+    manifest: Manifest
+    report: Report
+    baseline: Report | None
+    overwrite: bool
+
+    def report_files(self) -> dict[str, bytes]:
+        page = render_page(self.report, self.baseline)
+        return {REPORT: msgspec.json.encode(self.report), PAGE: page.encode()}
+
+
+def publish(night: Night, sink: FolderSink, table: TableSink | None) -> None:
+    """The table comes first, so that the folder's `_SUCCESS` means that both are done."""
+    if table:
+        sink.journal.flush()
+        publish_in_table(night.manifest, sink, table, night.overwrite)
+    sink.commit(night.manifest, night.report_files())
+
+
+def publish_in_table(
+    manifest: Manifest, sink: FolderSink, table: TableSink, overwrite: bool
+) -> None:
+    folder, options = sink.staging.output, manifest.options
+    notes = {"model": manifest.model_fingerprint, "input": options["input"], "night": str(folder)}
+    notes |= {"input-snapshot": str(options["snapshot"])} if "snapshot" in options else {}
+    parts = [part for receipt in manifest.shards for part in receipt.parts]
+    notes = {f"silvic-ray.{name}": text for name, text in notes.items()}
+    table.publish(folder, parts, notes, overwrite, sink.check_lease)
+
+
+def hold(night: Night, sink: FolderSink) -> None:
+    night.report.status = "held"
+    sink.keep_held_report(night.report_files() | {HELD: documents.encode(night)})
+
+
+def accept(output: str, reason: str, date: dt.date | None, storage: Mapping[str, Any]) -> Report:
+    """Publish a held night. It needs neither the model nor the input."""
+    if not reason.strip():
+        raise InputError("--reason is empty; say why the night is right, for the report")
+    folder = find_night(output, storage, date, f"{STAGING}/{HELD}")
+    _held_night(Contents.scan(folder))  # So that a wrong path gets no lease file.
+    with leased(folder) as check_lease:
+        contents = Contents.scan(folder)
+        night, sink = _held_night(contents), FolderSink(new_staging(folder), check_lease)
+        for fault in filter(None, faults_of(folder, contents.listing, night.manifest.files)):
+            raise InputError(f"{folder}: {fault}; run the night's job again, and then accept it")
+        night.manifest.shards = sink.take_over(contents, night.manifest.shards)
+        if sum(receipt.rows for receipt in night.manifest.shards) != night.manifest.rows:
+            raise InputError(f"{folder}: some scores are gone; run the night's job again")
+        # The parts have new names now, which a second try needs if this one is interrupted.
+        hold(night, sink)
+        now = dt.datetime.now(dt.UTC).replace(microsecond=0)
+        night.report.status, night.report.accepted = "committed", Acceptance(reason, now)
+        publish(night, sink, table_of(night.manifest, storage))
+    return night.report
+
+
+def _held_night(contents: Contents) -> Night:
+    if (name := f"{STAGING}/{HELD}") not in contents.listing:
+        raise InputError(
+            f"{contents.output}: no night is held here; check the path, or run its job"
+        )
+    try:
+        data = (contents.output / name).read()
+        if not documents.is_altered(msgspec.json.decode(data, type=dict)):
+            return msgspec.json.decode(data, type=Night)
+    except (msgspec.DecodeError, UnicodeError):
+        pass
+    raise InputError(f"{contents.output / name} is damaged; run the night's job again")

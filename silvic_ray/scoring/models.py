@@ -1,0 +1,166 @@
+"""The models of one job. They share each batch, and write their columns side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from silvic_ray.columns.batches import request_for
+from silvic_ray.columns.binding import Binding
+from silvic_ray.errors import CheckError, InputError
+from silvic_ray.model.forest import Forest
+from silvic_ray.scoring.identity import Identity
+from silvic_ray.scoring.outputs import Output, column_names, values_out
+from silvic_ray.scoring.outputs.scores import Score
+from silvic_ray.scoring.scorer import Scored, Scorer
+from silvic_ray.scoring.verifier import Verifier
+from silvic_ray.sources.base import Batch, Request
+from silvic_ray.verify.sample import Sample
+
+
+def prefix_of(name: str) -> str:
+    """What a model's columns start with. A job's only model has no name, and so no prefix."""
+    return name and f"{name}_"
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that a job settles about one model. Its forest travels apart, as it is large."""
+
+    name: str
+    binding: Binding
+    outputs: tuple[Output, ...]
+    score: Score
+    """What the statistics describe, whether or not it is among the outputs."""
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return [prefix_of(self.name) + name for name in column_names(self.outputs)]
+
+    def view(self, batch: Batch) -> Batch:
+        """The batch as it would be if this were the only model."""
+        if not self.name:
+            return batch
+        binding, offset = self.binding, self.binding.others.offset
+        names = [binding.vector or binding.names[index] for index in binding.used]
+        columns = batch.columns.select(list(dict.fromkeys([*names, *filter(None, [offset])])))
+        return replace(batch, columns=columns)
+
+
+def joint_request(
+    models: Sequence[Model], forests: Sequence[Forest], keep: tuple[str, ...]
+) -> Request:
+    """Asks once for each column that any model reads."""
+    widths = [values_out(forest, model.outputs) for model, forest in zip(models, forests)]
+    own = [request_for(model.binding, keep, sum(widths)) for model in models]
+    if len(own) == 1:
+        return own[0]
+    inputs = tuple(dict.fromkeys(name for request in own for name in request.inputs))
+    texts = {name for request in own for name in set(request.inputs) - request.numbers}
+    return Request(inputs, frozenset(inputs) - texts, keep, partial(_locate_all, own), sum(widths))
+
+
+def _locate_all(requests: Sequence[Request], schema: pa.Schema) -> dict[str, str]:
+    located: dict[str, str] = {}
+    for request in requests:
+        for name, column in request.locate(schema).items():
+            if located.setdefault(name, column) != column:
+                raise InputError(
+                    f"{name!r} is the column {located[name]!r} for one model and {column!r} for "
+                    "another; map it with `features` for one of them"
+                )
+    return located
+
+
+def score_all(batch: Batch, models: Sequence[Model], scorers: Sequence[Scorer]) -> list[Scored]:
+    """A row that is bad for any model is good for none."""
+    codes: dict[object, object] = {}
+    each = [
+        scorer.score(model.view(batch), model.binding, model.outputs, codes if model.name else None)
+        for model, scorer in zip(models, scorers)
+    ]
+    if len(each) == 1:
+        return each
+    bad = [replace(cells, model=m.name) for m, scored in zip(models, each) for cells in scored.bad]
+    good = np.delete(
+        np.arange(batch.rows), np.concatenate([[], *(c.rows for c in bad)]).astype(int)
+    )
+    return [replace(scored, batch=batch, bad=bad, good=good) for scored in each]
+
+
+def joint_table(identity: pa.Table, models: Sequence[Model], each: Sequence[Scored]) -> pa.Table:
+    """The good rows: the columns of `identity`, then each model's."""
+    table = each[0].table(identity, models[0].outputs)
+    if len(models) == 1:
+        return table
+    others = (s.table(identity.select([]), m.outputs) for m, s in zip(models[1:], each[1:]))
+    fields, columns = list(table.schema), table.columns
+    for other in others:
+        fields, columns = [*fields, *other.schema], [*columns, *other.columns]
+    names = [*identity.column_names, *(name for model in models for name in model.columns)]
+    return pa.Table.from_arrays(columns, schema=pa.schema(map(pa.Field.with_name, fields, names)))
+
+
+def with_joint_quantities(models: Sequence[Model], each: Sequence[Scored]) -> Scored:
+    """The first model's result, with every model's quantities under its prefix."""
+    quantities = {
+        prefix_of(model.name) + name: quantity
+        for model, scored in zip(models, each)
+        for name, quantity in scored.quantities.items()
+    }
+    return replace(each[0], quantities=quantities)
+
+
+@dataclass(frozen=True)
+class JointVerifier:
+    models: Sequence[Model]
+    identity: Identity
+    verifiers: Sequence[Verifier]
+    """One for each model. Only the first checks the identity."""
+
+    @classmethod
+    def of(
+        cls, models: Sequence[Model], forests: Sequence[Forest], identity: Identity, rate: float
+    ) -> "JointVerifier":
+        verifiers = [
+            Verifier(
+                forest,
+                m.binding.features,
+                None if i else identity,
+                m.outputs,
+                rate,
+                m.binding.others,
+            )
+            for i, (m, forest) in enumerate(zip(models, forests))
+        ]
+        return cls(models, identity, verifiers)
+
+    def warm_up(self) -> None:
+        self.verifiers[0].warm_up()
+
+    def check(self, sample: Sample, written: pa.Table, device: str) -> None:
+        if len(self.models) == 1:
+            return self.verifiers[0].check(sample, written, device)
+        names = [*self.identity.names, *(name for model in self.models for name in model.columns)]
+        if written.column_names != names:
+            found = ", ".join(written.column_names)
+            raise CheckError(f"the output has other columns than it should: {found}")
+        for model, verifier in zip(self.models, self.verifiers):
+            identity, prefix = (
+                self.identity.names if verifier.identity else [],
+                prefix_of(model.name),
+            )
+            own = written.select([*identity, *model.columns])
+            own = own.rename_columns([*identity, *column_names(model.outputs)])
+            needs = ("raw_scores", "float64_scores", "leaves")
+            quantities = {
+                n: q for n in needs if (q := sample.quantities.get(prefix + n)) is not None
+            }
+            try:
+                verifier.check(msgspec.structs.replace(sample, quantities=quantities), own, device)
+            except CheckError as error:
+                raise error.reworded(f"model {model.name!r}: {error}") from None
+        return None

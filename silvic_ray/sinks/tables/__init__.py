@@ -1,0 +1,1 @@
+"""Publish a night's parts in a Delta or an Iceberg table."""

@@ -1,0 +1,49 @@
+"""What publishing needs of a table, whatever its format."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from silvic_ray.sources.tables.snapshot import Snapshot
+from silvic_ray.state.records import Part
+from silvic_ray.storage import Location
+
+
+class ConflictError(Exception):
+    """Another writer committed first."""
+
+
+class State(NamedTuple):
+    """A table as it was last read."""
+
+    snapshot: Snapshot
+    partition_by: tuple[str, ...]
+
+
+class Table(Protocol):
+    uri: str
+    location: Location
+    data_folder: str
+    """Where data files go below `location`: empty, or a name and a slash."""
+    omits_partition_columns: bool
+    """Whether its data files leave those out."""
+
+    def read(self) -> State | None:
+        """The latest version. None if the table does not exist, or has no columns yet."""
+
+    def stored_type(self, field: pa.Field) -> pa.DataType:
+        """The type that the table would give such a column. Raises InputError if it has none."""
+
+    def commit(
+        self,
+        schema: pa.Schema,
+        partition_by: Sequence[str],
+        added: Mapping[str, Part],
+        removed: Collection[str],
+        notes: Mapping[str, str],
+    ) -> None:
+        """Change what `read` last saw, in one transaction, or raise ConflictError.
+
+        `added` is by path below `location`, and `removed` are URIs of the snapshot's files.
+        """

@@ -1,0 +1,117 @@
+"""Commit files to a Delta table."""
+
+import json
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from silvic_ray.errors import InputError
+from silvic_ray.sinks.tables.base import ConflictError, State
+from silvic_ray.sinks.tables.types import table_type
+from silvic_ray.sources.tables import delta
+from silvic_ray.sources.tables.libraries import library_errors
+from silvic_ray.state.records import Part
+from silvic_ray.storage import Location
+
+# Each asks nothing of a writer that only adds and removes whole files, unless a setting in
+# `_RULES` is there too.
+_WRITER_FEATURES = {
+    *("appendOnly", "invariants", "checkConstraints", "generatedColumns", "changeDataFeed"),
+    *("deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "variantType"),
+}
+_RULES = {
+    "delta.constraints.": "CHECK constraints",
+    "delta.invariants": "invariants",
+    "delta.generationExpression": "generated columns",
+    "delta.identity.": "identity columns",
+    "delta.columnMapping.physicalName": "column mapping",
+}
+
+
+class DeltaTable:
+    data_folder = ""
+    omits_partition_columns = True
+
+    def __init__(self, uri: str, storage: Mapping[str, Any]) -> None:
+        self.location, self._storage = Location.parse(uri, storage), storage
+        self.uri, self._table = str(self.location), None
+
+    def read(self) -> State | None:
+        with library_errors("delta", self.uri):
+            from deltalake.exceptions import TableNotFoundError
+
+            try:
+                self._table = table = delta.open_table(self.location, self._storage)
+            except TableNotFoundError:
+                return None
+            delta.refuse_features(self.uri, table.protocol().writer_features, _WRITER_FEATURES)
+            settings = table.schema().to_json() + json.dumps(table.metadata().configuration)
+            for name in (name for key, name in _RULES.items() if f'"{key}' in settings):
+                raise InputError(f"{self.uri}: writing to a table with {name} is not supported")
+            snapshot = delta.snapshot_of(table, self.location, None)
+            return State(snapshot, tuple(table.metadata().partition_columns))
+
+    def stored_type(self, field: pa.Field) -> pa.DataType:
+        return table_type(field)
+
+    def commit(
+        self,
+        schema: pa.Schema,
+        partition_by: Sequence[str],
+        added: Mapping[str, Part],
+        removed: Collection[str],
+        notes: Mapping[str, str],
+    ) -> None:
+        with library_errors("delta", self.uri):
+            import deltalake
+            from deltalake import transaction
+
+            now = int(1000 * time.time())
+            actions: list[Any] = [
+                transaction.AddAction(
+                    path,
+                    part.size,
+                    dict(part.partition),
+                    now,
+                    True,
+                    f'{{"numRecords":{part.rows}}}',
+                )
+                for path, part in added.items()
+            ]
+            # With no retries, it commits only as the very next version.
+            properties = transaction.CommitProperties(dict(notes), max_commit_retries=0)
+            try:
+                if self._table is None:
+                    transaction.create_table_with_add_actions(
+                        self.uri,
+                        deltalake.Schema.from_arrow(schema),
+                        actions,
+                        partition_by=list(partition_by),
+                        storage_options=delta.delta_options(self._storage),
+                        commit_properties=properties,
+                    )
+                    return
+                self._table.create_write_transaction(
+                    actions + self._removals(removed, now),
+                    "append",
+                    self._table.schema(),
+                    list(partition_by),
+                    commit_properties=properties,
+                )
+            except deltalake.exceptions.DeltaError:
+                seen = None if self._table is None else self._table.version()
+                if (state := self.read()) and state.snapshot.id != seen:
+                    raise ConflictError from None
+                raise
+
+    def _removals(self, uris: Collection[str], now: int) -> list[Any]:
+        from deltalake.transaction import RemoveAction
+
+        table: Any = self._table
+        return [
+            RemoveAction(path, True, now)
+            for path in pa.table(table.get_add_actions())["path"].to_pylist()
+            if delta.file_uri(self.location, path) in uris
+        ]

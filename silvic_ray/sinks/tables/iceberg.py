@@ -1,0 +1,103 @@
+"""Commit files to an Iceberg table."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from silvic_ray.errors import InputError
+from silvic_ray.sinks.tables.base import ConflictError, State
+from silvic_ray.sinks.tables.types import table_type
+from silvic_ray.sources.tables import iceberg
+from silvic_ray.sources.tables.libraries import library_errors
+from silvic_ray.state.records import Part
+from silvic_ray.storage import Location
+
+
+class IcebergTable:
+    data_folder = "data/"
+    omits_partition_columns = False
+
+    def __init__(self, uri: str, storage: Mapping[str, Any], create: bool) -> None:
+        """Only a catalog knows where a new table goes, so `create` makes one with no columns.
+
+        Without it, an absent table raises FileNotFoundError.
+        """
+        self.uri, self._storage = uri, storage
+        with library_errors("iceberg", uri):
+            catalog, name = iceberg.open_catalog(uri, storage)
+            if create and not catalog.table_exists(name):
+                catalog.create_namespace_if_not_exists(name.rpartition(".")[0])
+                catalog.create_table_if_not_exists(name, pa.schema([]))
+            self._table = catalog.load_table(name) if catalog.table_exists(name) else None
+        if self._table is None:
+            raise FileNotFoundError(uri)
+        self.location = Location.parse(self._table.location(), storage)
+
+    def read(self) -> State | None:
+        with library_errors("iceberg", self.uri):
+            table: Any = self._table
+            if not table.refresh().schema().fields:
+                return None
+            for field in table.spec().fields:
+                if str(field.transform) != "identity":
+                    raise InputError(
+                        f"{self.uri}: writing to partitions by {field.transform} is not supported"
+                    )
+            names = (table.schema().find_column_name(f.source_id) for f in table.spec().fields)
+            return State(
+                iceberg.snapshot_of(table, self.uri, self._storage, None, None), tuple(names)
+            )
+
+    def stored_type(self, field: pa.Field) -> pa.DataType:
+        return table_type(field, lambda t: pa.int32() if t in (pa.int8(), pa.int16()) else t)
+
+    def commit(
+        self,
+        schema: pa.Schema,
+        partition_by: Sequence[str],
+        added: Mapping[str, Part],
+        removed: Collection[str],
+        notes: Mapping[str, str],
+    ) -> None:
+        with library_errors("iceberg", self.uri):
+            from pyiceberg.exceptions import CommitFailedException, ValidationException
+
+            table: Any = self._table
+            old = [task.file for task in table.scan().plan_files()] if removed else []
+            transaction = table.transaction()
+            _describe(transaction, schema, partition_by)
+            update = transaction.update_snapshot(dict(notes))
+            with update.overwrite() if removed else update.fast_append() as change:
+                for file in old:
+                    if str(self.location.of_uri(file.file_path)) in removed:
+                        change.delete_data_file(file)
+                for path, part in added.items():
+                    change.append_data_file(self._data_file(transaction, path, part))
+            # pyiceberg would try again by itself, on a version that we have not checked.
+            transaction._snapshot_producers = []
+            with suppress(CommitFailedException, ValidationException):
+                transaction.commit_transaction()
+                return
+        raise ConflictError
+
+    def _data_file(self, transaction: Any, path: str, part: Part) -> Any:
+        from pyiceberg.io.pyarrow import parquet_file_to_data_file
+
+        table: Any = self._table
+        uri = f"{table.location().rstrip('/')}/{path}"
+        return parquet_file_to_data_file(table.io, transaction.table_metadata, uri)
+
+
+def _describe(transaction: Any, schema: pa.Schema, partition_by: Sequence[str]) -> None:
+    """Our files do not number their columns, so readers need the table's mapping of names."""
+    if not transaction.table_metadata.schema().fields:
+        with transaction.update_schema() as update:
+            update.union_by_name(schema)
+        with transaction.update_spec() as update:
+            for name in partition_by:
+                update.add_identity(name)
+    if transaction.table_metadata.name_mapping() is None:
+        mapping = transaction.table_metadata.schema().name_mapping.model_dump_json()
+        transaction.set_properties({"schema.name-mapping.default": mapping})

@@ -1,0 +1,192 @@
+"""Put a night's parts into a table, in place of what its partitions held.
+
+The parts are copied. The night's own folder keeps the originals, so that compacting and vacuuming
+the table cannot break a rerun or an audit. Nothing in the table is ever deleted.
+"""
+
+import random
+import secrets
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from silvic_ray.columns.hashing import column_digest
+from silvic_ray.columns.kept import KeptTypes, common_schema, portable
+from silvic_ray.errors import InputError, OutputRefusedError, RunError
+from silvic_ray.sinks.partitions import folder_of
+from silvic_ray.sinks.staging import read_table, types_of
+from silvic_ray.sinks.tables.base import ConflictError, State, Table
+from silvic_ray.sources.base import Request
+from silvic_ray.sources.files import FileSource
+from silvic_ray.sources.pieces import Piece
+from silvic_ray.state.lease import CheckLease
+from silvic_ray.state.records import Part, sha256
+from silvic_ray.storage import Location
+
+_MOST_TRIES = 50
+
+
+@dataclass(frozen=True)
+class TableSink:
+    table: Table
+    partition_by: tuple[str, ...]
+
+    def check(self, names: Collection[str]) -> State | None:
+        """Raise unless the table can take these columns. Gives its latest version."""
+        if not (state := self.table.read()):
+            return None
+        uri, fields = self.table.uri, [column.field for column in state.snapshot.columns]
+        if state.partition_by != self.partition_by:
+            listed = ",".join(state.partition_by)
+            remedy = f"give --partition-by {listed}" if listed else "leave --partition-by out"
+            raise OutputRefusedError(f"{uri} is partitioned in another way; {remedy}")
+        for name in sorted(set(names) - {field.name for field in fields}):
+            raise OutputRefusedError(f"{uri} has no column {name!r}; add it to the table first")
+        for field in (field for field in fields if not field.nullable and field.name not in names):
+            raise OutputRefusedError(f"{uri} needs a column {field.name!r}; add it to --keep")
+        return state
+
+    def schema_for(self, types: Mapping[KeptTypes, str]) -> pa.Schema:
+        """The types that the parts must have. An existing table's are never changed."""
+        ours, state = common_schema(types), self.check(next(iter(types)).schema.names)
+        theirs = {c.field.name: c.field for c in state.snapshot.columns} if state else {}
+        fields = []
+        for field in ours:
+            if (other := theirs.get(field.name)) is None:
+                fields.append(pa.field(field.name, self.table.stored_type(field)))
+                continue
+            wanted = self.table.stored_type(other)
+            is_empty = all(field.name in kept.empty for kept in types)
+            own = wanted if is_empty else self.table.stored_type(field)
+            is_widened = pa.types.is_integer(own) and pa.types.is_integer(wanted)
+            if own != wanted and not is_widened:
+                raise OutputRefusedError(
+                    f"column {field.name!r} is {own}, but it is {wanted} in {self.table.uri}; "
+                    "write to another table, or change that column's type"
+                )
+            fields.append(pa.field(field.name, wanted))
+        # A part is written again only if its bytes would differ.
+        return pa.schema(
+            old.remove_metadata() if _is_stored_alike(old, new) else new
+            for old, new in zip(ours, fields)
+        )
+
+    def publish(
+        self,
+        folder: Location,
+        parts: Sequence[Part],
+        notes: Mapping[str, str],
+        overwrite: bool,
+        check_lease: CheckLease,
+    ) -> None:
+        """Does nothing if the partitions hold just these rows already. `folder` holds `parts`."""
+        table, ours, run = self.table, types_of(parts[0]).schema, secrets.token_hex(8)
+        schema = pa.schema((field.name, table.stored_type(field)) for field in ours)
+        added = {
+            f"{table.data_folder}{folder_of(part.partition)}part-{n:06d}-{run}-{_tail(part)}": part
+            for n, part in enumerate(parts)
+        }
+        for attempt in range(_MOST_TRIES):
+            state = self.check(ours.names)
+            replaced = self._files_in(state, parts) if state else []
+            if state and replaced and self._holds(state, replaced, folder, parts):
+                return None
+            if replaced and not overwrite:
+                place = folder_of(parts[0].partition).rstrip("/") or "it"
+                raise OutputRefusedError(
+                    f"{table.uri} has other rows where this night's would go, such as in {place}; "
+                    "add --overwrite to replace them. The scores are kept, and not computed again"
+                )
+            self._refuse_nulls(state, folder, parts)
+            self._copy(folder, added)
+            check_lease()
+            try:
+                return table.commit(schema, self.partition_by, added, set(replaced), notes)
+            except ConflictError:
+                time.sleep(random.uniform(0, 0.05 * attempt))
+        raise RunError(
+            f"{table.uri}: other writers kept committing first; run the same command again"
+        )
+
+    def holds(self, folder: Location, parts: Sequence[Part]) -> bool:
+        """Whether the partitions of these parts hold just their rows."""
+        state = self.table.read()
+        return state is not None and self._holds(state, self._files_in(state, parts), folder, parts)
+
+    def _files_in(self, state: State, parts: Sequence[Part]) -> list[str]:
+        """The URIs of the files in the parts' partitions."""
+        written, found = {part.partition for part in parts}, []
+        types = {column.field.name: column.field.type for column in state.snapshot.columns}
+        for uri, file in state.snapshot.files.items():
+            if not file.partition.keys() >= set(self.partition_by):
+                raise OutputRefusedError(f"{uri} is from an older partitioning; compact the table")
+            values = (pa.scalar(file.partition[name], types[name]) for name in self.partition_by)
+            texts = (value.cast(pa.string()).as_py() for value in values)
+            if tuple(zip(self.partition_by, texts)) in written:
+                found.append(uri)
+        return found
+
+    def _holds(
+        self, state: State, uris: Sequence[str], folder: Location, parts: Sequence[Part]
+    ) -> bool:
+        files = {uri: state.snapshot.files[uri] for uri in uris}
+        tails = sorted(map(_tail, parts))
+        is_whole = not any(file.deleted for file in files.values())
+        if is_whole and tails == sorted(uri[-len(tails[0]) :] for uri in uris):
+            return True
+        # The table may have been compacted, so the rows themselves are compared.
+        source = FileSource(self.table.location, replace(state.snapshot, files=files))
+        columns = types_of(parts[0]).schema.names
+        request = Request(
+            (), frozenset(), tuple(columns), lambda _: {name: name for name in columns}
+        )
+        batches = source.batches(map(Piece, source.table_files()), request, lambda _: None)
+        theirs = _digests(portable(batch.columns) for batch in batches)
+        return theirs == _digests(read_table(folder, part) for part in parts)
+
+    def _refuse_nulls(self, state: State | None, folder: Location, parts: Sequence[Part]) -> None:
+        columns = state.snapshot.columns if state else ()
+        required = [column.field.name for column in columns if not column.field.nullable]
+        for table in (read_table(folder, part) for part in parts if required):
+            for name in (name for name in required if table[name].null_count):
+                raise InputError(
+                    f"column {name!r} has nulls, which {self.table.uri} does not allow"
+                )
+
+    def _copy(self, folder: Location, added: Mapping[str, Part]) -> None:
+        """A vacuum may delete a copy that is not yet in the table, so each try looks again."""
+
+        def copy(path: str) -> None:
+            source, target = folder / added[path].name, self.table.location / path
+            for _ in range(2):
+                if (info := target.info()) and info["size"] == added[path].size:
+                    return
+                try:
+                    source.copy_to(target)
+                except FileNotFoundError:
+                    break
+            raise RunError(f"{source} was not copied to {target}; run the same command again")
+
+        folder.map(copy, added)
+
+
+def _tail(part: Part) -> str:
+    """How the name of a part's copy ends. It identifies the part's bytes and its partition."""
+    return f"{sha256((part.sha256 + folder_of(part.partition)).encode())[:16]}-silvic.parquet"
+
+
+def _is_stored_alike(old: pa.Field, new: pa.Field) -> bool:
+    plain = old.type.value_type if pa.types.is_dictionary(old.type) else old.type
+    is_text = plain in (pa.string(), pa.large_string()) and new.type == pa.string()
+    return bool(not old.metadata and (is_text or plain == new.type))
+
+
+def _digests(tables: Iterable[pa.Table]) -> dict[str, int]:
+    """For each column, a sum that does not depend on the order of the rows."""
+    sums: dict[str, int] = {}
+    for table in tables:
+        for name, column in zip(table.column_names, table.columns):
+            sums[name] = (sums.get(name, 0) + column_digest(column)) % 2**64
+    return sums

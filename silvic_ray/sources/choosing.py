@@ -1,0 +1,71 @@
+"""Leave out the files and the rows that `--where`, or a table's deletes, rule out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from silvic_ray.arrays import as_arrow
+from silvic_ray.sources.base import Batch, Request
+from silvic_ray.sources.names import find_kept, fold
+from silvic_ray.sources.partitions import partition_keys
+from silvic_ray.sources.pieces import InputFile
+from silvic_ray.sources.where import Bounds, Condition, columns_of, may_meet, meets
+from silvic_ray.storage import Location
+
+# No column that a job asks for by name can start with this.
+_TESTED = "\0where "
+_WITHOUT_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+def files_that_may_meet(
+    where: Condition, files: Sequence[InputFile], location: Location
+) -> list[InputFile]:
+    """By the keys in their paths, such as `day=2027-01-04`."""
+    all_keys = [partition_keys(location.of_uri(file.uri).path) for file in files]
+    all_keys = [{fold(key): value for key, value in keys.items()} for keys in all_keys]
+    bounds = {}
+    for name in columns_of(where):
+        if all(fold(name) in keys for keys in all_keys):
+            values = pa.array([keys[fold(name)] for keys in all_keys], pa.string())
+            bounds[name] = Bounds(values, values, is_exact=True, is_untyped=True)
+    return [file for file, may in zip(files, may_meet(where, bounds, len(files))) if may]
+
+
+def with_tested_columns(request: Request, where: Condition | None) -> Request:
+    """The request, and also the columns that `where` tests. `chosen_rows` drops those again."""
+    if not (names := columns_of(where)):
+        return request
+    return replace(request, locate=partial(_locate, request, names))
+
+
+def _locate(request: Request, names: Sequence[str], schema: pa.Schema) -> dict[str, str]:
+    tested = {_TESTED + name: find_kept(name, schema.names, "--where") for name in names}
+    return request.locate(schema) | tested
+
+
+def chosen_rows(batch: Batch, where: Condition | None, deleted: NDArray[np.int64]) -> Batch:
+    """For a batch of one span. `deleted` are rows of its file, in ascending order."""
+    (span,), table, untyped = batch.spans, batch.columns, batch.untyped
+    if not where and not len(deleted):
+        return batch
+    is_chosen = np.ones(span.rows, np.bool_)
+    if where:
+        names = {name: _TESTED + name for name in columns_of(where)}
+        columns = {name: table[own] for name, own in names.items()}
+        marks = {name: untyped[own] for name, own in names.items() if own in untyped}
+        is_chosen &= meets(where, columns, marks).to_numpy(zero_copy_only=False)
+        table = table.drop_columns(list(names.values()))
+        untyped = {name: mark for name, mark in untyped.items() if name not in names.values()}
+    start, end = np.searchsorted(deleted, [span.first_row, span.first_row + span.rows])
+    is_chosen[deleted[start:end] - span.first_row] = False
+    if is_chosen.all():
+        return Batch(table, [span], untyped)
+    rows = np.flatnonzero(is_chosen)
+    # Arrow cannot take rows from a column of views.
+    taken = [c.cast(_WITHOUT_VIEW.get(c.type, c.type)).take(as_arrow(rows)) for c in table.columns]
+    chosen = span._replace(rows=len(rows), numbers=span.first_row + rows)
+    return Batch(pa.Table.from_arrays(taken, table.column_names), [chosen], untyped)

@@ -1,0 +1,128 @@
+"""List one snapshot of an Iceberg table."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from silvic_ray.errors import InputError, InputNotReadyError
+from silvic_ray.sources.names import find_kept
+from silvic_ray.sources.tables.libraries import library_errors, options_for
+from silvic_ray.sources.tables.snapshot import Snapshot, TableColumn, TableFile, packed
+from silvic_ray.sources.where import Condition, Test
+from silvic_ray.storage import Location
+
+SCHEME = "iceberg://"
+
+_PREDICATES = {
+    "equal": "EqualTo",
+    "less": "LessThan",
+    "less_equal": "LessThanOrEqual",
+    "greater": "GreaterThan",
+    "greater_equal": "GreaterThanOrEqual",
+    "in": "In",
+}
+
+
+def open_catalog(uri: str, storage: Mapping[str, Any]) -> tuple[Any, str]:
+    """The catalog, and the table's name in it."""
+    from pyiceberg.catalog import load_catalog
+
+    catalog, _, name = uri.removeprefix(SCHEME).rstrip("/").partition("/")
+    if not catalog or "." not in name or "/" in name:
+        raise InputError(f"{uri}: name an Iceberg table as {SCHEME}CATALOG/NAMESPACE.TABLE")
+    return load_catalog(catalog, **options_for("iceberg", storage)), name
+
+
+def read_snapshot(
+    uri: str, storage: Mapping[str, Any], id: int | None, where: Condition | None
+) -> Snapshot:
+    with library_errors("iceberg", uri):
+        catalog, name = open_catalog(uri, storage)
+        if not catalog.table_exists(name):
+            raise InputNotReadyError(f"{uri}: there is no such table; check its name", uri=uri)
+        return snapshot_of(catalog.load_table(name), uri, storage, id, where)
+
+
+def snapshot_of(
+    table: Any, uri: str, storage: Mapping[str, Any], id: int | None, where: Condition | None
+) -> Snapshot:
+    from pyiceberg.io.pyarrow import _read_all_delete_files
+
+    place, latest = Location.parse(table.location(), storage), table.metadata.current_snapshot_id
+    if id is not None and not table.snapshot_by_id(id):
+        raise InputError(f"{uri} has no snapshot {id}; it may have expired")
+    # A column's new name makes no new snapshot, so the latest one takes the present schema.
+    scan = table.scan(snapshot_id=None if id == latest else id)
+    schema = scan.projection()
+    tasks = list((scan.filter(_predicate(where, schema)) if where else scan).plan_files())
+    for file in (file for task in tasks for file in (task.file, *task.delete_files)):
+        _refuse_unsupported(uri, file)
+    deleted, files = _read_all_delete_files(table.io, tasks), {}
+    for file in (task.file for task in tasks):
+        rows = [positions.to_numpy() for positions in deleted.get(file.file_path, ())]
+        files[str(place.of_uri(file.file_path))] = TableFile(
+            file.file_size_in_bytes,
+            _partition(file, table.specs()[file.spec_id], schema),
+            packed(np.concatenate([np.zeros(0, np.int64), *rows])),
+        )
+    return Snapshot(uri, (latest or 0) if id is None else id, place, _columns(table, schema), files)
+
+
+def _refuse_unsupported(uri: str, file: Any) -> None:
+    if file.content.name == "EQUALITY_DELETES":
+        raise InputError(f"{uri}: equality deletes are not supported; compact the table first")
+    if file.key_metadata:
+        raise InputError(f"{uri}: encrypted files are not supported")
+    if file.content.name == "DATA" and file.file_format.name != "PARQUET":
+        raise InputError(f"{uri}: {file.file_format.name} data files are not supported; Parquet is")
+
+
+def _columns(table: Any, schema: Any) -> tuple[TableColumn, ...]:
+    from pyiceberg.io.pyarrow import schema_to_pyarrow
+
+    names = {mapped.field_id: tuple(mapped.names) for mapped in table.name_mapping() or ()}
+    fields = schema_to_pyarrow(schema, include_field_ids=False)
+    return tuple(
+        TableColumn(
+            pa.field(f.name, field.type),
+            f.field_id,
+            names.get(f.field_id, (f.name,)),
+            f.initial_default,
+        )
+        for f, field in zip(schema.fields, fields)
+    )
+
+
+def _partition(file: Any, spec: Any, schema: Any) -> dict[str, Any]:
+    """Files that were imported from Hive do not hold their partition's columns."""
+    names = {field.field_id: field.name for field in schema.fields}
+    return {
+        names[field.source_id]: file.partition[position]
+        for position, field in enumerate(spec.fields)
+        if str(field.transform) == "identity" and field.source_id in names
+    }
+
+
+def _predicate(condition: Condition, schema: Any) -> Any:
+    """It may let more rows through than `condition` does, as it only chooses files."""
+    from pyiceberg import expressions
+    from pyiceberg.expressions.visitors import bind
+
+    if not isinstance(condition, Test):
+        join = expressions.And if condition.kind == "and" else expressions.Or
+        return reduce(join, (_predicate(part, schema) for part in condition.parts))
+    name = find_kept(condition.column, [field.name for field in schema.fields], "--where")
+    is_float = str(schema.find_field(name).field_type) in ("float", "double")
+    if is_float or condition.kind not in _PREDICATES:
+        return expressions.AlwaysTrue()
+    values = condition.values if condition.kind == "in" else condition.values[0]
+    try:
+        predicate = getattr(expressions, _PREDICATES[condition.kind])(name, values)
+        bind(schema, predicate, case_sensitive=True)
+    except (TypeError, ValueError):
+        return expressions.AlwaysTrue()
+    is_exact = all(isinstance(value, str | int) for value in condition.values)
+    return predicate if is_exact else expressions.AlwaysTrue()

@@ -1,0 +1,146 @@
+"""One version of a table: its columns, and what its metadata adds to each file."""
+
+import hashlib
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from silvic_ray.errors import InputError
+from silvic_ray.sources.formats.base import FileReader
+from silvic_ray.sources.formats.nested import any_type, child_fields
+from silvic_ray.sources.names import fold
+from silvic_ray.sources.pieces import InputFile, Piece
+from silvic_ray.storage import Location
+
+
+class TableColumn(NamedTuple):
+    field: pa.Field
+    id: int | None
+    """If set, it finds the column in any file that numbers its columns."""
+    stored_names: tuple[str, ...]
+    """What the column may be called in any other file."""
+    default: Any = None
+    """Its value in files that were written before it was added."""
+
+
+class TableFile(NamedTuple):
+    size: int
+    partition: Mapping[str, Any]
+    """The columns that have one value in all its rows."""
+    deleted: bytes = b""
+    """As `packed` gives them."""
+
+    @property
+    def deleted_rows(self) -> NDArray[np.int64]:
+        """In ascending order."""
+        return np.cumsum(np.frombuffer(self.deleted and zlib.decompress(self.deleted), "<i8"))
+
+
+def packed(rows: NDArray[Any]) -> bytes:
+    gaps = np.diff(np.unique(rows), prepend=0).astype("<i8")
+    return zlib.compress(gaps.tobytes()) if len(rows) else b""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    uri: str
+    id: int
+    location: Location
+    """The table's folder."""
+    columns: tuple[TableColumn, ...]
+    files: Mapping[str, TableFile]
+    """By URI, as `location` spells it."""
+
+    def input_files(self) -> list[InputFile]:
+        """A table never rewrites a file, so its version is what the metadata says of it."""
+        return sorted(
+            InputFile(
+                uri, file.size, _digest([file.partition, zlib.decompress(file.deleted or _NONE)])
+            )
+            for uri, file in self.files.items()
+        )
+
+    def meaning_of(self, names: Collection[str]) -> str:
+        """A digest that changes if one of these names comes to mean another column."""
+        wanted = set(map(fold, names))
+        own = (column for column in self.columns if fold(column.field.name) in wanted)
+        return _digest([(c.field.name, str(c.field.type), *c[1:]) for c in own])
+
+
+_NONE = zlib.compress(b"")
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+class TableReader:
+    """A `FileReader` that shows a data file with the table's columns, under their present names."""
+
+    def __init__(self, reader: FileReader, snapshot: Snapshot, file: TableFile) -> None:
+        self._reader, self.rows = reader, reader.rows
+        self.estimate_rows, self.extent = reader.estimate_rows, reader.extent
+        by_name = {field.name: field for field in reader.schema}
+        by_id = {_id_of(field): field for field in reader.schema if _id_of(field) is not None}
+        self._stored: dict[str, str] = {}
+        self._constants: dict[str, Any] = {}
+        self._renamed_within: set[str] = set()
+        fields = []
+        for field, id, stored_names, default in snapshot.columns:
+            found = next((by_name[name] for name in stored_names if name in by_name), None)
+            found = by_id.get(id) if by_id and id is not None else found
+            data_type = field.type
+            if found is None or field.name in file.partition:
+                self._constants[field.name] = file.partition.get(field.name, default)
+            else:
+                self._stored[field.name] = found.name
+                data_type = field.type if _is_promoted(found.type, field.type) else found.type
+                if _inner_names(found.type) != _inner_names(field.type):
+                    self._renamed_within.add(field.name)
+            fields.append(pa.field(field.name, data_type))
+        self.schema = pa.schema(fields)
+
+    def tables(
+        self, names: Sequence[str], piece: Piece, rows: int
+    ) -> Iterator[tuple[int, pa.Table]]:
+        for name in self._renamed_within.intersection(names):
+            raise InputError(
+                f"the fields within column {name!r} were renamed or changed since this file was "
+                "written, which is not supported; leave that column out"
+            )
+        stored = [self._stored[name] for name in names if name in self._stored]
+        schema = pa.schema([self.schema.field(name) for name in names])
+        for first_row, table in self._reader.tables(
+            stored or self._reader.schema.names[:1], piece, rows
+        ):
+            columns = [self._column(field, table) for field in schema]
+            yield first_row, pa.Table.from_arrays(columns, list(names))
+
+    def _column(self, field: pa.Field, table: pa.Table) -> Any:
+        if field.name in self._constants:
+            return pa.repeat(pa.scalar(self._constants[field.name], field.type), len(table))
+        column = table.column(self._stored[field.name])
+        return column.cast(field.type) if _is_promoted(column.type, field.type) else column
+
+
+def _id_of(field: pa.Field) -> int | None:
+    id = (field.metadata or {}).get(b"PARQUET:field_id")
+    return None if id is None else int(id)
+
+
+def _is_promoted(stored: pa.DataType, present: pa.DataType) -> bool:
+    """Whether the column's type was widened after the file was written."""
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_date
+    return stored != present and any(is_kind(stored) for is_kind in kinds)
+
+
+def _inner_names(data_type: pa.DataType) -> list[Any]:
+    if not any_type(data_type, pa.types.is_struct):
+        return []
+    is_struct = pa.types.is_struct(data_type)
+    return [(is_struct and f.name, _inner_names(f.type)) for f in child_fields(data_type)]

@@ -1,0 +1,220 @@
+"""`--where`: a condition on columns, in SQL's syntax. It is parsed, and never run as code.
+
+A null or NaN meets no comparison, as in SQL.
+"""
+
+import datetime as dt
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from functools import reduce
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from silvic_ray.errors import InputError
+
+Value = str | int | Decimal | bool
+
+_OPPOSITES = {
+    "equal": "not_equal",
+    "less": "greater_equal",
+    "greater": "less_equal",
+    "is_null": "is_valid",
+    "in": "not_in",
+}
+_OPPOSITES |= {opposite: test for test, opposite in _OPPOSITES.items()}
+_COMPARISONS = {
+    "EQ": ("equal", "equal"),
+    "NEQ": ("not_equal", "not_equal"),
+    "LT": ("less", "greater"),
+    "LTE": ("less_equal", "greater_equal"),
+    "GT": ("greater", "less"),
+    "GTE": ("greater_equal", "less_equal"),
+}
+"""By sqlglot's name: the test if the column is on the left, and if it is on the right."""
+
+
+class Test(NamedTuple):
+    column: str
+    kind: str
+    """A key of `_OPPOSITES`."""
+    values: tuple[Value, ...] = ()
+
+
+class Joined(NamedTuple):
+    """There is no NOT: parsing moves each one down into the tests."""
+
+    kind: Literal["and", "or"]
+    parts: tuple["Condition", ...]
+
+
+Condition = Test | Joined
+
+
+class Bounds(NamedTuple):
+    """For each file: no value of a column is outside these. Null where that is not known."""
+
+    least: pa.Array
+    greatest: pa.Array
+    is_exact: bool = False
+    """Whether each file has just the one value, as a partition does. Null then means null."""
+    is_untyped: bool = False
+
+
+def parse(text: str) -> Condition:
+    import sqlglot
+
+    try:
+        return _condition(sqlglot.condition(text, dialect="duckdb"), is_negated=False)
+    except (sqlglot.errors.SqlglotError, RecursionError, ArithmeticError):
+        raise InputError(f"--where: cannot parse {text!r} as a condition in SQL") from None
+
+
+def _condition(node: Any, is_negated: bool) -> Condition:
+    kind = type(node).__name__
+    if kind in ("Paren", "Not"):
+        return _condition(node.this, is_negated != (kind == "Not"))
+    if kind in ("And", "Or"):
+        parts = tuple(_condition(part, is_negated) for part in node.flatten())
+        return Joined("and" if (kind == "And") != is_negated else "or", parts)
+    if kind == "Between" and not node.args.get("symmetric"):
+        return _condition(
+            (node.this >= node.args["low"]) & (node.this <= node.args["high"]), is_negated
+        )
+    test = _test(node, kind)
+    is_negated = is_negated != bool(node.args.get("negate"))
+    return test._replace(kind=_OPPOSITES[test.kind]) if is_negated else test
+
+
+def _test(node: Any, kind: str) -> Test:
+    if kind == "Column":
+        return Test(_column(node), "equal", (True,))
+    if kind == "Is" and type(node.expression).__name__ == "Null":
+        return Test(_column(node.this), "is_null")
+    if kind == "In" and node.expressions:
+        return Test(_column(node.this), "in", tuple(map(_value, node.expressions)))
+    if kind not in _COMPARISONS:
+        raise _not_supported(node)
+    is_flipped = type(node.this).__name__ != "Column"
+    column, value = (node.expression, node.this) if is_flipped else (node.this, node.expression)
+    return Test(_column(column), _COMPARISONS[kind][is_flipped], (_value(value),))
+
+
+def _column(node: Any) -> str:
+    if type(node).__name__ != "Column" or node.table:
+        raise _not_supported(node)
+    return str(node.name)
+
+
+def _value(node: Any) -> Value:
+    kind = type(node).__name__
+    if (
+        kind == "Cast"
+        and node.this.is_string
+        and node.to.is_type("date", "timestamp", "timestampntz")
+    ):
+        return str(node.this.name)
+    if kind == "Boolean" or node.is_string:
+        return node.this  # type: ignore[no-any-return]
+    if not node.is_number:
+        raise _not_supported(node)
+    number = Decimal(node.to_py())
+    return int(number) if number == int(number) else number
+
+
+def _not_supported(node: Any) -> InputError:
+    return InputError(
+        f"--where: {node.sql()} is not supported; compare columns with numbers or with 'text' in "
+        "single quotes, by = != < <= > >= IN BETWEEN or IS NULL, and join those by AND, OR and NOT"
+    )
+
+
+def tests_of(condition: Condition) -> Iterator[Test]:
+    if isinstance(condition, Test):
+        yield condition
+    else:
+        for part in condition.parts:
+            yield from tests_of(part)
+
+
+def columns_of(condition: Condition | None) -> list[str]:
+    return list(dict.fromkeys(test.column for test in tests_of(condition))) if condition else []
+
+
+def _evaluate(condition: Condition, answer: Callable[[Test], Any]) -> Any:
+    if isinstance(condition, Test):
+        return answer(condition)
+    join = pc.and_ if condition.kind == "and" else pc.or_
+    return reduce(join, (_evaluate(part, answer) for part in condition.parts))
+
+
+def meets(condition: Condition, columns: Mapping[str, Any], untyped: Mapping[str, Any]) -> Any:
+    """For each row, whether it meets the condition. `untyped` names columns that came as text."""
+    return _evaluate(condition, lambda t: _answer(t, columns[t.column], t.column in untyped))
+
+
+def may_meet(condition: Condition, bounds: Mapping[str, Bounds], files: int) -> list[bool]:
+    """For each file, False if its bounds show that none of its rows meets the condition."""
+
+    def answer(test: Test) -> Any:
+        known = bounds.get(test.column)
+        if known and known.is_exact:
+            return _answer(test, known.least, known.is_untyped)
+        if not known or test.kind in ("not_equal", "not_in", "is_null", "is_valid"):
+            return pa.repeat(True, files)
+        low, high = ([Test(test.column, k, (v,)) for v in test.values] for k in ("greater", "less"))
+        too_high = [_answer(one, known.least, False) for one in low]
+        too_low = [_answer(one, known.greatest, False) for one in high]
+        outside = too_high if test.kind.startswith("less") else too_low
+        if test.kind in ("equal", "in"):
+            outside = list(map(pc.or_, too_high, too_low))
+        return pc.invert(reduce(pc.and_, outside))
+
+    return list(_evaluate(condition, answer).to_pylist())
+
+
+def _answer(test: Test, column: Any, is_untyped: bool) -> Any:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if column.type in (pa.string_view(), pa.binary_view()):
+        column = column.cast(pa.large_string())
+    try:
+        if is_untyped and not pa.types.is_floating(column.type):
+            column = _parsed(column, test.values)
+        is_there = pc.invert(pc.is_null(column, nan_is_null=True))
+        if not test.values:
+            return is_there if test.kind == "is_valid" else pc.invert(is_there)
+        if pa.types.is_null(column.type):
+            return is_there
+        kind = {"in": "equal", "not_in": "not_equal"}.get(test.kind, test.kind)
+        answers = (getattr(pc, kind)(column, _scalar(value, column.type)) for value in test.values)
+        return pc.and_kleene(is_there, reduce(pc.or_ if test.kind == "in" else pc.and_, answers))
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        raise InputError(
+            f"--where: column {test.column!r} is {'text' if is_untyped else column.type}, and "
+            f"cannot be compared with {', '.join(map(repr, test.values))} ({error})"
+        ) from None
+
+
+def _parsed(column: Any, values: tuple[Value, ...]) -> Any:
+    """Text with no type of its own is read as what it is compared with."""
+    column = pc.utf8_trim_whitespace(column)
+    column = pc.if_else(pc.equal(column, ""), None, column)
+    if not values or isinstance(values[0], str):
+        return column
+    return column.cast(pa.bool_() if isinstance(values[0], bool) else pa.decimal128(38, 12))
+
+
+def _scalar(value: Value, data_type: pa.DataType) -> pa.Scalar:
+    if not isinstance(value, str):
+        # A float32 column's 0.1 is not float64's.
+        return (
+            pa.scalar(float(value), data_type)
+            if pa.types.is_floating(data_type)
+            else pa.scalar(value)
+        )
+    if pa.types.is_timestamp(data_type):
+        moment = dt.datetime.fromisoformat(value)
+        return pa.scalar(moment, pa.timestamp("us", data_type.tz))
+    return pa.scalar(value).cast(data_type)
