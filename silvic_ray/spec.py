@@ -200,7 +200,9 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def parse(cls, options: Mapping[str, Any]) -> Self:
         """`model` may be a mapping from names to models, which stands for `models`."""
         model, models = options.get("model"), options.get("models") or {}
-        if isinstance(model, Mapping) and isinstance(models, Mapping):
+        if not isinstance(models, Mapping):
+            return super().parse(options)
+        if isinstance(model, Mapping):
             models = {name: {**models.get(name, {}), "model": one} for name, one in model.items()}
         elif models and model not in (None, ""):
             raise InputError("give either `model` or a table of `models`, and not both")

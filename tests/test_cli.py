@@ -41,7 +41,7 @@ print({"numpy", "numba", "pyarrow", "ray"} & set(sys.modules))
     lines = subprocess.check_output(
         [sys.executable, "-c", script], cwd=root, text=True
     ).splitlines()
-    assert sum(line.startswith("Usage: silvic-ray") for line in lines) == 5
+    assert sum(line.startswith("Usage: silvic-ray") for line in lines) == 6
     assert lines[-1] == "set()"
 
 

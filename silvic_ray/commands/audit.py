@@ -199,7 +199,8 @@ def _job(
             for n, v in manifest.options.items()
             if n not in ("in_path", "table", "output_format")
         }
-        each = dict(options.pop("models", None) or {"": options})
+        models = options.pop("models", {})
+        each = {name: models[name] for name in options.pop("order", ())} or {"": options}
         if isinstance(model, str):
             model = {"": model} if "" in each else dict([model.partition("=")[::2]])
         for name, own in each.items():
@@ -218,7 +219,7 @@ def _job(
         )
     except ModelError:
         raise
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise CheckError(f"{place / MANIFEST} is damaged ({error}); {_SCORE_AGAIN}") from None
 
 

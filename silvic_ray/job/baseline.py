@@ -36,20 +36,15 @@ def find_baseline(job: Job, own: Location, describe_data: Callable[[str], Report
     place = Location.parse(job.baseline, job.storage)
     if report := _finished(place):
         return report
-    info, marks = place.info(), (MANIFEST, REPORT, STAGING, FAILURE)
-    is_folder = info is not None and info["type"] == "directory"
-    if (info is None and "*" not in job.baseline) or (
-        is_folder and any((place / m).info() for m in marks)
-    ):
+    marks = (MANIFEST, REPORT, STAGING, FAILURE)
+    is_absent = place.info() is None and "*" not in job.baseline
+    if is_absent or (place.is_folder and any((place / mark).info() for mark in marks)):
         raise InputError(f"{place}: this baseline is not a finished output; name one that is")
     return describe_data(job.baseline)
 
 
 def _finished(place: Location) -> Report | None:
-    info = place.info()
-    if not (
-        info and info["type"] == "directory" and all((place / n).info() for n in (SUCCESS, REPORT))
-    ):
+    if not (place.is_folder and all((place / name).info() for name in (SUCCESS, REPORT))):
         return None
     report = decode_report((place / REPORT).read(), str(place / REPORT))
     report.output = str(place)

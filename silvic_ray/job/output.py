@@ -65,12 +65,10 @@ def nights_in(uri: str, storage: Mapping[str, Any]) -> Location | None:
     """The folder of nights, if `uri` is a table that we have written to."""
     try:
         kind = format_of(uri, storage)
-        nights = (
-            open_table(kind, uri, storage).location if kind else Location.parse(uri, storage)
-        ) / NIGHTS
+        place = open_table(kind, uri, storage).location if kind else Location.parse(uri, storage)
     except FileNotFoundError:
         return None
-    return nights if nights.info() else None
+    return place / NIGHTS if place.is_folder and (place / NIGHTS).is_folder else None
 
 
 def nights_with(nights: Location, date: dt.date | str | None, name: str) -> list[Location]:

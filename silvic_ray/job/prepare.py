@@ -199,7 +199,7 @@ def stored_options(
     each = {
         name: _model_options(own, f) for (name, own), f in zip(job.each_model().items(), forests)
     }
-    options: dict[str, Any] = {"models": each} if job.models else each[""]
+    options: dict[str, Any] = {"models": each, "order": list(each)} if job.models else each[""]
     options |= {"keep": job.keep, "input": input_uri(job), "in_path": instructions.identity.in_path}
     options |= {
         name: value for name in ("where", "partition_by", "stamp") if (value := getattr(job, name))

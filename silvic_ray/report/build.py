@@ -23,6 +23,8 @@ from silvic_ray.spec import Job
 from silvic_ray.state.records import Receipt
 from silvic_ray.worker.instructions import Instructions
 
+# So that no point gives one row away.
+_LEAST_POINT_ROWS = 10
 _MOST_POINTS = 128
 _STEPS = ("read", "score", "verify", "write", "profile")
 
@@ -174,7 +176,8 @@ def _add_points(described: schema.Feature, feature: Feature, points: Points, row
     if not described.categorical:
         values, weights = points.thinned(_MOST_POINTS)
         largest = np.finfo(np.float32).max  # JSON has no infinity.
-        described.points = [float(str(value)) for value in values.clip(-largest, largest)]
+        values, weights = Points(values.clip(-largest, largest), weights).pooled(_LEAST_POINT_ROWS)
+        described.points = [float(str(value)) for value in values]
         described.point_shares = _shares(weights, rows)
         return
     commonest = np.argsort(-points.weights, kind="stable")[:_MOST_POINTS]

@@ -30,6 +30,18 @@ class Points(NamedTuple):
         chosen, hits = np.unique(places, return_counts=True)
         return Points(self.values[chosen], hits * (ends[-1] / count))
 
+    def pooled(self, least: float) -> "Points":
+        """Each point that weighs less than `least` gives way to a mean of at least that weight."""
+        is_rare = self.weights < least
+        values, weights = self.values[is_rare].astype(np.float64), self.weights[is_rare]
+        common = Points(self.values[~is_rare], self.weights[~is_rare])
+        if not (count := int(weights.sum() // least)):
+            return common
+        pools = ((np.cumsum(weights) - weights) // least).astype(np.int64).clip(max=count - 1)
+        totals = np.bincount(pools, weights)
+        means = np.bincount(pools, weights * values) / totals
+        return _merged(common, means.astype(np.float32), totals)
+
 
 class Sketch(NamedTuple):
     """The points of every feature, end to end."""

@@ -103,6 +103,11 @@ class Location:
             return self.store.info(self.path)
         return None
 
+    @property
+    def is_folder(self) -> bool:
+        info = self.info()
+        return info is not None and info["type"] == "directory"
+
     def files(self) -> Listing:
         """Every file below this folder, by its path from here."""
         with self.named_in_errors():

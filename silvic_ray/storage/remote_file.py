@@ -32,6 +32,9 @@ class RemoteFile(io.RawIOBase):
         self.failure: Exception | None = None
         """Why a read failed. Arrow may report that as damage to the file."""
 
+    def size(self) -> int:
+        return self._size
+
     def readable(self) -> bool:
         return True
 

@@ -7,7 +7,6 @@ import pytest
 from silvic_ray import CheckError, InputError
 from silvic_ray.job import dates
 from silvic_ray.spec import Job
-from tests.nights import make_rows
 
 
 @pytest.fixture
@@ -69,8 +68,8 @@ def test_a_dated_baseline_is_the_last_good_night(night):
     for day in (2, 3):
         with pytest.raises(CheckError, match=r"drift from .*2024-05-01 is over"):
             run(day)
-    night.put("0.parquet", make_rows(300))
-    assert run(4, iterations=9)["drift"] is None
+    with pytest.raises(CheckError, match=r"drift from .*2024-05-01 is over"):
+        run(4, iterations=9)
 
 
 def test_a_fixed_baseline_must_exist(night):

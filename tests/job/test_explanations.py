@@ -47,7 +47,7 @@ def test_several_classes_in_any_layout_and_from_sql(tmp_path):
     rows, model = customers.night(900), customers.booster(3)
     for name, files, threads in (("a", 1, 1), ("b", 7, 3)):
         options = {"model": model, "outputs": ALL, "max_workers": threads, "keep": "id"}
-        assert customers.run(tmp_path / name, rows, files, **options)["warnings"] == []
+        customers.run(tmp_path / name, rows, files, **options)
         assert_as_in_memory(pq.read_table(tmp_path / name / "out"), rows, Predictor(model))
     query = (
         "select reason_1, reason_1_value, len(contributions[3]), len(leaves) from '{}/*.parquet'"

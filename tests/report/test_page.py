@@ -110,7 +110,7 @@ def test_the_page_stays_small_for_5000_features(report):
         return msgspec.structs.replace(report, features=features)
 
     before, now = widened(0), widened(2000)
-    now.features[-1].shares = sorted(now.features[-1].shares)
+    now.features[-1].points = [2 * point for point in now.features[-1].points]
     now.drift, now.warnings = compare(before, now, None), ["'f' is missing in every row"] * 2000
     html = render_page(now, before)
     assert len(html) < 50_000

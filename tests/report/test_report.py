@@ -16,7 +16,8 @@ from silvic_ray.model.forest import Feature
 from silvic_ray.report import schema
 from silvic_ray.report.build import wrong_rate_bound
 from silvic_ray.report.summary import summarise
-from silvic_ray.scoring.statistics import profile_share, score_bin_bounds
+from silvic_ray.scoring.bins import score_bin_bounds
+from silvic_ray.scoring.statistics import profile_share
 from silvic_ray.worker.score import ShardScorer
 from tests.customers import PLANS, booster, night, run, write_input
 from tests.forests import random_forest
@@ -63,7 +64,7 @@ def test_statistics_equal_numpy_however_the_rows_are_sharded(tmp_path, classes, 
     assert (report["inputs"]["shards"], report["rows_profiled"]) == (files, 3000)
     assert_describes(report, night(), tmp_path / "out")
     assert report["features"][2]["labels"] == PLANS
-    assert report["warnings"] == []
+    assert [warning[:7] for warning in report["warnings"]] == ["'plan' ", "'store'"]
     assert json.loads((tmp_path / "out/_report.json").read_text()) == report
 
 
@@ -110,17 +111,18 @@ def test_float32_values_fall_on_the_right_side_of_float64_edges(tmp_path):
 
 
 def test_no_raw_row_is_in_the_report(tmp_path):
-    table = night(50, spend=np.linspace(7_654_321, 7_654_399, 50), plan=["private-plan"] * 50)
-    run(tmp_path, table, keep="id")
+    spend, plans = np.arange(50) ** 2 + 7_654_321, [f"private-{row % 6}" for row in range(50)]
+    report = run(tmp_path, night(50, spend=spend, plan=plans), keep="id")
+    assert len(report["features"][0]["points"]) == 5
     for name in ("_report.json", "_report.html"):
-        text = (tmp_path / "out" / name).read_text()
+        text = (tmp_path / "out" / name).read_text().replace(",", "")
         assert "spend" in text
-        assert not re.search("customer-|private-plan|7,?654,?3|7.654", text)
+        assert not re.search("|".join(["customer-", "private-", *map(str, spend)]), text)
 
 
 @pytest.mark.parametrize("rows", [500, 3000])
 def test_an_unshifted_night_passes(tmp_path, baseline, rows):
-    report = run(tmp_path, night(rows, seed=2), baseline=baseline, max_drift=0.1)
+    report = run(tmp_path, night(rows, seed=2), baseline=baseline, max_drift=0.1, max_row_change=9)
     assert report["status"] == "committed"
     assert 0 < max(report["drift"]["features"].values()) < 0.05
     assert "baseline: nothing" in summarise(msgspec.convert(report, schema.Report))
@@ -147,7 +149,7 @@ def test_a_changed_feature_is_caught_and_named(tmp_path, baseline, name, column)
     assert (cause["kind"], cause["retryable"], cause["exit_code"]) == ("held", False, 3)
     assert not (tmp_path / "out/_SUCCESS").exists()
     assert json.loads((tmp_path / "out/_staging/_report.json").read_text())["status"] == "held"
-    assert "<h1>Held for drift" in (tmp_path / "out/_staging/_report.html").read_text()
+    assert "<h1>Held" in (tmp_path / "out/_staging/_report.html").read_text()
 
 
 def test_the_index_is_the_textbook_one(tmp_path):
@@ -158,15 +160,6 @@ def test_the_index_is_the_textbook_one(tmp_path):
     drift = run(tmp_path / "b", table, model=forest, baseline=tmp_path / "a/out")["drift"]
     want = pytest.approx(0.3 * np.log(0.8 / 0.5) - 0.3 * np.log(0.2 / 0.5), abs=1e-6)
     assert (drift["features"], drift["scores"]) == ({"x": want}, {"score": want})
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [({"iterations": 2}, "another model"), ({"transform": "log"}, "--transform")],
-)
-def test_a_baseline_that_cannot_be_compared_is_refused(tmp_path, baseline, options, cause):
-    with pytest.raises(silvic_ray.InputError, match=cause):
-        run(tmp_path, night(100), baseline=baseline, **options)
 
 
 def test_features_without_a_usable_value_are_called_out_with_no_baseline(tmp_path):

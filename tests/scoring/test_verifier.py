@@ -207,7 +207,7 @@ def test_a_sample_that_falls_short_is_drawn_again(tmp_path, monkeypatch, why):
         night.run()
         night.drop("0.parquet"), night.drop("2.parquet")
     else:
-        after(monkeypatch, prepare, "survey_files", lambda rows: 10 * rows)
+        after(monkeypatch, prepare, "survey_files", lambda found: (10 * found[0], found[1]))
     checked = night.run(overwrite=True)["verification"]
     assert (checked["rows"], checked["wrong_rate_bound"] <= 0.001) == (3000, True)
 

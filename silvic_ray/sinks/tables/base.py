@@ -5,12 +5,13 @@ from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
+from silvic_ray.errors import RunError
 from silvic_ray.sources.tables.snapshot import Snapshot
 from silvic_ray.state.records import Part
 from silvic_ray.storage import Location
 
 
-class ConflictError(Exception):
+class ConflictError(RunError):
     """Another writer committed first."""
 
 

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -12,6 +13,7 @@ from silvic_ray.sinks.tables.base import ConflictError, State
 from silvic_ray.sinks.tables.types import table_type
 from silvic_ray.sources.tables import delta
 from silvic_ray.sources.tables.libraries import library_errors
+from silvic_ray.sources.tables.snapshot import TableFile
 from silvic_ray.state.records import Part
 from silvic_ray.storage import Location
 
@@ -37,6 +39,7 @@ class DeltaTable:
     def __init__(self, uri: str, storage: Mapping[str, Any]) -> None:
         self.location, self._storage = Location.parse(uri, storage), storage
         self.uri, self._table = str(self.location), None
+        self._files: Mapping[str, TableFile] = {}
 
     def read(self) -> State | None:
         with library_errors("delta", self.uri):
@@ -51,6 +54,7 @@ class DeltaTable:
             for name in (name for key, name in _RULES.items() if f'"{key}' in settings):
                 raise InputError(f"{self.uri}: writing to a table with {name} is not supported")
             snapshot = delta.snapshot_of(table, self.location, None)
+            self._files = snapshot.files
             return State(snapshot, tuple(table.metadata().partition_columns))
 
     def stored_type(self, field: pa.Field) -> pa.DataType:
@@ -103,15 +107,20 @@ class DeltaTable:
             except deltalake.exceptions.DeltaError:
                 seen = None if self._table is None else self._table.version()
                 if (state := self.read()) and state.snapshot.id != seen:
-                    raise ConflictError from None
+                    raise ConflictError(self.uri) from None
                 raise
 
     def _removals(self, uris: Collection[str], now: int) -> list[Any]:
         from deltalake.transaction import RemoveAction
 
         table: Any = self._table
+        for uri in (uri for uri in uris if self._files[uri].deleted):
+            # Its removal must name the vector, which deltalake cannot do. The file would stay.
+            raise InputError(
+                f"{uri} has a deletion vector, so it cannot be replaced; compact the table first"
+            )
         return [
-            RemoveAction(path, True, now)
+            RemoveAction(unquote(path), True, now)
             for path in pa.table(table.get_add_actions())["path"].to_pylist()
             if delta.file_uri(self.location, path) in uris
         ]

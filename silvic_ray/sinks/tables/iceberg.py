@@ -80,7 +80,7 @@ class IcebergTable:
             with suppress(CommitFailedException, ValidationException):
                 transaction.commit_transaction()
                 return
-        raise ConflictError
+        raise ConflictError(self.uri)
 
     def _data_file(self, transaction: Any, path: str, part: Part) -> Any:
         from pyiceberg.io.pyarrow import parquet_file_to_data_file

@@ -27,9 +27,7 @@ _READER_FEATURES = {
 
 def is_table(place: Location) -> bool:
     try:
-        info = place.info()
-        is_folder = info is not None and info["type"] == "directory"
-        return is_folder and (place / "_delta_log").info() is not None
+        return place.is_folder and (place / "_delta_log").is_folder
     except DeniedError:
         return False
 

@@ -1,0 +1,116 @@
+"""Several models on one read of the input."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import xgboost
+from pyarrow import csv
+from scipy import stats
+
+import silvic_ray
+from silvic_ray import HeldError, InputError, Predictor, WrongScoreError
+from silvic_ray.sources.formats.parquet.reader import ParquetReader
+from tests.commandline import command
+from tests.customers import booster, night, run, saved_model, write_input
+from tests.forests import assert_same_bits
+from tests.scoring.test_verifier import plant_in_device
+
+
+@pytest.fixture
+def models(tmp_path):
+    """Two libraries, with different features, outputs and options."""
+    rows = night(seed=0).select(["age", "spend"]).to_pandas()
+    other = xgboost.XGBClassifier(n_estimators=5, n_jobs=1).fit(rows, rows.spend + rows.age > 60)
+    other.save_model(tmp_path / "other.json")
+    return {
+        "champion": {"model": str(saved_model(tmp_path)), "outputs": "score,reasons", "reasons": 2},
+        "challenger": {"model": str(tmp_path / "other.json"), "iterations": 4},
+    }
+
+
+def test_each_model_scores_as_it_does_alone(tmp_path, models, capsys):
+    report = run(tmp_path, night(), 3, model=None, models=models, keep="id", stamp="model")
+    got = pq.read_table(tmp_path / "out")
+    for name, options in models.items():
+        alone = run(tmp_path / name, night(), keep="id", **options)
+        for column in (wanted := pq.read_table(tmp_path / name / "out")).column_names[1:]:
+            assert got[f"{name}_{column}"].equals(wanted[column])
+        assert alone["model"]["fingerprint"].startswith(got[f"{name}_model_version"][0].as_py())
+    assert command(capsys, "verify", tmp_path / "out")[0] == 0
+
+    (agreement,) = report["agreement"]
+    scores = [got[f"{name}_score"].to_numpy() for name in models]
+    assert agreement["rank_correlation"] == pytest.approx(stats.spearmanr(*scores)[0], abs=1e-4)
+
+
+def test_each_column_is_read_once(tmp_path, models, monkeypatch):
+    asked, tables = Counter(), ParquetReader.tables
+
+    def counted(self, names, piece, rows):
+        for first_row, table in tables(self, names, piece, rows):
+            asked.update(dict.fromkeys(names, len(table)))
+            yield first_row, table
+
+    monkeypatch.setattr(ParquetReader, "tables", counted)
+    run(tmp_path / "one", night(), keep="id")
+    alone = asked.copy()
+    asked.clear()
+    run(tmp_path, night(), model=None, models=models, keep="id")
+    assert asked == alone
+
+
+def test_a_row_that_is_bad_for_one_model_is_set_aside_with_its_name(tmp_path, models):
+    rows = night(100, store=["1"] * 99 + ["x"])
+    (tmp_path / "in").mkdir()
+    csv.write_csv(rows, tmp_path / "in/rows.csv")
+    report = run(tmp_path, model=None, models=models, keep="id", max_bad_rows=1)
+    assert (report["rows"], report["rows_rejected"]) == (99, 1)
+    (line,) = next(tmp_path.glob("out/_rejected/*")).read_text().splitlines()
+    assert (json.loads(line)["model"], json.loads(line)["row"]) == ("champion", 99)
+    wanted = Predictor(models["challenger"]["model"], iterations=4).predict(night(100)[:99])
+    assert_same_bits(pq.read_table(tmp_path / "out")["challenger_score"].to_numpy(), wanted)
+
+
+def test_one_wrong_model_publishes_none(tmp_path, models, monkeypatch):
+    plant_in_device(monkeypatch, "cpu", 5, batch_rows=333)
+    with pytest.raises(WrongScoreError, match="model '"):
+        run(tmp_path, night(333), model=None, models=models)
+    assert not (tmp_path / "out/_SUCCESS").exists()
+
+
+def test_the_gate_covers_each_model(tmp_path, models):
+    models = dict(reversed(models.items()))
+    run(tmp_path / "a", night(), model=None, models=models)
+    gated = {"model": None, "models": models, "baseline": tmp_path / "a/out", "max_drift": 0.25}
+    with pytest.raises(HeldError, match=r"^model 'champion': the drift .* store") as caught:
+        run(tmp_path / "b", night(seed=2, store=np.zeros(3000, int)), **gated)
+    assert "challenger" not in str(caught.value)
+
+
+def test_flags_and_the_job_file_name_several_models(tmp_path, models, capsys):
+    paths = {name: options["model"] for name, options in models.items()}
+    job = tmp_path / "job.toml"
+    tables = "".join(f'[models.{name}]\nmodel = "{path}"\n' for name, path in paths.items())
+    job.write_text(
+        f'input = "{write_input(tmp_path / "in", night())}"\nengine = "inline"\n{tables}'
+    )
+    flags = [f"--model={name}={path}" for name, path in paths.items()]
+    assert command(capsys, "score", "--config", job, "--output", tmp_path / "a")[0] == 0
+    assert command(capsys, "score", "--config", job, "--output", tmp_path / "b", *flags)[0] == 0
+    silvic_ray.score(config=job, output=tmp_path / "c", model=paths | {"champion": booster()})
+    first, *others = (pq.read_table(tmp_path / name) for name in "abc")
+    assert first.column_names[2:] == ["champion_score", "challenger_score"]
+    assert others == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"keep": "id"}, "whole job's"), ({"features": "absent,spend"}, "challenger.*absent")],
+)
+def test_a_models_mistake_names_it(tmp_path, models, change, cause):
+    models["challenger"] |= change
+    with pytest.raises(InputError, match=cause):
+        run(tmp_path, night(), model=None, models=models)

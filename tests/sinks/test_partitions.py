@@ -1,0 +1,41 @@
+"""`--partition-by` and `--stamp` for a plain folder."""
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+
+from silvic_ray import InputError
+from tests.commandline import command
+from tests.customers import night, run, saved_model
+
+
+def test_readers_get_each_row_back_from_its_partition(tmp_path, capsys):
+    rows = night(600, label=np.resize(["../up", "a=b/c", "São %20", None], 600).tolist())
+    options = {"keep": "id,label,store", "stamp": "date,model", "date": "2024-05-01"}
+    options["model"] = saved_model(tmp_path)
+    run(tmp_path / "flat", rows, 3, **options)
+    run(tmp_path, rows, 3, partition_by="label,store,score_date", **options)
+    output, flat = tmp_path / "out", pq.read_table(tmp_path / "flat/out").sort_by("id")
+    assert len(list(output.glob("label=*/store=*/score_date=2024-05-01"))) == 24
+    for got in (
+        pq.read_table(output),
+        duckdb.sql(f"from '{output}/*/*/*/*.parquet'").to_arrow_table(),
+        pl.read_parquet(f"{output}/*/*/*/*.parquet", hive_partitioning=True).to_arrow(),
+    ):
+        assert got.select(flat.column_names).cast(flat.schema).sort_by("id").equals(flat)
+    assert command(capsys, "verify", output)[0] == 0
+
+    run(tmp_path, partition_by="store", overwrite=True, **options)
+    assert len(pq.read_table(output)) == 600
+
+
+@pytest.mark.parametrize(
+    ("column", "files", "cause"),
+    [("id", 1, "1,000 partitions"), ("id", 3, "1,000 partitions"), ("spend", 1, "is double")],
+)
+def test_unfit_partition_columns_are_refused(tmp_path, column, files, cause):
+    with pytest.raises(InputError, match=cause):
+        run(tmp_path, night(1050), files, keep=column, partition_by=column)
+    assert not (tmp_path / "out/_SUCCESS").exists()

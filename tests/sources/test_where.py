@@ -1,0 +1,91 @@
+"""`--where` on plain files, held against DuckDB."""
+
+import datetime as dt
+import random
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import csv
+
+import silvic_ray
+from silvic_ray import InputError
+from tests.commandline import command
+from tests.customers import booster, night, saved_model
+
+TESTS = [
+    *("store = 2", "3 <= store", "store NOT IN (1, 4)", "store BETWEEN 1 AND 2.5", "store > -1"),
+    *("plan <> 'plus'", "plan IS NULL", "plan IS NOT NULL", "plan IN ('basic', 'it''s')"),
+    *("spend < 20.5", "day = '2024-05-02'", "day >= DATE '2024-05-02'", '"is new"'),
+]
+
+
+def condition(rng, depth):
+    if not depth:
+        return rng.choice(TESTS)
+    joined = (
+        f"({condition(rng, depth - 1)} {rng.choice(['AND', 'OR'])} {condition(rng, depth - 1)})"
+    )
+    return rng.choice(["", "NOT "]) + joined
+
+
+@pytest.fixture
+def rows():
+    days = [dt.date(2024, 5, 1 + row // 100) for row in range(300)]
+    return night(300, day=days, **{"is new": np.resize([True, False, None], 300).tolist()})
+
+
+def score(folder, where, **options):
+    options |= {"model": saved_model(folder), "keep": "id", "engine": "inline", "overwrite": True}
+    return silvic_ray.score(input=folder / "in", output=folder / "out", where=where, **options)
+
+
+@pytest.mark.parametrize("layout", ["partitioned", "csv"])
+def test_the_rows_are_those_that_sql_chooses(tmp_path, rows, layout, capsys):
+    if layout == "csv":
+        (tmp_path / "in").mkdir()
+        csv.write_csv(rows, tmp_path / "in/rows.csv")
+    else:
+        pq.write_to_dataset(rows, tmp_path / "in", ["day", "plan"])
+    rng = random.Random(0)
+    for where in [*TESTS, *(condition(rng, 2) for _ in range(15))]:
+        if wanted := duckdb.from_arrow(rows).filter(where).to_arrow_table()["id"].to_pylist():
+            score(tmp_path, where)
+            assert sorted(pq.read_table(tmp_path / "out")["id"].to_pylist()) == sorted(wanted), (
+                where
+            )
+    assert command(capsys, "verify", tmp_path / "out")[0] == 0
+
+
+def test_other_partitions_are_never_opened(tmp_path, rows):
+    pq.write_to_dataset(rows, tmp_path / "in", ["day"])
+    next(tmp_path.glob("in/day=2024-05-01/*")).write_text("broken")
+    assert score(tmp_path, "day = '{date}' and store < 9", date="2024-05-02")["rows"] == 100
+
+
+def test_a_row_that_is_left_out_may_be_bad_and_others_keep_their_numbers(tmp_path):
+    rows = night(4, store=[1, 2, 1, 1])
+    csv.write_csv(rows.set_column(1, "spend", [["1", "oops", "3", "4"]]), tmp_path / "in.csv")
+    options = {"input": tmp_path / "in.csv", "output": tmp_path / "out", "engine": "inline"}
+    silvic_ray.score(model=booster(), categories="plan", where="store = 1", **options)
+    assert pq.read_table(tmp_path / "out")["source_row"].to_pylist() == [0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("where", "cause"),
+    [
+        ("__import__('os').system('x')", "not supported"),
+        ("store = 1; DROP TABLE t", "cannot parse|not supported"),
+        ("store = (", "cannot parse"),
+        ("store = spend", "not supported"),
+        ("absent = 1", "absent"),
+        ("store = 'x'", "cannot be compared"),
+        ("store = 77", "no rows"),
+    ],
+)
+def test_a_bad_condition_is_explained(tmp_path, rows, where, cause):
+    pq.write_table(pa.table(rows), tmp_path / "in")
+    with pytest.raises(InputError, match=cause):
+        score(tmp_path, where)

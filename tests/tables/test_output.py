@@ -1,0 +1,158 @@
+"""Nights published in tables, and read back by others."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from silvic_ray import HeldError, InputError, OutputRefusedError, WrongScoreError
+from tests.commandline import command
+from tests.scoring.test_verifier import plant_in_device
+from tests.tables.lakes import assert_scored, day_of_rows
+
+DAYS = {day: day_of_rows(day) for day in (1, 2, 3)}
+
+
+def fill(lake):
+    for rows in DAYS.values():
+        lake.append("features", rows, ["day"])
+    return lake
+
+
+def test_a_table_to_a_table_is_read_back_by_others(any_lake):
+    report = fill(any_lake).score(partition_by="day,region")
+    for got in (any_lake.read("scores"), *any_lake.read_by_others("scores")):
+        assert_scored(got, *DAYS.values())
+    notes = any_lake.notes("scores")
+    assert notes["silvic-ray.model"] == report["model"]["fingerprint"]
+    assert notes["silvic-ray.input-snapshot"] == str(any_lake.version("features"))
+
+
+def test_a_night_replaces_only_its_partitions_and_history_stays(any_lake):
+    lake = fill(any_lake)
+    lake.night(1, partition_by="day,region")
+    lake.night(2, partition_by="day,region")
+    before = lake.version("scores")
+    lake.night(2, partition_by="day,region")
+    assert lake.version("scores") == before
+
+    late = day_of_rows(2, first_id=9000)
+    lake.append("features", late, ["day"])
+    report = lake.night(2, partition_by="day,region", overwrite=True)
+    assert report["inputs"]["shards_reused"] > 0
+    assert_scored(lake.read("scores"), DAYS[1], DAYS[2], late)
+    assert_scored(lake.read("scores", before), DAYS[1], DAYS[2])
+
+
+def test_another_writers_rows_need_overwrite(lake):
+    fill(lake).night(1)
+    theirs = lake.read("scores").slice(0, 5)
+    theirs = theirs.set_column(1, "day", DAYS[2]["day"].slice(0, 5))
+    lake.append("scores", theirs, ["day"])
+    with pytest.raises(OutputRefusedError, match=r"day=2024-05-02; add --overwrite"):
+        lake.night(2)
+    assert len(lake.read("scores")) == 105
+    assert lake.night(2, overwrite=True)["inputs"]["shards_reused"] > 0
+    assert_scored(lake.read("scores"), DAYS[1], DAYS[2])
+
+
+def test_an_unpartitioned_table_is_replaced_whole(lake):
+    fill(lake).score(where="day < '2024-05-03'")
+    with pytest.raises(OutputRefusedError, match="--overwrite"):
+        lake.score()
+    lake.score(overwrite=True)
+    assert_scored(lake.read("scores"), *DAYS.values())
+
+
+def test_backfills_of_different_days_run_at_once(lake):
+    fill(lake)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lake.night, DAYS))
+    assert_scored(lake.read("scores"), *DAYS.values())
+
+
+def test_compacting_and_vacuuming_break_no_rerun_and_no_audit(lake, capsys):
+    lake.append("features", DAYS[1].slice(0, 50), ["day"])
+    lake.append("features", DAYS[1].slice(50), ["day"])
+    lake.night(1)
+    lake.compact("scores")
+    before = lake.version("scores")
+    lake.night(1)
+    assert lake.version("scores") == before
+    audit = "verify", lake.uri("scores"), "--date=2024-05-01", *lake.flags()
+    assert command(capsys, *audit)[0] == 0
+
+    lake.delete("scores", "id = 1003")
+    code, _, said = command(capsys, *audit)
+    assert code == 3, said
+
+
+def test_nothing_is_published_before_the_verifier_and_the_gate(lake, monkeypatch, capsys):
+    fill(lake).append("features", day_of_rows(4, 30), ["day"])
+    gated = {"baseline": lake.uri("scores"), "max_drift": 9}
+    assert lake.night(1, **gated)["drift"] is None
+    assert lake.night(2, **gated)["history"][0]["date"] == "2024-05-01"
+    before = lake.version("scores")
+    with pytest.raises(HeldError, match="there are 30 rows, and the baseline has 100"):
+        lake.night(4, **gated)
+    with monkeypatch.context() as patch, pytest.raises(WrongScoreError):
+        plant_in_device(patch, "cpu", 0, batch_rows=100)
+        lake.night(3)
+    assert lake.version("scores") == before
+
+    accept = "accept", lake.uri("scores"), "--reason=a holiday", *lake.flags()
+    assert command(capsys, *accept)[0] == 0
+    assert_scored(lake.read("scores"), DAYS[1], DAYS[2], day_of_rows(4, 30))
+    assert lake.night(4, **gated)["accepted"]["reason"] == "a holiday"
+
+
+def test_stamps_partition_a_table_by_the_night(lake):
+    fill(lake)
+    for day in (1, 2):
+        report = lake.night(day, keep="id", stamp="date,model", partition_by="score_date")
+    got = lake.read("scores").sort_by("id")
+    assert got["score_date"].to_pylist() == [
+        *DAYS[1]["day"].to_pylist(),
+        *DAYS[2]["day"].to_pylist(),
+    ]
+    (version,) = set(got["model_version"].to_pylist())
+    assert report["model"]["fingerprint"].startswith(version)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"partition_by": "region"}, "give --partition-by day"),
+        ({"outputs": "raw_score,score"}, "has no column 'score'"),
+        ({"precision": "library"}, "is double, but it is float"),
+    ],
+)
+def test_a_night_that_does_not_fit_the_table_is_refused(lake, changes, cause):
+    fill(lake).night(1)
+    with pytest.raises(OutputRefusedError, match=cause):
+        lake.night(2, **changes)
+    assert_scored(lake.read("scores"), DAYS[1])
+
+
+def test_kept_columns_take_types_that_tables_have(lake, tmp_path):
+    odd = {
+        "small": pa.array(range(100), pa.uint8()),
+        "label": pa.array(["a", None] * 50).dictionary_encode(),
+        "at": pa.array(range(0, 10**5, 1000), pa.timestamp("ns", "Asia/Tokyo")),
+        "tags": pa.array([["x"], []] * 50, pa.large_list(pa.large_string())),
+    }
+    pq.write_table(
+        pa.table(dict(zip(DAYS[1].column_names, DAYS[1].columns)) | odd), tmp_path / "in"
+    )
+    lake.score(input=tmp_path / "in", keep=["id", *odd], outputs="raw_score,class,leaves")
+    got = lake.read("scores").sort_by("id")
+    assert_scored(got, DAYS[1])
+    assert {name: got[name].to_pylist() for name in odd} == {
+        n: c.to_pylist() for n, c in odd.items()
+    }
+
+
+def test_a_table_is_never_its_own_input(lake):
+    with pytest.raises(InputError, match="overlap"):
+        fill(lake).score(output=lake.uri("features"))
