@@ -17,6 +17,8 @@ SUITES = (
     "jobs",
     "reasons",
     "shipped",
+    "tables",
+    "gate",
     "startup",
     "memory",
 )

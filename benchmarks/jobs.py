@@ -21,7 +21,9 @@ from silvic_ray.machine import usable_cores
 _CHECKED_ROWS = 2000
 
 
-def time_job(model: Path, source: Path | str, **options: Any) -> tuple[float, dict[str, Any]]:
+def time_job(
+    model: Path | None, source: Path | str, **options: Any
+) -> tuple[float, dict[str, Any]]:
     """The wall time of `silvic_ray.score`, and its report."""
     with scratch_folder() as folder:
         began = time.perf_counter()

@@ -60,7 +60,9 @@ def batch_features(binding: Binding, batch: Batch, codes: Codes = None) -> Featu
         table = pa.Table.from_arrays(columns, table.column_names)
     positions = {index: position for position, index in enumerate(binding.used)}
     features = table_features(binding, table, positions, batch.rows, codes)
-    return features._replace(bad=bad + features.bad)
+    names = binding.names if batch.untyped else ()
+    untyped = frozenset(index for index, name in enumerate(names) if name in batch.untyped)
+    return features._replace(bad=bad + features.bad, untyped=untyped)
 
 
 def batch_offsets(

@@ -19,6 +19,7 @@ from silvic_ray.columns.vectors import is_vector
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Feature, Forest, InputRules
 from silvic_ray.model.inputs import OtherColumns
+from silvic_ray.model.pipeline.derivation import Pipeline
 from silvic_ray.sources.base import ColumnTypeError
 from silvic_ray.sources.names import find_kept, fold
 
@@ -282,7 +283,9 @@ def _fitted_to(forest: Forest, index: int, feature: Feature, data_type: pa.DataT
     """The feature, with what its column's type settles."""
     if feature.takes == "any":
         return replace(feature, categorical=kind_of(data_type) == "text")
-    if is_moment(data_type) and feature.is_number and not feature.categorical:
+    # A pipeline's steps make their own numbers of a moment, and the thresholds do not show how.
+    is_tested = not isinstance(forest.inputs.derivation, Pipeline)
+    if is_moment(data_type) and feature.is_number and not feature.categorical and is_tested:
         return replace(feature, time_unit=unit_shown_by(forest.input_thresholds[index]))
     return feature
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from silvic_ray.arrays import as_arrow, as_strings
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.hashing import hashes
+from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Feature
 from silvic_ray.sources.cells import (
     BOOLEANS,
@@ -27,8 +28,17 @@ from silvic_ray.sources.cells import (
 )
 
 _GROUPED = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{2,3})*[.,'\s]\d{3}([.,]\d+)?")
+# A leading zero, or more digits than float64 keeps.
+_CODE = r"^\s*[+-]?(0\d+|\d{16,})\s*$"
 _MOST_VALUES_QUOTED = 1000
 _CELLS_THAT_TELL_WORDS = 50
+
+
+def untyped_for_code(name: str) -> InputError:
+    return InputError(
+        f"column {name!r} came as text, which does not show whether the pipeline's own code takes "
+        "it as integers, floats or text; save the input as Parquet, with the types of training"
+    )
 
 
 class _BadCellError(Exception):
@@ -49,12 +59,21 @@ class CellParser:
         # Categories such as hashed ids would collide in float64.
         self._is_wide = any(isinstance(level, int) and abs(level) > 2**53 for level in levels)
         self._is_unsigned = any(isinstance(level, int) and level >= 2**63 for level in levels)
-        self.wants_floats = not (self._texts or self._is_wide or self._is_any_text)
+        is_text = self._texts or self._is_wide or self._is_any_text
+        self.wants_floats = not (is_text or feature.reaches_code)
 
     def __call__(
         self, column: pa.ChunkedArray, mark: DecimalMark
     ) -> tuple[pa.Array | pa.ChunkedArray, list[BadCells]]:
         """The converted column and its bad cells. In the column, a bad cell is a missing value."""
+        parsed, bad = self._parse(column, mark)
+        if self._feature.has_float32_levels and not self._texts:
+            parsed = parsed.cast(pa.float64()).cast(pa.float32(), safe=False).cast(pa.float64())
+        return parsed, bad
+
+    def _parse(
+        self, column: pa.ChunkedArray, mark: DecimalMark
+    ) -> tuple[pa.Array | pa.ChunkedArray, list[BadCells]]:
         if pa.types.is_floating(column.type):
             return column, []
         if self._is_any_text:
@@ -65,6 +84,8 @@ class CellParser:
             return self._by_value(column, self._category, _strings)
         if self._is_wide:
             return self._by_value(column, lambda cell: _number(cell, mark), self._integers)
+        if self._feature.reaches_code and pc.any(pc.match_substring_regex(column, _CODE)).as_py():
+            raise untyped_for_code(self._name)
         # Arrow is very slow to find that it cannot cast words, such as "true".
         has_words = not all(is_missing(c) or is_number(c) for c in _first_cells(column))
         if not has_words and (mark == "." or not pc.any(pc.match_substring(column, ".")).as_py()):
@@ -117,7 +138,9 @@ class CellParser:
             return None if is_missing(cell) else unpadded(cell)
         if cell != unpadded(cell) and hashes(as_strings([cell]))[0] not in self._known_hashes:
             raise _BadCellError("whose spaces or quotes may or may not be part of the category")
-        return cell or None
+        return (
+            (BOOLEANS.get(cell.lower()) if self._feature.hashes_booleans else None) or cell or None
+        )
 
     @cached_property
     def _known_hashes(self) -> frozenset[int]:

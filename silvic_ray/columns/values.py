@@ -35,6 +35,8 @@ class Features(NamedTuple):
     columns: Mapping[int, pa.ChunkedArray]
     """The column of each used input. It is empty if they came as one matrix of plain numbers."""
     bad: list[BadCells]
+    untyped: frozenset[int] = frozenset()
+    """The inputs that were parsed from text."""
 
 
 def table_features(

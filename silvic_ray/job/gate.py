@@ -100,6 +100,9 @@ def _drift(job: Job, report: Report) -> Iterator[Check]:
     on_scores = ("--max-drift", job.max_drift)
     if job.max_score_drift is not None:
         on_scores = "--max-score-drift", job.max_score_drift
+    elif any(drift.features[name] > (job.max_drift or 0) for name in drift.ignored):
+        # The scores are meant to follow that feature, and the others have their own checks.
+        on_scores = "--max-drift", None
     for name, indexes, (flag, limit) in (
         ("score drift", drift.scores, on_scores),
         ("feature drift", drift.gated_features, ("--max-drift", job.max_drift)),

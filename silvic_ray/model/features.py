@@ -46,6 +46,18 @@ class Feature:
     goes to a pipeline's own steps as it is; once bound, `categorical` says whether it is text."""
     time_unit: TimeUnit | None = None
     """Set when the feature is bound to dates or timestamps, which count this unit from 1970."""
+    reaches_code: Literal[True] | None = None
+    """Whether a pipeline gives it to the user's own code, which may tell 1 from 1.0."""
+    hashes_booleans: Literal[True] | None = None
+    """Whether CatBoost stores only hashes of 0 and 1 for it, so that the text `true` means 1."""
+
+    @cached_property
+    def has_float32_levels(self) -> bool:
+        """Whether they were float32 in training, so that the text 0.1 stands for float32's."""
+        floats = [level for level in self.levels or () if isinstance(level, float)]
+        with np.errstate(over="ignore"):
+            are_exact = all(float(np.float32(level)) == level for level in floats)
+            return are_exact and any(float(str(np.float32(level))) != level for level in floats)
 
     @cached_property
     def null_code(self) -> float:

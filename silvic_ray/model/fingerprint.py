@@ -89,7 +89,13 @@ FEATURE = Encoding(
         "known_codes": _literal,
         "trained_range": _literal,
     },
-    added={"null_is_level": _literal, "takes": _literal, "time_unit": _literal},
+    added={
+        "null_is_level": _literal,
+        "takes": _literal,
+        "time_unit": _literal,
+        "reaches_code": _literal,
+        "hashes_booleans": _literal,
+    },
 )
 INPUT_RULES = Encoding(
     label="InputRules",

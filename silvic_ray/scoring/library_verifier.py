@@ -39,8 +39,14 @@ class LibraryVerifier(Verifier):
         adding = reference.raw_scores if forest.format == "XGBoost" else reference.float64_scores
         ours: Any = adding(forest, values, offsets)
         rounding = np.finfo(ours.dtype).eps
-        with warnings.catch_warnings(action="ignore"):
-            theirs = self.native.predict(self._rows(sample, values), offsets)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                theirs = self.native.predict(self._rows(sample, values), offsets)
+        except Exception as error:  # A library or a step may raise anything.
+            raise InputError(
+                f"the library cannot score these rows ({type(error).__name__}: {error}); "
+                "leave --against-library out"
+            ) from None
         allowed: Any = 0.0
         if not self.native.gives_raw_scores:
             ours = forest.link(ours)
@@ -68,7 +74,7 @@ class LibraryVerifier(Verifier):
         columns = input_columns(inputs, self.features, sample.columns, sample.untyped, vector)
         if isinstance(pipeline := inputs.derivation, Pipeline):
             forms = pipeline.forms_for({index: column.type for index, column in columns.items()})
-            return pipeline.as_fitted(columns, forms)
+            return _with_categories(pipeline, pipeline.as_fitted(columns, forms))
         series = {}
         for index, feature in enumerate(inputs.features):
             if index not in columns:
@@ -79,3 +85,14 @@ class LibraryVerifier(Verifier):
                 form: Any = "objects_with_none" if feature.null_is_level else "objects"
                 series[index] = in_form(columns[index], form)
         return as_fitted([feature.name for feature in inputs.features], series)
+
+
+def _with_categories(pipeline: Pipeline, rows: Any) -> Any:
+    """A column that goes straight to a forest with levels for it was of pandas' category type."""
+    member, lanes = pipeline.members[0], pipeline.lanes[0]
+    for lane, inner in zip(lanes, member.inputs.features):
+        if inner.levels and not inner.null_is_level and lane.state == "encoded":
+            name = rows.columns[pipeline.positions[lane.sources[0]]]
+            if rows[name].isin(inner.levels).any():
+                rows[name] = rows[name].astype("category").cat.set_categories(inner.levels)
+    return rows

@@ -87,9 +87,13 @@ def _dense(cell: Any) -> list[Any]:
 
 
 def _typed(column: Any, feature: Feature, untyped: Collection[str]) -> Any:
-    if feature.name not in untyped or pa.types.is_floating(column.type):
+    if feature.name not in untyped:
         return column
-    cells = _parsed(column.to_pylist(), feature)
+    cells = column.to_pylist()
+    if not pa.types.is_floating(column.type):
+        cells = _parsed(cells, feature)
+    if feature.has_float32_levels:
+        cells = [float(np.float32(cell)) if isinstance(cell, float) else cell for cell in cells]
     # These are built without `pa.array`, whose first call imports pandas.
     if all(isinstance(cell, float | None) for cell in cells):
         return as_arrow(np.array(cells, np.float64))
@@ -180,7 +184,8 @@ def _parsed(cells: list[str | None], feature: Feature) -> list[Any]:
     """Parse each cell as a category or as a number. None if it is missing."""
     levels = feature.levels or ()
     if feature.takes == "hashed":
-        return cells
+        words = {"true": "1", "false": "0"} if feature.hashes_booleans else {}
+        return [words.get(cell.lower(), cell) if cell else None for cell in cells]
     texts = {level for level in levels if isinstance(level, str)}
     if texts or (feature.takes and feature.categorical):
         by_unpadded = {_unpadded(text): text for text in texts}

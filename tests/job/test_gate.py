@@ -179,6 +179,12 @@ def test_a_feature_that_hardly_matters_can_be_let_through(tmp_path):
     assert week.held(4, shifted, **only_scores).checks == ["score drift"]
 
 
+def test_scores_may_follow_an_ignored_feature(week):
+    rows = night(seed=2, age=np.ones(3000))
+    assert week.held(2, rows, drift_ignore="age", max_score_drift=0.25).checks == ["score drift"]
+    assert week.run(2, drift_ignore="age")["drift"]["scores"]["score"] > 0.25
+
+
 @pytest.mark.parametrize(
     ("check", "allow", "columns"),
     [

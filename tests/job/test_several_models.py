@@ -69,7 +69,7 @@ def test_a_row_that_is_bad_for_one_model_is_set_aside_with_its_name(tmp_path, mo
     report = run(tmp_path, model=None, models=models, keep="id", max_bad_rows=1)
     assert (report["rows"], report["rows_rejected"]) == (99, 1)
     (line,) = next(tmp_path.glob("out/_rejected/*")).read_text().splitlines()
-    assert (json.loads(line)["model"], json.loads(line)["row"]) == ("champion", 99)
+    assert (json.loads(line)["model"], json.loads(line)["source_row"]) == ("champion", 99)
     wanted = Predictor(models["challenger"]["model"], iterations=4).predict(night(100)[:99])
     assert_same_bits(pq.read_table(tmp_path / "out")["challenger_score"].to_numpy(), wanted)
 

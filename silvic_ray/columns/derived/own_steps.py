@@ -22,6 +22,7 @@ Columns = Mapping[int, pa.ChunkedArray]
 
 # Each refused row takes about a dozen runs of the steps to find.
 _MOST_REFUSED_ROWS = 64
+_ROWS_TRIED = 256
 
 
 class OwnSteps:
@@ -82,6 +83,22 @@ class OwnSteps:
         if refused:
             raise InputError(f"the pipeline's steps fail: {next(iter(refused.values()))}")
         return None
+
+    def tells_from_integers(self, columns: Columns, forms: Sequence[Form], index: int) -> bool:
+        """Whether the first rows get other values if this input's floats are made integers."""
+        if index not in self._pipeline.reach_code or index not in self.section.sources:
+            return False
+        first = self._take(columns, np.arange(min(len(columns[index]), _ROWS_TRIED)))
+        if not pa.types.is_floating(first[index].type):
+            return False
+        try:
+            whole = pa.array(first[index].to_numpy(), from_pandas=True).cast(pa.int64())
+            one, other = (
+                self.read(self.run(own, forms))[0] for own in (first, {**first, index: whole})
+            )
+        except Exception:  # They are not whole, or a step takes only one of the two types.
+            return False
+        return not all(np.array_equal(one[i], other[i], equal_nan=True) for i in self.used)
 
     def _take(self, columns: Columns, rows: NDArray[Any]) -> Columns:
         return {i: decoded_column(columns[i]).take(as_arrow(rows)) for i in self.section.sources}

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from silvic_ray.columns.bad_cells import BadCells
+from silvic_ray.columns.cells import untyped_for_code
 from silvic_ray.columns.conversion import ALL_MISSING
 from silvic_ray.columns.derived.folding import Folded, fold
 from silvic_ray.columns.derived.own_steps import OwnSteps
@@ -64,6 +65,9 @@ class _MemberDeriver:
                 inner_bad = list(refused_cells(values, numbers, self._inner.rules))
             elif result := steps.values(features.columns, forms, [*features.bad, *bad]):
                 own, inner_bad, refused = result
+                for index in sorted(features.untyped):
+                    if steps.tells_from_integers(features.columns, forms, index):
+                        raise untyped_for_code(names[index])
                 columns[used] = own.columns[used]
                 owners.append(own)
                 name = _listed(names, steps.section.sources)

@@ -20,6 +20,7 @@ from silvic_ray.model.target_statistics import (
 Document = dict[str, Any]
 
 # The export lists one of the empty slots of CatBoost's hash table, which has this key.
+_HASHES_OF_0_AND_1 = {-1438285038, 1121341681}
 _NO_KEY = 2**64 - 1
 
 
@@ -187,8 +188,14 @@ def _inputs(
 ) -> Inputs:
     known, features = _known_hashes(derivation), list(features)
     for index in columns.categories:
+        tested = (int(part.value) for part in derivation.one_hots if part.input == index)
+        stored = {*known.get(index, ()), *tested}
         features[index] = replace(
-            features[index], categorical=True, takes="hashed", known_codes=known.get(index)
+            features[index],
+            categorical=True,
+            takes="hashed",
+            known_codes=known.get(index),
+            hashes_booleans=True if stored and stored <= _HASHES_OF_0_AND_1 else None,
         )
     used = {index for feature in used_features.tolist() for index in derivation.sources[feature]}
     used.update(part.input for parts, _ in derivation.projections for part in parts)

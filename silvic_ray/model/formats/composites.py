@@ -126,7 +126,7 @@ def _behind(forest: Forest, members: Sequence[Member], names: tuple[str, ...] | 
     if names:
         inputs = pipeline_inputs(members, names)
     else:
-        waiting = Pipeline((), (), (), (), tuple(members), (), ())
+        waiting = Pipeline((), (), (), frozenset(), (), tuple(members), (), ())
         inputs = Inputs((), (), InputRules(), named=False, derivation=waiting)
     return replace(forest, derived_from=inputs, unpaired_levels=())
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from silvic_ray.model.pipeline.running import (
     Transformed,
     as_fitted,
     in_form,
+    is_nullable,
     run_steps,
 )
 from silvic_ray.model.pipeline.state import digest_of
@@ -63,6 +64,8 @@ class Pipeline:
     """Each input's place among those columns. A column that every step drops is no input."""
     forms: tuple[Form, ...]
     """For each input. With "float64", the column's type may still make it float32."""
+    reach_code: frozenset[int]
+    """The inputs that the user's own code reads. Their integers stay integers."""
     blocks: tuple[tuple[int, ...], ...]
     """Groups of inputs that scikit-learn converts to one array, and so to one type."""
     members: tuple[Member, ...]
@@ -133,12 +136,23 @@ class Pipeline:
         forms: Sequence[Form],
     ) -> Transformed:
         """`steps` are the member's, or those of one of its sections. `columns` are by input."""
-        return run_steps(steps, self.as_fitted(columns, forms), member.absent)
+        try:
+            transformed = run_steps(steps, self.as_fitted(columns, forms), member.absent)
+        except Exception:  # Many steps refuse pandas' nullable integers, and may raise anything.
+            own = [i for i in self.reach_code & columns.keys() if is_nullable(columns[i])]
+            if not own:
+                raise
+            floats = {index: pa.array(in_form(columns[index], "float64")) for index in own}
+            return self.run(member, steps, {**columns, **floats}, forms)
+        return transformed.in_order_of([feature.name for feature in member.inputs.features])
 
     def as_fitted(
         self, columns: Mapping[int, pa.Array | pa.ChunkedArray], forms: Sequence[Form]
     ) -> Any:
-        series = {self.positions[i]: in_form(column, forms[i]) for i, column in columns.items()}
+        series = {
+            self.positions[i]: in_form(column, forms[i], keeps_type=i in self.reach_code)
+            for i, column in columns.items()
+        }
         return as_fitted(self.names, series)
 
 
@@ -165,6 +179,7 @@ def pipeline_inputs(members: Sequence[Member], names: tuple[str, ...] | int) -> 
         names=names,
         positions=tuple(positions),
         forms=tuple(_form(f, i in tracer.null_is_none) for i, f in enumerate(features)),
+        reach_code=frozenset(tracer.reach_code),
         blocks=(used,) if isinstance(names, int) else tuple(blocks),
         members=tuple(members),
         lanes=lanes,
@@ -193,23 +208,28 @@ def _trace(tracer: Tracer, member: Member, start: list[Lane]) -> list[Lane]:
 def _features(
     names: Sequence[str], tracer: Tracer, members: Sequence[Member], traced: Sequence[list[Lane]]
 ) -> tuple[Feature, ...]:
-    hashed: set[int] = set()
+    hashed: dict[int, Feature] = {}
     numbers: set[int] = set()
     for member, lanes in zip(members, traced):
         for lane, inner in zip(lanes, member.inputs.features):
-            if lane.state in ("raw", "scaled"):
-                (hashed if inner.takes == "hashed" else numbers).update(lane.sources)
+            if lane.state in ("raw", "scaled") and inner.takes == "hashed":
+                hashed[lane.sources[0]] = inner
+            elif lane.state in ("raw", "scaled"):
+                numbers.update(lane.sources)
 
     def feature(index: int, name: str) -> Feature:
         if levels := tracer.levels.get(index):
             return Feature(name, categorical=True, levels=tuple(levels), null_is_level=True)
         if index in hashed:
-            return Feature(name, categorical=True, takes="hashed")
+            return replace(hashed[index], name=name)
         # An encoder that met no value in training has no levels to say what type it takes.
         is_unknown = index in tracer.unknown or index in tracer.levels
         return Feature(name, takes="any" if is_unknown and index not in numbers else None)
 
-    return tuple(feature(index, name) for index, name in enumerate(names))
+    return tuple(
+        replace(feature(index, name), reaches_code=True if index in tracer.reach_code else None)
+        for index, name in enumerate(names)
+    )
 
 
 def _checked(lane: Lane, inner: Feature, features: Sequence[Feature]) -> Lane:

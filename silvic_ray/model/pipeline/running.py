@@ -21,6 +21,15 @@ class Transformed(NamedTuple):
     def is_sparse(self) -> bool:
         return hasattr(self.result, "indptr")
 
+    def in_order_of(self, names: Sequence[str]) -> "Transformed":
+        """A frame with just these columns gets their order, which `get_dummies` may not give."""
+        wanted = [name.replace(" ", "_") for name in names]
+        own = [str(name).replace(" ", "_") for name in getattr(self.result, "columns", ())]
+        places = {name: place for place, name in enumerate(own)}
+        if own == wanted or len(places) != len(own) or sorted(own) != sorted(wanted):
+            return self
+        return self._replace(result=self.result.iloc[:, [places[name] for name in wanted]])
+
     def column(self, position: int) -> pa.Array:
         result = self.result
         if self.is_sparse:
@@ -45,12 +54,24 @@ class SparseResult:
         return result if sparse.issparse(result) else sparse.csr_array(np.asarray(result))
 
 
-def in_form(column: pa.Array | pa.ChunkedArray, form: Form) -> Any:
-    """The column as a pandas series."""
+def _is_whole(data_type: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(data_type) or pa.types.is_boolean(data_type))
+
+
+def is_nullable(column: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether only one of pandas' nullable types can hold it as it is."""
+    return _is_whole(getattr(column.type, "value_type", column.type)) and column.null_count > 0
+
+
+def in_form(column: pa.Array | pa.ChunkedArray, form: Form, keeps_type: bool = False) -> Any:
+    """The column as a pandas series. With `keeps_type`, integers and booleans ignore the form."""
     import pandas as pd
 
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    if keeps_type and _is_whole(column.type):
+        plain = pa.nulls(0, column.type).to_pandas().convert_dtypes().dtype
+        return column.to_pandas(types_mapper=lambda _: plain if column.null_count else None)
     if "binary" in str(column.type):
         column = column.cast(pa.large_binary()).cast(pa.large_string(), safe=False)
     elif pa.types.is_decimal(column.type):

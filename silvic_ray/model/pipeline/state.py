@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,8 @@ def _parts(item: Any) -> list[Any]:
         return [part for key in keys for part in (key, item[key])]
     if isinstance(item, partial):
         return [item.func, item.args, item.keywords]
+    if isinstance(item, CodeType):
+        return [item.co_code, item.co_names, *item.co_consts]
     if isinstance(item, FunctionType):
         return [] if _is_a_librarys(item) else [item.__defaults__, *_captured(item)]
     if isinstance(item, str | bytes | int | float | np.generic | np.dtype | np.ufunc | type | None):
@@ -70,10 +72,7 @@ def _parts(item: Any) -> list[Any]:
 
 
 def _captured(function: FunctionType) -> list[Any]:
-    code = function.__code__
-    constants = [c for c in code.co_consts if not isinstance(c, type(code))]
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return [code.co_code, code.co_names, *constants, *cells]
+    return [function.__code__, *(cell.cell_contents for cell in function.__closure__ or ())]
 
 
 def _is_a_librarys(item: Any) -> bool:

@@ -53,6 +53,8 @@ class Tracer:
         """The inputs whose missing values were None in training, and not NaN."""
         self.unknown: set[int] = set()
         """The inputs that reach an unknown step as they are."""
+        self.reach_code: set[int] = set()
+        """Those of them whose step is the user's own code."""
 
     def trace(self, steps: Sequence[Any], lanes: list[Lane], width: int) -> list[Lane]:
         """`width` is how many columns the last step gives."""
@@ -134,6 +136,8 @@ class Tracer:
         self.unknown.update(lane.sources[0] for lane in lanes if lane.state == "raw")
         if own_name(step) == "FunctionTransformer" and isinstance(step.func, np.ufunc):
             return [opaque([lane]) for lane in lanes]
+        if own_name(step) in (None, "FunctionTransformer"):
+            self.reach_code.update(lane.sources[0] for lane in lanes if lane.state == "raw")
         # A user's step may fail in any way when it is asked for names.
         with suppress(Exception):
             names = getattr(step, "feature_names_in_", [f"x{i}" for i in range(len(lanes))])

@@ -1,0 +1,91 @@
+"""Jobs on the lake: from a table to a table, with twelve models, and the statistics' share."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+import silvic_ray
+from benchmarks.files import data_files, input_folder, scratch_folder
+from benchmarks.jobs import time_job
+from benchmarks.lake import LAKE
+from benchmarks.measure import Figure, Result, race
+from benchmarks.workloads import WORKLOADS, Workload
+from silvic_ray.machine import usable_cores
+
+_FILES, _FILE_ROWS, _MODELS = 32, 250_000, 12
+
+
+def _linked(source: Path, folder: Path) -> Path:
+    folder.mkdir()
+    for file in data_files(source):
+        os.link(file, folder / file.name)
+    return folder
+
+
+def _table_to_table(source: Path) -> Iterator[Result]:
+    import deltalake
+    from pyiceberg.catalog import load_catalog
+
+    with scratch_folder() as folder:
+        deltalake.convert_to_deltalake(_linked(source, folder / "delta"))
+        settings = {"uri": f"sqlite:///{folder}/catalog.db", "warehouse": folder.as_uri()}
+        catalog, files = load_catalog("lake", **settings), data_files(source)
+        catalog.create_namespace("db")
+        table = catalog.create_table("db.rows", pq.read_schema(files[0]))
+        table.add_files([file.as_uri() for file in files])
+        numbers = iter(range(1000))
+
+        def job(rows: Path | str, scores: str, **options: Any) -> None:
+            options |= {"engine": "inline", "storage": {"iceberg": settings}}
+            time_job(LAKE.model_file, rows, output=f"{scores}{next(numbers)}", **options)
+
+        actions = {
+            "Parquet": partial(job, source, f"{folder}/plain"),
+            "Delta": partial(job, folder / "delta", f"{folder}/delta", output_format="delta"),
+            "Iceberg": partial(job, "iceberg://lake/db.rows", "iceberg://lake/db.scores"),
+        }
+        times = race(actions, rounds=2)
+    for name in ("Delta", "Iceberg"):
+        peers = {"the same files as Parquet": times["Parquet"]}
+        yield Result(f"{name} to {name}", times[name], peers, per_row=False)
+
+
+def _several_models(source: Path) -> Result:
+    """The models are the first so many trees of the lake's, so that no two are the same."""
+    counts = [LAKE.trees - 10 * number for number in range(_MODELS)]
+    models = {f"m{n}": {"model": LAKE.model_file, "iterations": n} for n in counts}
+    matrix = LAKE.matrix(LAKE.input_table(100_000)).astype("f8", order="F")
+    predictors = (silvic_ray.Predictor(LAKE.model_file, threads=1, iterations=n) for n in counts)
+    kernels = race({str(n): partial(p.predict, matrix) for n, p in zip(counts, predictors)})
+    job = partial(time_job, source=source, engine="inline")
+    times = race(
+        {"all": partial(job, None, models=models), "one": partial(job, LAKE.model_file)}, 2
+    )
+    rows_a_core = len(data_files(source)) * _FILE_ROWS / usable_cores()
+    more_s = sum(list(kernels.values())[1:]) / len(matrix) * rows_a_core
+    rival = "one model's job + the other kernels"
+    peers = {rival: times["one"] + more_s, "a job for each": _MODELS * times["one"]}
+    return Result(f"{_MODELS} models", times["all"], peers, per_row=False, rival=rival)
+
+
+def _statistics(workload: Workload, files: int, rows: int) -> Figure:
+    source = input_folder(workload, files, rows, pq.write_table)
+    seconds = time_job(workload.model_file, source, engine="inline")[1]["seconds"]
+    work_s = sum(seconds[step] for step in ("read", "score", "verify", "write", "profile"))
+    case = f"statistics, {workload.name}, {files * rows:,} rows"
+    return Figure(case, f"{seconds['profile'] / work_s:.1%} of the work")
+
+
+def run(only: str, seed: int) -> Iterator[Result | Figure]:
+    lake = partial(input_folder, LAKE, rows=_FILE_ROWS, write=pq.write_table)
+    if only in "table":
+        yield from _table_to_table(lake(_FILES))
+    if only in "models":
+        yield _several_models(lake(_FILES // 4))
+    if only in "statistics":
+        yield _statistics(LAKE, _FILES, _FILE_ROWS)
+        yield _statistics(WORKLOADS["features-1000"], 4 * _FILES, 20_000)

@@ -1,0 +1,130 @@
+"""A column's type must reach a pipeline or CatBoost as it did in training, or be refused."""
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from catboost import CatBoostClassifier
+from sklearn.compose import make_column_transformer as side_by_side
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+
+from silvic_ray import InputError, Predictor
+from tests.applicants import FORESTS, QUIET, assert_same_scores
+from tests.commandline import command
+from tests.job.test_shipped_models import in_a_folder, score  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+RNG = np.random.default_rng(0)
+ROWS = pd.DataFrame({"x": RNG.normal(size=400), "n": RNG.integers(0, 6, 400)})
+ROWS = ROWS.assign(text=RNG.choice(list("pqrs"), 400), flag=RNG.random(400) < 0.5)
+LABELS = ROWS.x + ROWS.n % 2 * 2 + (ROWS.text == "q") * 2 + ROWS.flag > 2
+
+
+def as_text(frame):
+    return frame.astype(str)
+
+
+def parity(frame):
+    return frame % 2
+
+
+def dummies(frame):
+    return pd.get_dummies(frame)
+
+
+def piped(*branches, forest=None):
+    return make_pipeline(side_by_side(*branches), forest or FORESTS["lightgbm"]())
+
+
+def encoded_text():
+    steps = make_pipeline(FunctionTransformer(as_text), OneHotEncoder(handle_unknown="ignore"))
+    return piped((steps, ["n"]), (StandardScaler(), ["x", "n"]))
+
+
+def own_parity():
+    return piped((FunctionTransformer(parity), ["n"]), ("passthrough", ["x", "n"]))
+
+
+def catboost(*categories):
+    return CatBoostClassifier(20, cat_features=[*categories], **QUIET)
+
+
+def check(model, rows, kind, capsys):
+    joblib.dump(model.fit(rows, LABELS), "model")
+    got = score(rows, kind, trust_model=True, verify_rate=1, engine="inline")[1]
+    assert_same_scores(got["score"].to_numpy(), model.predict_proba(rows))
+    code, _, said = command(capsys, "verify", "out", "--trust-model", "--against-library")
+    assert code == 0, said
+
+
+WITH_A_NULL = ROWS.assign(n=ROWS.n.astype("Int64").mask(ROWS.index == 7))
+CASES = {
+    "integers as text": (encoded_text, ROWS, "parquet"),
+    "nullable integers as text": (encoded_text, WITH_A_NULL, "parquet"),
+    "huge integers": (own_parity, ROWS.assign(n=ROWS.n + 2**60), "parquet"),
+    "code that takes any number": (own_parity, ROWS, "csv"),
+    "a boolean category": (lambda: catboost("flag"), ROWS[["x", "flag"]], "csv"),
+    "float32 categories": (
+        lambda: piped((OneHotEncoder(handle_unknown="ignore"), ["n"]), ("passthrough", ["x"])),
+        ROWS.assign(n=(ROWS.n / 10).astype("float32")),
+        "csv",
+    ),
+    "dummies in the categories' order": (
+        lambda: make_pipeline(FunctionTransformer(dummies), FORESTS["lightgbm"]()),
+        ROWS.assign(text=pd.Categorical(ROWS.text, list("sqpr"))),
+        None,
+    ),
+    "an imputed category": (
+        lambda: piped((SimpleImputer(strategy="most_frequent"), ["text"]), forest=catboost(0)),
+        ROWS.assign(text=ROWS.text.mask(ROWS.index % 10 == 3)),
+        "csv",
+    ),
+    "a category that is passed through": (
+        lambda: piped((StandardScaler(), ["x"]), ("passthrough", ["text"])).set_output(
+            transform="pandas"
+        ),
+        ROWS.astype({"text": "category"}),
+        "parquet",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_scores_are_the_models_own(name, capsys):
+    make, rows, kind = CASES[name]
+    if kind:
+        check(make(), rows, kind, capsys)
+    else:
+        model = make().fit(rows, LABELS)
+        assert_same_scores(Predictor(model, verify_rate=1).predict(rows), model.predict_proba(rows))
+
+
+def test_code_that_refuses_nullable_integers_gets_floats():
+    floats = WITH_A_NULL.astype({"n": float})
+    model = own_parity().fit(floats, LABELS)
+    assert_same_scores(Predictor(model).predict(WITH_A_NULL), model.predict_proba(floats))
+
+
+@pytest.mark.parametrize("cells", [ROWS.n, "0" + ROWS.n.astype(str)], ids=["whole", "padded"])
+def test_text_that_the_code_could_take_in_two_ways_is_refused(cells):
+    joblib.dump(encoded_text().fit(ROWS.assign(n=cells), LABELS), "model")
+    with pytest.raises(InputError, match="'n' came as text"):
+        score(ROWS.assign(n=cells), "csv", trust_model=True)
+
+
+def test_a_pipeline_is_never_given_a_guessed_unit_of_time():
+    rows = ROWS[["x"]].assign(day=pd.Timestamp("2020-01-01") + pd.to_timedelta(30 * ROWS.n, "D"))
+    model = piped((StandardScaler(), ["day"]), ("passthrough", ["x"])).fit(rows, LABELS)
+    with pytest.raises(InputError, match="'day'"):
+        Predictor(model).predict(rows)
+
+
+def test_an_edit_within_a_nested_function_is_another_model():
+    model = make_pipeline(FunctionTransformer(), FORESTS["lightgbm"]()).fit(ROWS[["x"]], LABELS)
+    fingerprints = set()
+    for function in (lambda x: x.apply(lambda c: c * 2), lambda x: x.apply(lambda c: c * 3)):
+        model[0].func = function
+        fingerprints.add(Predictor(model).forest.fingerprint)
+    assert len(fingerprints) == 2
