@@ -16,7 +16,7 @@ from benchmarks.measure import Figure, Result, race
 from benchmarks.workloads import WORKLOADS, Workload
 from silvic_ray.machine import usable_cores
 
-_FILES, _FILE_ROWS, _MODELS = 32, 250_000, 12
+_FILES, _FILE_ROWS, _TINY_ROWS, _MODELS = 32, 250_000, 1500, 12
 
 
 def _linked(source: Path, folder: Path) -> Path:
@@ -55,16 +55,22 @@ def _table_to_table(source: Path) -> Iterator[Result]:
 
 
 def _several_models(source: Path) -> Result:
-    """The models are the first so many trees of the lake's, so that no two are the same."""
+    """The models are the first so many trees of the lake's, so that no two are the same.
+
+    Times are beyond those of a tiny job.
+    """
     counts = [LAKE.trees - 10 * number for number in range(_MODELS)]
     models = {f"m{n}": {"model": LAKE.model_file, "iterations": n} for n in counts}
     matrix = LAKE.matrix(LAKE.input_table(100_000)).astype("f8", order="F")
     predictors = (silvic_ray.Predictor(LAKE.model_file, threads=1, iterations=n) for n in counts)
     kernels = race({str(n): partial(p.predict, matrix) for n, p in zip(counts, predictors)})
-    job = partial(time_job, source=source, engine="inline")
-    times = race(
-        {"all": partial(job, None, models=models), "one": partial(job, LAKE.model_file)}, 2
-    )
+    tiny = input_folder(LAKE, usable_cores(), _TINY_ROWS, pq.write_table)
+
+    def once_started(model: Path | None, **options: Any) -> float:
+        job = partial(time_job, model, engine="inline", **options)
+        return -min(job(tiny)[0] for _ in range(2)) + job(source)[0]
+
+    times = {"all": once_started(None, models=models), "one": once_started(LAKE.model_file)}
     rows_a_core = len(data_files(source)) * _FILE_ROWS / usable_cores()
     more_s = sum(list(kernels.values())[1:]) / len(matrix) * rows_a_core
     rival = "one model's job + the other kernels"
@@ -85,7 +91,7 @@ def run(only: str, seed: int) -> Iterator[Result | Figure]:
     if only in "table":
         yield from _table_to_table(lake(_FILES))
     if only in "models":
-        yield _several_models(lake(_FILES // 4))
+        yield _several_models(lake(_FILES))
     if only in "statistics":
         yield _statistics(LAKE, _FILES, _FILE_ROWS)
         yield _statistics(WORKLOADS["features-1000"], 4 * _FILES, 20_000)

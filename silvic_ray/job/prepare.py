@@ -80,7 +80,8 @@ def bind_models(job: Job, forests: Sequence[Forest], found: Input) -> tuple[Mode
     for (name, own), forest in zip(job.each_model().items(), forests):
         try:
             # A model's columns have its prefix, so they cannot clash with a kept `score`.
-            outputs = make_outputs(forest, msgspec.structs.replace(own, keep=()) if name else own)
+            alone = msgspec.structs.replace(own, keep=(), unique=()) if name else own
+            outputs = make_outputs(forest, alone)
             binding = bind_to_files(forest, own, *found)
             outputs = with_columns(outputs, binding.spellings)
         except InputError as error:

@@ -1,5 +1,6 @@
 """Compare a run's distributions with a baseline's."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -147,9 +148,11 @@ def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
 
 def _new_categories(report: Report, baseline: Report | None) -> list[str]:
     old = {fold(f.name): f.unseen_rate or 0 for f in baseline.features} if baseline else {}
-    return [
-        list_new_values(feature)
-        for feature in report.features
-        if (feature.unseen_rate or 0) - old.get(fold(feature.name), 0) >= _NOTABLE_UNSEEN_RISE
-        and not feature.is_empty
-    ]
+    rows = min(report.rows_profiled, (baseline or report).rows_profiled)
+
+    def has_risen(feature: Feature) -> bool:
+        before = old.get(fold(feature.name), 0)
+        noise = 3 * math.sqrt(2 * abs(before * (1 - before)) / rows)
+        return (feature.unseen_rate or 0) - before >= max(_NOTABLE_UNSEEN_RISE, noise)
+
+    return [list_new_values(f) for f in report.features if has_risen(f) and not f.is_empty]

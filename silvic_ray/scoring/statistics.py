@@ -22,7 +22,7 @@ _MOST_WAITING_VALUES = 1 << 20
 _WANTED_ROWS = 16_000
 _WANTED_ROWS_IF_WIDE = 4_000
 _WANTED_VALUES = 1 << 19
-_LEAST_RATE = 1 / 256
+_LEAST_RATE = 1 / 1024
 # A job's shards have about this many points for a feature in all, and each has at least 8.
 _WANTED_POINTS = 2048
 _FIRST_ROWS = 256
@@ -80,13 +80,16 @@ class Profile:
         ]
         if details := self.details:
             packed.append([[[a.tobytes() for a in one] for one in details.sketches], *details[1:]])
-        return zlib.compress(
-            msgspec.msgpack.encode([self.rows_sampled, self.summary.tolist(), *packed]), 1
-        )
+        data = msgspec.msgpack.encode([self.rows_sampled, self.summary.tolist(), *packed])
+        return bytes(pa.compress(data, "zstd", asbytes=True))
 
     @classmethod
     def decode(cls, data: bytes) -> "Profile":
-        rows_sampled, summary, *packed = msgspec.msgpack.decode(zlib.decompress(data))
+        if data.startswith(_ZLIB_MARK):  # Format version 1.
+            data = zlib.decompress(data)
+        else:
+            data = pa.input_stream(pa.py_buffer(data), "zstd").read()
+        rows_sampled, summary, *packed = msgspec.msgpack.decode(data)
         features, steps, counts = (np.frombuffer(b, kind) for b, kind in zip(packed, _STORED_AS))
         details = None
         for stored, *others in packed[len(_STORED_AS) :]:
@@ -97,6 +100,7 @@ class Profile:
 
 
 _STORED_AS = ("<f4", "<u4", "<f4")
+_ZLIB_MARK = b"x"
 
 
 def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:

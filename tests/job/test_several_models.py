@@ -32,7 +32,9 @@ def models(tmp_path):
 
 
 def test_each_model_scores_as_it_does_alone(tmp_path, models, capsys):
-    report = run(tmp_path, night(), 3, model=None, models=models, keep="id", stamp="model")
+    report = run(
+        tmp_path, night(), 3, model=None, models=models, keep="id", stamp="model", unique="id"
+    )
     got = pq.read_table(tmp_path / "out")
     for name, options in models.items():
         alone = run(tmp_path / name, night(), keep="id", **options)

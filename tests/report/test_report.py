@@ -98,7 +98,7 @@ def test_a_large_job_is_sampled_and_says_so(tmp_path):
 
 def test_wide_rows_and_huge_jobs_are_sampled_less():
     assert [profile_share(1e5, width) * 1e5 for width in (1, 64, 5000)] == [16_000, 8192, 4000]
-    assert (profile_share(10), profile_share(1e10)) == (1, 1 / 256)
+    assert (profile_share(10), profile_share(1e10)) == (1, 1 / 1024)
 
 
 def test_float32_values_fall_on_the_right_side_of_float64_edges(tmp_path):
@@ -123,7 +123,7 @@ def test_no_raw_row_is_in_the_report(tmp_path):
 @pytest.mark.parametrize("rows", [500, 3000])
 def test_an_unshifted_night_passes(tmp_path, baseline, rows):
     report = run(tmp_path, night(rows, seed=2), baseline=baseline, max_drift=0.1, max_row_change=9)
-    assert report["status"] == "committed"
+    assert (report["status"], report["warnings"]) == ("committed", [])
     assert 0 < max(report["drift"]["features"].values()) < 0.05
     assert "baseline: nothing" in summarise(msgspec.convert(report, schema.Report))
 
