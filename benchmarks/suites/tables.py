@@ -61,8 +61,8 @@ def _several_models(source: Path) -> Result:
     """
     counts = [LAKE.trees - 10 * number for number in range(_MODELS)]
     models = {f"m{n}": {"model": LAKE.model_file, "iterations": n} for n in counts}
-    matrix = LAKE.matrix(LAKE.input_table(100_000)).astype("f8", order="F")
-    predictors = (silvic_ray.Predictor(LAKE.model_file, threads=1, iterations=n) for n in counts)
+    matrix = LAKE.matrix(LAKE.input_table(_FILE_ROWS)).astype("f8", order="F")
+    predictors = (silvic_ray.Predictor(LAKE.model_file, iterations=n) for n in counts)
     kernels = race({str(n): partial(p.predict, matrix) for n, p in zip(counts, predictors)})
     tiny = input_folder(LAKE, usable_cores(), _TINY_ROWS, pq.write_table)
 
@@ -71,8 +71,7 @@ def _several_models(source: Path) -> Result:
         return -min(job(tiny)[0] for _ in range(2)) + job(source)[0]
 
     times = {"all": once_started(None, models=models), "one": once_started(LAKE.model_file)}
-    rows_a_core = len(data_files(source)) * _FILE_ROWS / usable_cores()
-    more_s = sum(list(kernels.values())[1:]) / len(matrix) * rows_a_core
+    more_s = sum(list(kernels.values())[1:]) * len(data_files(source))
     rival = "one model's job + the other kernels"
     peers = {rival: times["one"] + more_s, "a job for each": _MODELS * times["one"]}
     return Result(f"{_MODELS} models", times["all"], peers, per_row=False, rival=rival)
