@@ -68,7 +68,7 @@ class Binding:
 
     @cached_property
     def picky(self) -> list[int]:
-        """The used features that refuse an unseen category, or a missing hash or moment."""
+        """The used features that refuse an unseen category, or a missing category or timestamp."""
         rules, features = self.rules, {index: self.features[index] for index in self.used}
         return [
             index

@@ -108,7 +108,8 @@ class Converter:
         column = Column.of_floats(floats)
         if nulls_of is None or not nulls_of.null_count:
             return column
-        # The bitmap has rows before the array's first, so the floats must seem to have them too.
+        # One row number indexes both the bitmap and the floats. A sliced array starts `offset` rows
+        # into its bitmap, so the floats' address is moved back by as many rows.
         skipped, bitmap = nulls_of.offset, nulls_of.buffers()[0].address
         address = column.address - skipped * column.stride
         return column._replace(address=address, first_row=skipped, validity=bitmap)

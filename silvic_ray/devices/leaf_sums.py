@@ -30,7 +30,10 @@ class LeafSums:
 
     @cached_property
     def _padded(self) -> tuple[Any, ...]:
-        """The linear leaves, with terms of -0 times a last feature of 1, which change no sum."""
+        """The linear leaves, padded so that all the leaves of a tree have as many terms.
+
+        A padding term is -0 times an extra feature that is always 1, so it changes no sum.
+        """
         forest, starts = self._forest, self._forest.leaf_starts
         linear: Any = forest.linear
         counts = np.diff(linear.term_starts)

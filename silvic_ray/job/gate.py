@@ -16,7 +16,7 @@ from silvic_ray.sources.names import fold
 from silvic_ray.spec import Job
 from silvic_ray.state.records import sha256
 
-# With fewer rows, one score or one new category for them all may be no fault.
+# Below this many rows, constant scores or a wholly unseen column do not hold a night.
 LARGE_INPUT_ROWS = 10_000
 _DEFAULT_ROW_CHANGE = 2.0
 _OPTIONS = (
@@ -101,7 +101,8 @@ def _drift(job: Job, report: Report) -> Iterator[Check]:
     if job.max_score_drift is not None:
         on_scores = "--max-score-drift", job.max_score_drift
     elif any(drift.features[name] > (job.max_drift or 0) for name in drift.ignored):
-        # The scores are meant to follow that feature, and the others have their own checks.
+        # An ignored feature has shifted, so the scores are expected to shift too and get no limit.
+        # The other features are still checked.
         on_scores = "--max-drift", None
     for name, indexes, (flag, limit) in (
         ("score drift", drift.scores, on_scores),

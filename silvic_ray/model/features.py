@@ -53,7 +53,7 @@ class Feature:
 
     @cached_property
     def has_float32_levels(self) -> bool:
-        """Whether they were float32 in training, so that the text 0.1 stands for float32's."""
+        """Whether the levels were float32 in training, so the text 0.1 means `float32(0.1)`."""
         floats = [level for level in self.levels or () if isinstance(level, float)]
         with np.errstate(over="ignore"):
             are_exact = all(float(np.float32(level)) == level for level in floats)

@@ -22,9 +22,10 @@ _LINK_ROUNDINGS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class LibraryVerifier(Verifier):
-    """The written scores must equal the reference's, and the reference's the library's.
+    """Compares the written scores with the reference, and then the reference with the library.
 
-    For the second, the reference adds as the library does, so one wrong branch shows.
+    In the second comparison the reference adds as the library does, so that differences in
+    rounding cannot hide a wrong branch.
     """
 
     native: Native

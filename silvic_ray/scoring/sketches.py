@@ -31,7 +31,7 @@ class Points(NamedTuple):
         return Points(self.values[chosen], hits * (ends[-1] / count))
 
     def pooled(self, least: float) -> "Points":
-        """Each point that weighs less than `least` gives way to a mean of at least that weight."""
+        """Merge the points that weigh less than `least` into means of about that weight or more."""
         is_rare = self.weights < least
         values, weights = self.values[is_rare].astype(np.float64), self.weights[is_rare]
         common = Points(self.values[~is_rare], self.weights[~is_rare])

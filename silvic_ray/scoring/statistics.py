@@ -203,7 +203,7 @@ class Profiler:
                 self._details.new_values[at] += self._new_values(at, features, rows[first])
 
     def _new_values(self, at: int, features: Features, row: int) -> list[str]:
-        """The common unseen categories among the rows around one that has such a category."""
+        """The common unseen categories in the rows near `row`, which itself has an unseen one."""
         feature, column = self._bins.features[at], features.columns.get(self._bins.binding.used[at])
         if column is None or not (feature.levels or feature.known_codes):
             return []

@@ -29,7 +29,7 @@ class _Request:
     start: int
     end: int
     due: float
-    """The turn in which it is first read, plus the share of that turn that has passed."""
+    """When it is first read, in turns: 2.5 is halfway through turn 2."""
     unread: int
     """How many of its wanted bytes the reader has yet to take."""
     answer: Future[bytes] | None = None

@@ -1,8 +1,8 @@
 """Restate a section's known steps as operations that the kernels apply while they read a column.
 
-Nothing here is trusted to know what a step does. The steps are run on made-up rows: once on each
-category, which gives a table for each encoded lane, and on random numbers, whose results each
-other lane's operations must match bit for bit.
+Nothing here is trusted to know what a step does. The steps are run on made-up rows. Running them
+on each category gives the table of each encoded lane. Running them on random numbers tests the
+other lanes, whose operations must give the same bits.
 """
 
 import warnings

@@ -57,7 +57,8 @@ def _weights(parts: Sequence[Part]) -> list[int]:
 def _hashed(projection: Projection, column: Mapping[int, int]) -> _Table:
     parts, keys = projection
     bits = max(min(16 * len(keys), _MOST_SPARSE_SLOTS), 2 * len(keys), 1).bit_length()
-    # Each key takes its first slot, or else the one after the key before it.
+    # The keys are sorted. Each takes the slot that its top bits name or, if that is taken, the
+    # slot after the previous key's.
     order = np.arange(len(keys))
     slots = np.maximum.accumulate((keys >> 64 - bits).astype(np.int64) - order) + order
     size = max(1 << bits, int(slots.max(initial=0)) + 1) + 1
@@ -84,7 +85,7 @@ def _direct(
         projections[alone[part.input]].hashes if part.kind == "hash" else np.arange(2)
         for part in parts
     ]
-    # A category has one more number than it has hashes: that of any unseen one.
+    # A hashed part has a place for each known hash, and one more for all unseen categories.
     shape = [len(own) + (part.kind == "hash") for part, own in zip(parts, values)]
     if math.prod(shape) > max(_DIRECT_SLOTS_A_KEY * len(keys), _FEW_DIRECT_SLOTS):
         return None

@@ -15,7 +15,7 @@ class Tabled(NamedTuple):
     """Which of several arrays of int32 it reads."""
     table: NDArray[np.float64]
     chosen: int | None = None
-    """If set, this number gives the table's second value, and any other gives its first."""
+    """If set, a row whose number equals `chosen` gets `table[1]`, and others get `table[0]`."""
 
 
 class TabledColumns:

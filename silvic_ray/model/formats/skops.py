@@ -67,7 +67,7 @@ def read_state(state: dict[str, Any]) -> Forest:
 
 
 def load(data: bytes, is_trusted: bool, whole: bool = False) -> Any:
-    """With `whole`, trees and boosters load as their libraries' objects, which trust them."""
+    """With `whole`, trees and boosters load as real objects, so their libraries parse the data."""
     data = data if whole else _with_plain_states(data)
     try:
         import skops.io

@@ -262,7 +262,8 @@ def _sections(
     if [*map(own_name, member.steps)] != ["ColumnTransformer"]:
         return (Section(member.steps, tuple(range(len(lanes))), used, all(is_traced)),)
     whole, sections = member.steps[0], []
-    # It can join only blocks of which one is sparse, and that one may be in the other section.
+    # A ColumnTransformer with sparse output needs at least one sparse branch. That branch may be
+    # in the other section, so the branches' results are made sparse.
     wrap: Any = SparseResult if whole.sparse_output_ else lambda step: step
     places = {name: range(len(lanes))[place] for name, place in whole.output_indices_.items()}
     for kind in (True, False):

@@ -22,7 +22,7 @@ class Transformed(NamedTuple):
         return hasattr(self.result, "indptr")
 
     def in_order_of(self, names: Sequence[str]) -> "Transformed":
-        """A frame with just these columns gets their order, which `get_dummies` may not give."""
+        """Reorder a frame that has just these columns. `get_dummies` may give another order."""
         wanted = [name.replace(" ", "_") for name in names]
         own = [str(name).replace(" ", "_") for name in getattr(self.result, "columns", ())]
         places = {name: place for place, name in enumerate(own)}

@@ -124,7 +124,8 @@ class Tracer:
         result = []
         for lane, fill in zip(lanes, step.statistics_):
             if step.keep_empty_features or not _is_nan(fill):
-                # Text can fill only a column of categories, whose changes are never read.
+                # A text fill value means a column of categories. Such a lane's `changes` are never
+                # read, so NaN can stand in for the text.
                 number = np.nan if isinstance(fill, str) else np.array(fill, step._fill_dtype)
                 result.append(_changed(lane, "raw", [Change("fill", float(number))]))
         for at in step.indicator_.features_ if step.add_indicator else ():
@@ -159,7 +160,10 @@ def _without_suffix(names: dict[str, Lane]) -> Callable[[str], str]:
 
 
 def _as_many(lanes: list[Lane], count: int | None) -> list[Lane]:
-    """An unknown step gives one lane if its width is unknown. What follows it shows the width."""
+    """The lanes, or `count` opaque ones if the next step expects another number of columns.
+
+    That happens after an unknown step of unknown width, which is traced as a single lane.
+    """
     return lanes if count in (None, len(lanes)) else [opaque(lanes)] * (count or 0)
 
 

@@ -46,7 +46,8 @@ _EXTRAS = {
     Contributions.name: _SHAP_EXTRAS,
     Leaves.name: ("leaf_numbers",),
 }
-# Reasons take little room but much time. Counting them so keeps a batch to seconds.
+# Reasons take little memory but much time. Counting them as this many values a row makes batches
+# small enough to finish in seconds.
 _VALUES_FOR_REASONS = 64
 # An output's value takes as much memory as this many derived ones.
 _DERIVED_IN_A_VALUE = 4

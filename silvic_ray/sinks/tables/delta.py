@@ -17,8 +17,8 @@ from silvic_ray.sources.tables.snapshot import TableFile
 from silvic_ray.state.records import Part
 from silvic_ray.storage import Location
 
-# Each asks nothing of a writer that only adds and removes whole files, unless a setting in
-# `_RULES` is there too.
+# The Delta writer features that we allow. We only add and remove whole files, so these need no
+# work from us, unless the table also has one of the settings in `_RULES`.
 _WRITER_FEATURES = {
     *("appendOnly", "invariants", "checkConstraints", "generatedColumns", "changeDataFeed"),
     *("deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "variantType"),
