@@ -239,11 +239,16 @@ def verify(
 @click.option("--reason", required=True, metavar="TEXT", help="Why it is right, for the report.")
 @_NIGHT
 @_CONFIG
-def accept(output: str, reason: str, date: dt.datetime | None, job_file: dict[str, Any]) -> None:
+@click.option(
+    "--overwrite", is_flag=True, help="For a table: replace other rows in its partitions."
+)
+def accept(
+    output: str, reason: str, date: dt.datetime | None, overwrite: bool, job_file: dict[str, Any]
+) -> None:
     """Publish a night that the gate held, without scoring it again."""
     from silvic_ray.job.publish import accept
 
-    report = accept(output, reason, date and date.date(), _storage(job_file))
+    report = accept(output, reason, date and date.date(), _storage(job_file), overwrite)
     click.echo(f"Published {report.rows:,} rows in {report.table or report.output}")
 
 

@@ -332,7 +332,8 @@ def _compile(digest: str) -> Any:
         """Add the trees to `scores`. Each plane's length must be a multiple of TILE_ROWS.
 
         `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
-        Numba compiles the kernel apart for each None, so scoring pays for neither.
+        `leaves` and `exact` may each be None. Numba compiles each combination separately, so plain
+        scoring pays for neither.
         """
         _ = digest  # Makes the digest a part of the cache's key.
         test_steps, missing_tests = program.test_steps, program.missing_tests

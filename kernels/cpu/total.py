@@ -28,7 +28,7 @@ def add_leaves(leaves: Any, leaf_starts: Any, tree_output: Any, values: Any, sum
 
 @njit
 def add_float64(leaves: int, values: int, leaf_starts: int, trees: int, sums: int) -> None:
-    """Add some trees to a tile of sums. The arguments but `trees` are addresses.
+    """Add some trees to a tile of sums. `trees` is a count; the rest are addresses.
 
     Each tree has a tile of one-byte leaves. Eight rows' leaves are loaded as one word, because
     loads limit the speed.
@@ -52,7 +52,7 @@ def add_linear_leaves(
 ) -> None:
     """As `add_leaves`, for `LinearLeaves` that are padded. `rows` has shape (rows, features).
 
-    Every leaf of a tree has as many terms, so that no branch is mispredicted.
+    All the leaves of a tree have the same number of terms, so that no branch is mispredicted.
     """
     constants, term_starts, features, coefficients = linear
     value = np.zeros(1, sums.dtype)

@@ -159,7 +159,7 @@ KERNEL(512, 1) scan(const u8* __restrict__ strips, i64 row_count, float* __restr
   Room* const rooms = (Room*)((u8*)shared + row_bytes * PLANE_MASKS * MASK_BYTES);
   make_masks(strips, row_count, row_bytes);
 
-  // Word w of slot j has the exits of rows 32 * w + j, and of the three that follow 8 apart.
+  // Word w of slot j has the exits of four rows: r, r + 8, r + 16 and r + 24, for r = 32 * w + j.
   const u32 slot = threadIdx.x / MASK_WORDS, word = threadIdx.x % MASK_WORDS;
   const i64 first_row = i64(blockIdx.x) * BLOCK_ROWS + 32 * word + slot;
   const bool adds = slot < 8;

@@ -109,7 +109,7 @@ def _decimals_as_floats(series: Any) -> NDArray[Any]:
     """pandas holds decimals as `Decimal` objects, and Arrow is slow to choose a type for those."""
     if sys.modules["pandas"].api.types.infer_dtype(series) == "decimal":
         floats: NDArray[Any] = series.to_numpy(np.float64, na_value=np.nan)
-        # A larger one may be a category, which must stay exact.
+        # From 2**53 up a float may round the value, which could be a category and must stay exact.
         if not (np.abs(floats) >= 2**53).any():
             return floats
     return np.asarray(series)

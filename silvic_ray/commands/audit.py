@@ -197,7 +197,7 @@ def _job(
         options = {
             n: v
             for n, v in manifest.options.items()
-            if n not in ("in_path", "table", "output_format")
+            if n not in ("in_path", "table", "output_format", "night_mark")
         }
         models = options.pop("models", {})
         each = {name: models[name] for name in options.pop("order", ())} or {"": options}

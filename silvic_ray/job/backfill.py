@@ -24,9 +24,10 @@ def nights_of(options: Mapping[str, Any]) -> list[Job]:
     first, last = (job.date or dt.date.min for job in jobs)
     if not 0 <= (last - first).days < _MOST_NIGHTS:
         raise InputError(f"--date {dates} must go forward, and have at most {_MOST_NIGHTS:,} days")
-    if not jobs[0].table_format and len({job.with_date(job.date).output for job in jobs}) == (
-        first < last
-    ):
+    if first < last and jobs[0].table_format and not jobs[0].partition_by:
+        raise InputError("every night would replace the whole table; give --partition-by")
+    outputs = {job.with_date(job.date).output for job in jobs}
+    if first < last and not jobs[0].table_format and len(outputs) == 1:
         raise InputError("every night would have the same output; put {date} in --output")
     days = (first + dt.timedelta(later) for later in range((last - first).days + 1))
     return [Job.parse({**options, "date": day}) for day in days]

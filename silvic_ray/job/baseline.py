@@ -52,13 +52,14 @@ def _finished(place: Location) -> Report | None:
 
 
 def _earlier_nights(nights: Location, date: dt.date | None, own: Location) -> Iterator[Report]:
-    """The latest first. Of the nights of one date, this job's own comes before other jobs'."""
-    name = own.path.rpartition("/")[2]
-    for day in (
-        [date - dt.timedelta(back + 1) for back in range(_DAYS_SEARCHED)] if date else [None]
-    ):
-        found = [night for night in nights_with(nights, day, SUCCESS) if night.path != own.path]
-        found = [night for night in found if night.path.endswith(name)] or found
-        yield from sorted(
-            filter(None, map(_finished, found)), key=lambda r: r.finished_at, reverse=True
-        )
+    """The latest first. In the job's own table only its own count, as others have other rows."""
+    is_own_table, name = own.path.startswith(nights.path), own.path.rpartition("/")[2]
+    days = [date - dt.timedelta(back + 1) for back in range(_DAYS_SEARCHED)] if date else [None]
+    for day in days:
+        found = [
+            n
+            for n in nights_with(nights, day, SUCCESS)
+            if not is_own_table or n.path.endswith(name)
+        ]
+        reports = filter(None, map(_finished, found))
+        yield from sorted(reports, key=lambda report: report.finished_at, reverse=True)

@@ -47,7 +47,8 @@ def finished_report(
     compared = (report.drift.baseline, report.drift.limit) if report.drift else None
     was_alike = not baseline or compared == (baseline.output, job.max_drift)
     is_alike = report.gate_key == gate_key(job, baseline) if report.gate_key else was_alike
-    # With no check of its own, a job does not question a night that was published.
+    # A job with no baseline, `--unique` or `--max-unseen` accepts a published night, even if that
+    # night was gated under other options.
     return (
         report if is_alike or not (baseline or job.unique or job.max_unseen is not None) else None
     )

@@ -41,7 +41,8 @@ def output_of(job: Job, date: dt.date | None, create: bool = False) -> Output:
     except FileNotFoundError:
         return Output(Location.parse(f"memory://absent/{sha256(uri.encode())}"))
     folder = table.location / f"{NIGHTS}/{date or _UNDATED}/{job_name(job)}"
-    return Output(folder, TableSink(table, job.partition_by))
+    mark = f"-{date:%Y%m%d}{job_name(job)}" if date else ""
+    return Output(folder, TableSink(table, job.partition_by, mark))
 
 
 def job_name(job: Job) -> str:
@@ -104,4 +105,4 @@ def table_of(manifest: Manifest, storage: Mapping[str, Any]) -> TableSink | None
         table = open_table(options["output_format"], options["table"], storage)
     except FileNotFoundError:
         raise InputError(f"{options['table']}: there is no such table any more") from None
-    return TableSink(table, tuple(options.get("partition_by", ())))
+    return TableSink(table, tuple(options.get("partition_by", ())), options["night_mark"])

@@ -27,6 +27,7 @@ from silvic_ray.scoring.outputs import (
 from silvic_ray.scoring.outputs.scores import Score
 from silvic_ray.sinks.partitions import check_type
 from silvic_ray.sinks.staging import Staging
+from silvic_ray.sinks.tables.publishing import TableSink
 from silvic_ray.sources.names import fold
 from silvic_ray.sources.partitions import own_keys
 from silvic_ray.sources.where import columns_of
@@ -191,7 +192,7 @@ def joint_fingerprint(forests: Sequence[Forest]) -> str:
 
 
 def stored_options(
-    job: Job, forests: Sequence[Forest], instructions: Instructions, table: str | None
+    job: Job, forests: Sequence[Forest], instructions: Instructions, table: TableSink | None
 ) -> dict[str, Any]:
     """What an audit needs. Storage options are left out, because they may hold secrets.
 
@@ -209,7 +210,10 @@ def stored_options(
         options["snapshot"] = snapshot.id
     if "date" in job.stamp:
         options["date"] = job.date
-    return options | {"table": table, "output_format": job.table_format} if table else options
+    if table:
+        options |= {"table": table.table.uri, "output_format": job.table_format}
+        options["night_mark"] = table.night_mark
+    return options
 
 
 def _model_options(job: Job, forest: Forest) -> dict[str, Any]:

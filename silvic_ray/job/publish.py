@@ -26,18 +26,17 @@ class Night(msgspec.Struct):
     manifest: Manifest
     report: Report
     baseline: Report | None
-    overwrite: bool
 
     def report_files(self) -> dict[str, bytes]:
         page = render_page(self.report, self.baseline)
         return {REPORT: msgspec.json.encode(self.report), PAGE: page.encode()}
 
 
-def publish(night: Night, sink: FolderSink, table: TableSink | None) -> None:
+def publish(night: Night, sink: FolderSink, table: TableSink | None, overwrite: bool) -> None:
     """The table comes first, so that the folder's `_SUCCESS` means that both are done."""
     if table:
         sink.journal.flush()
-        publish_in_table(night.manifest, sink, table, night.overwrite)
+        publish_in_table(night.manifest, sink, table, overwrite)
     sink.commit(night.manifest, night.report_files())
 
 
@@ -57,7 +56,13 @@ def hold(night: Night, sink: FolderSink) -> None:
     sink.keep_held_report(night.report_files() | {HELD: documents.encode(night)})
 
 
-def accept(output: str, reason: str, date: dt.date | None, storage: Mapping[str, Any]) -> Report:
+def accept(
+    output: str,
+    reason: str,
+    date: dt.date | None,
+    storage: Mapping[str, Any],
+    overwrite: bool = False,
+) -> Report:
     """Publish a held night. It needs neither the model nor the input."""
     if not reason.strip():
         raise InputError("--reason is empty; say why the night is right, for the report")
@@ -75,7 +80,7 @@ def accept(output: str, reason: str, date: dt.date | None, storage: Mapping[str,
         hold(night, sink)
         now = dt.datetime.now(dt.UTC).replace(microsecond=0)
         night.report.status, night.report.accepted = "committed", Acceptance(reason, now)
-        publish(night, sink, table_of(night.manifest, storage))
+        publish(night, sink, table_of(night.manifest, storage), overwrite)
     return night.report
 
 

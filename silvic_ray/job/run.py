@@ -178,7 +178,8 @@ def _score_and_commit(
     for name in contents.foreign[:1]:
         log.warning("Leaving %s alone; readers of the whole folder may trip on it", folder / name)
     if job.baseline and not can_serve(baseline, instructions.models):
-        log.warning("Drift will not be measured: there is no baseline with these features")
+        cause = "the baseline has none of these features" if baseline else "no baseline was found"
+        log.warning("Drift will not be measured: %s", cause)
 
     pieces = cut_files(found.files, job.shard_mb)
     intact = plan.intact_receipts(contents, pieces, instructions.key, job.verify_rate)
@@ -214,13 +215,13 @@ def _score_and_commit(
         format_version=MANIFEST_VERSION,
         key=instructions.key,
         model_fingerprint=joint_fingerprint(forests),
-        options=stored_options(job, forests, instructions, report.table),
+        options=stored_options(job, forests, instructions, table),
         rows=report.rows,
         shards=receipts,
     )
-    night = Night(manifest, report, baseline, job.overwrite)
+    night = Night(manifest, report, baseline)
     _pass_gate(job, night, sink)
-    publish(night, sink, table)
+    publish(night, sink, table, job.overwrite)
     return report
 
 

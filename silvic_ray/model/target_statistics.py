@@ -18,7 +18,7 @@ KEY_FACTOR = 0x4906BA494954CB65
 
 
 class Part(NamedTuple):
-    """An input's hash, or else 1 if it is above `value` or equal to it, and otherwise 0."""
+    """One number in a key: the input's hash, or 1 or 0 for a test of the input against `value`."""
 
     input: int
     kind: Literal["hash", "above", "above_or_missing", "equal"]

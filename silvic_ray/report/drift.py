@@ -139,7 +139,8 @@ def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
         warnings += _new_categories(own, before)
     report.set_models(each)
     if job.baseline and not report.drift:
-        warnings.insert(0, "drift was not measured: no earlier night has these features")
+        cause = "the baseline has none of these features" if baseline else "no baseline was found"
+        warnings.insert(0, f"drift was not measured: {cause}")
     report.warnings[:0] = dict.fromkeys(warnings)
     if baseline and not baseline.is_of_data:
         last = PastNight(baseline.date, baseline.rows, baseline.scores[0].mean)

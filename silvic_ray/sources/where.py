@@ -4,6 +4,7 @@ A null or NaN meets no comparison, as in SQL.
 """
 
 import datetime as dt
+import re
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from functools import reduce
@@ -13,9 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silvic_ray.errors import InputError
+from silvic_ray.sources.cells import MISSING
 
 Value = str | int | Decimal | bool
 
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?P<time>[T ]\d\d.*)?")
 _OPPOSITES = {
     "equal": "not_equal",
     "less": "greater_equal",
@@ -201,9 +204,25 @@ def _parsed(column: Any, values: tuple[Value, ...]) -> Any:
     """Text with no type of its own is read as what it is compared with."""
     column = pc.utf8_trim_whitespace(column)
     column = pc.if_else(pc.equal(column, ""), None, column)
-    if not values or isinstance(values[0], str):
+    if not values:
         return column
-    return column.cast(pa.bool_() if isinstance(values[0], bool) else pa.decimal128(38, 12))
+    if isinstance(value := values[0], str):
+        if not (moment := _MOMENT.fullmatch(value)):
+            return column
+        try:
+            return column.cast(pa.timestamp("us"))
+        except pa.ArrowInvalid:
+            if moment["time"]:
+                raise
+            return column  # Dates compare correctly as text, beside folders such as `day=latest`.
+    absent = pc.is_in(column, pa.array(MISSING, column.type))
+    column = pc.if_else(absent, None, column)
+    if isinstance(value, bool):
+        return column.cast(pa.bool_())
+    try:
+        return column.cast(pa.decimal128(38, 12))  # Large ids would collide as floats.
+    except pa.ArrowInvalid:
+        return column.cast(pa.float64())
 
 
 def _scalar(value: Value, data_type: pa.DataType) -> pa.Scalar:

@@ -212,7 +212,7 @@ def test_a_baseline_that_cannot_serve_is_known_before_scoring(week, monkeypatch,
     other = pa.table({"x": np.arange(3000.0)})
     with pytest.raises(silvic_ray.SilvicError, match="not callable"):
         week.run(2, other, model=fit(other, other["x"]), keep=None)
-    assert "there is no baseline with these features" in caplog.text
+    assert "the baseline has none of these features" in caplog.text
     (week.folder / "out/2024-05-01/_report.json").write_text("<")
     with pytest.raises(InputError, match="damaged"):
         week.run(3, night(seed=3))

@@ -89,3 +89,18 @@ def test_a_bad_condition_is_explained(tmp_path, rows, where, cause):
     pq.write_table(pa.table(rows), tmp_path / "in")
     with pytest.raises(InputError, match=cause):
         score(tmp_path, where)
+
+
+@pytest.mark.parametrize(
+    ("cells", "where"),
+    [
+        (["2024-05-01T06:00:00", "2024-05-01T13:00:00", None], "k >= TIMESTAMP '2024-05-01 12:00'"),
+        (["2024-05-02 00:00:00", "2024-05-01 00:00:00", None], "k = '2024-05-01'"),
+        (["NaN", "0.30000000000000004", "NA"], "k > 0.1"),
+        (["9007199254740992", "9007199254740993", ""], "k = 9007199254740993"),
+    ],
+)
+def test_a_csvs_text_is_read_as_what_it_is_compared_with(tmp_path, cells, where):
+    csv.write_csv(night(3, k=cells), tmp_path / "in")
+    score(tmp_path, where)
+    assert pq.read_table(tmp_path / "out")["id"].to_pylist() == ["customer-1-1"]

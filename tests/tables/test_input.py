@@ -220,3 +220,9 @@ def test_a_vacuumed_snapshot_is_named(lake):
     with pytest.raises(InputError, match=f"snapshot {old} .* vacuumed"):
         to_folder(lake, snapshot=old)
     assert_scored(to_folder(lake)[1], ONE, TWO)
+
+
+def test_a_number_is_no_date(lake):
+    lake.append("features", ONE, ["day"])
+    with pytest.raises(InputError, match="cannot be compared"):
+        to_folder(lake, where="day = 20240501")

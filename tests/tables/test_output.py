@@ -9,7 +9,7 @@ import pytest
 from silvic_ray import HeldError, InputError, OutputRefusedError, WrongScoreError
 from tests.commandline import command
 from tests.scoring.test_verifier import plant_in_device
-from tests.tables.lakes import assert_scored, day_of_rows
+from tests.tables.lakes import Iceberg, assert_scored, day_of_rows
 
 DAYS = {day: day_of_rows(day) for day in (1, 2, 3)}
 
@@ -156,3 +156,51 @@ def test_kept_columns_take_types_that_tables_have(lake, tmp_path):
 def test_a_table_is_never_its_own_input(lake):
     with pytest.raises(InputError, match="overlap"):
         fill(lake).score(output=lake.uri("features"))
+
+
+@pytest.mark.parametrize("date", ["2024-05-01", None])
+def test_a_lost_partition_goes_only_if_the_night_has_a_date(lake, date):
+    source = {"input": lake.folder / "in", "partition_by": "region", "date": date}
+    pq.write_table(DAYS[1], source["input"])
+    lake.score(**source)
+    pq.write_table(DAYS[1].set_column(32, "region", [["north"] * 100]), source["input"])
+    lake.score(**source, overwrite=True)
+    assert len(lake.read("scores")) == (100 if date else 150)
+
+
+def test_a_night_is_compared_with_its_own_jobs_last_result(lake):
+    gated = {"baseline": lake.uri("scores"), "max_drift": 9, "partition_by": "day,region"}
+    fill(lake).night(1, **gated)
+    other = lake.night(2, **gated, where="day = '{date}' and id < 2005")
+    assert other["drift"] is None
+
+    undated = gated | {"overwrite": True}
+    lake.score(**undated)
+    lake.append("features", day_of_rows(4, 400), ["day"])
+    with pytest.raises(HeldError, match="there are 700 rows, and the baseline has 300"):
+        lake.score(**undated)
+
+
+def test_nights_do_not_replace_each_other_unasked(lake, capsys):
+    with pytest.raises(InputError, match="give --partition-by"):
+        fill(lake).night(1, date="2024-05-01..2024-05-02", partition_by=None, overwrite=True)
+    whole = {"partition_by": None, "overwrite": True}
+    with pytest.raises(HeldError):
+        lake.night(1, **whole, baseline=lake.uri("scores"), require_baseline=True)
+    lake.night(2, **whole)
+    accept = "accept", lake.uri("scores"), "--reason=fine", *lake.flags()
+    assert "add --overwrite" in command(capsys, *accept)[2]
+    assert_scored(lake.read("scores"), DAYS[2])
+    assert command(capsys, *accept, "--overwrite")[0] == 0
+    assert_scored(lake.read("scores"), DAYS[1])
+
+
+def test_iceberg_scores_follow_their_renamed_column(tmp_path):
+    lake = fill(Iceberg(tmp_path, tmp_path))
+    lake.night(1)
+    with lake.table("scores").update_schema() as schema:
+        schema.rename_column("raw_score", "old")
+    lake.add_column("scores", pa.field("raw_score", pa.float32()))
+    got = lake.read("scores")
+    assert got["raw_score"].null_count == 100
+    assert_scored(got.drop_columns("raw_score").rename_columns({"old": "raw_score"}), DAYS[1])

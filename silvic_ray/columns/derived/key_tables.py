@@ -76,7 +76,8 @@ def _direct(
 ) -> _Table | None:
     """A slot for every combination of the parts' values, if they are known and few enough.
 
-    `alone` gives the projection of each input that has one to itself, which numbers its categories.
+    `alone` maps an input to the projection made of only that input, if there is one. That
+    projection numbers the input's categories.
     """
     parts, keys = projection
     if len(parts) == 1 or any(part.kind == "hash" and part.input not in alone for part in parts):

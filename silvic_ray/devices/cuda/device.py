@@ -100,7 +100,7 @@ class CudaDevice:
         return HostTransfer(self._gpu.cupy, self._planes.features, *self._row_type(quantity))
 
     def _compute(self, quantity: Quantity, route: Route | None, values: Any) -> Any:
-        """With no `route`, the fastest for the raw scores of so many rows is used."""
+        """If `route` is None, raw scores take the route that is fastest for the number of rows."""
         gpu, cupy = self._gpu, self._gpu.cupy
         with failures(cupy, RunError, "failed while scoring"), gpu.current():
             if not isinstance(values, cupy.ndarray):

@@ -21,8 +21,8 @@ _TOOLS = "/opt/aws/neuron/bin"
 _INSTANCE_TYPE = Path("/sys/devices/virtual/dmi/id/product_name")
 _PROBE_TIMEOUT_S = 15
 _OPTION_PREFIXES = ("NEURON_CC_", "NKI_")
-# Our import path may hold `nrtpy`, which conflicts with `nki`. The others would stop the compiler
-# from writing its file where we look for it.
+# The PYTHON variables could expose our `nrtpy`, which conflicts with `nki`. The NKI variables would
+# stop the compiler from writing its file where we look for it.
 _DROPPED_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "NKI_SIMULATOR", "NKI_ARTIFACTS_DIR")
 _PRINT_VERSIONS = """
 import importlib.metadata, json, sys

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from silvic_ray.errors import InputError
 from silvic_ray.sinks.tables.base import ConflictError, State
@@ -68,6 +70,9 @@ class IcebergTable:
             old = [task.file for task in table.scan().plan_files()] if removed else []
             transaction = table.transaction()
             _describe(transaction, schema, partition_by)
+            self.location.map(
+                partial(self._number_columns, transaction.table_metadata.schema()), added
+            )
             update = transaction.update_snapshot(dict(notes))
             with update.overwrite() if removed else update.fast_append() as change:
                 for file in old:
@@ -82,6 +87,17 @@ class IcebergTable:
                 return
         raise ConflictError(self.uri)
 
+    def _number_columns(self, schema: Any, path: str) -> None:
+        """Write a copy again with the table's field ids, by which a renamed column is found."""
+        from pyiceberg.io.pyarrow import schema_to_pyarrow
+
+        place, written = self.location / path, pa.BufferOutputStream()
+        rows = pq.read_table(pa.BufferReader(place.read()), page_checksum_verification=True)
+        numbered = pa.schema(map(schema_to_pyarrow(schema).field, rows.column_names))
+        options = {"use_dictionary": False, "store_decimal_as_integer": True}
+        pq.write_table(rows.cast(numbered), written, write_page_checksum=True, **options)
+        place.write(written.getvalue().to_pybytes())
+
     def _data_file(self, transaction: Any, path: str, part: Part) -> Any:
         from pyiceberg.io.pyarrow import parquet_file_to_data_file
 
@@ -91,13 +107,10 @@ class IcebergTable:
 
 
 def _describe(transaction: Any, schema: pa.Schema, partition_by: Sequence[str]) -> None:
-    """Our files do not number their columns, so readers need the table's mapping of names."""
+    """Give a new table its columns and partitions."""
     if not transaction.table_metadata.schema().fields:
         with transaction.update_schema() as update:
             update.union_by_name(schema)
         with transaction.update_spec() as update:
             for name in partition_by:
                 update.add_identity(name)
-    if transaction.table_metadata.name_mapping() is None:
-        mapping = transaction.table_metadata.schema().name_mapping.model_dump_json()
-        transaction.set_properties({"schema.name-mapping.default": mapping})

@@ -32,6 +32,8 @@ _MOST_TRIES = 50
 class TableSink:
     table: Table
     partition_by: tuple[str, ...]
+    night_mark: str = ""
+    """Names a dated night's files, so that its rerun also replaces partitions that it has lost."""
 
     def check(self, names: Collection[str]) -> State | None:
         """Raise unless the table can take these columns. Gives its latest version."""
@@ -82,7 +84,8 @@ class TableSink:
         check_lease: CheckLease,
     ) -> None:
         """Does nothing if the partitions hold just these rows already. `folder` holds `parts`."""
-        table, ours, run = self.table, types_of(parts[0]).schema, secrets.token_hex(8)
+        table, ours = self.table, types_of(parts[0]).schema
+        run = secrets.token_hex(8) + self.night_mark
         schema = pa.schema((field.name, table.stored_type(field)) for field in ours)
         added = {
             f"{table.data_folder}{folder_of(part.partition)}part-{n:06d}-{run}-{_tail(part)}": part
@@ -94,9 +97,9 @@ class TableSink:
             if state and replaced and self._holds(state, replaced, folder, parts):
                 return None
             if replaced and not overwrite:
-                place = folder_of(parts[0].partition).rstrip("/") or "it"
+                place = folder_of(parts[0].partition).rstrip("/") or "the whole table"
                 raise OutputRefusedError(
-                    f"{table.uri} has other rows where this night's would go, such as in {place}; "
+                    f"{table.uri} has other rows where this night's would go, in {place}; "
                     "add --overwrite to replace them. The scores are kept, and not computed again"
                 )
             self._refuse_nulls(state, folder, parts)
@@ -116,7 +119,7 @@ class TableSink:
         return state is not None and self._holds(state, self._files_in(state, parts), folder, parts)
 
     def _files_in(self, state: State, parts: Sequence[Part]) -> list[str]:
-        """The URIs of the files in the parts' partitions."""
+        """The URIs of the files in the parts' partitions, and of this night's earlier files."""
         written, found = {part.partition for part in parts}, []
         types = {column.field.name: column.field.type for column in state.snapshot.columns}
         for uri, file in state.snapshot.files.items():
@@ -124,7 +127,8 @@ class TableSink:
                 raise OutputRefusedError(f"{uri} is from an older partitioning; compact the table")
             values = (pa.scalar(file.partition[name], types[name]) for name in self.partition_by)
             texts = (value.cast(pa.string()).as_py() for value in values)
-            if tuple(zip(self.partition_by, texts)) in written:
+            is_own = self.night_mark and self.night_mark in uri
+            if is_own or tuple(zip(self.partition_by, texts)) in written:
                 found.append(uri)
         return found
 

@@ -124,5 +124,7 @@ def _predicate(condition: Condition, schema: Any) -> Any:
         bind(schema, predicate, case_sensitive=True)
     except (TypeError, ValueError):
         return expressions.AlwaysTrue()
-    is_exact = all(isinstance(value, str | int) for value in condition.values)
+    # pyiceberg would take a number for a count of days, and hide the mistake.
+    is_integer = str(schema.find_field(name).field_type) in ("int", "long")
+    is_exact = all(isinstance(value, int if is_integer else str) for value in condition.values)
     return predicate if is_exact else expressions.AlwaysTrue()
