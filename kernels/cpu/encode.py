@@ -274,6 +274,7 @@ def _compile(digest: str) -> tuple[Any, Any]:
                     else:
                         wide, doubles = tables.double_cuts, pointer(source, np.float64)
                         _search(channel, wide, buckets, doubles, scratch, rows, target, stride)
+        memory[0] = 0  # Numba frees an array after its last use, and its address is no use of it.
 
     return index_cuts, encode
 

@@ -55,11 +55,11 @@ def launch(tmp_path):
 
 
 def test_a_run_is_a_copy_of_the_template_with_its_date_and_flags(launch):
-    flags = ["--date", "2026-12-24", "--keep", 'an "id",$day\\']
+    flags = ["--date", "2026-12-24", "--keep", 'an "id",$day\\,customer_id']
     code, [(verb, rayjob)] = launch(["", "Running RUNNING ", None, DONE], *flags)
     job = job_of(rayjob["spec"]["entrypoint"])
     assert (code, verb, str(job.date)) == (0, "create", "2026-12-24")
-    assert job.keep == ('an "id"', "$day\\")
+    assert job.keep == ('an "id"', "$day\\", "customer_id")
     assert not rayjob["spec"]["suspend"]
     assert rayjob["spec"]["rayClusterSpec"] == TEMPLATE["spec"]["rayClusterSpec"]
 

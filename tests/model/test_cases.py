@@ -7,6 +7,7 @@ import json
 import os
 from pathlib import Path
 
+import lightgbm
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -21,6 +22,12 @@ CASES = sorted(path.parent for path in Path(FOLDER).glob("*/case.json")) if FOLD
 def test_case(device, folder):
     case = json.loads((folder / "case.json").read_text())
     rows = pq.read_table(folder / "rows.parquet")
+    if case.get("refuse") == "linear":  # These now score, and the case has no scores of its own.
+        booster = lightgbm.Booster(model_file=folder / case["model"])
+        want = booster.predict(rows.select(booster.feature_name()).to_pandas())
+        got = Predictor(folder / case["model"], device).predict(rows)
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+        return
     if "refuse" in case:
         with pytest.raises(InputError) as refusal:
             Predictor(folder / case["model"], device).predict(rows)

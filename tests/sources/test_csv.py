@@ -203,7 +203,7 @@ def test_a_late_bad_cell_in_a_remote_file_loses_and_repeats_no_row(tmp_path):
     source = f"memory://{uuid.uuid4()}/a.csv.zst"
     with fsspec.open(source, "wb") as file:
         file.write(COMPRESS["zst"]("".join(["id,x0,x1\n", *lines]).encode()))
-    got = score(source, tmp_path / "out", model=forest, keep=[], max_bad_rows=1)
+    got = score(source, tmp_path / "out", model=forest, keep=[], max_bad_rows=1, allow="constant")
     rows = np.delete(np.arange(count), -9)
     np.testing.assert_array_equal(got["source_row"], rows)
     want = silvic_ray.Predictor(forest, device="cpu").predict(np.c_[rows % 7 + 0.5, rows % 11])
