@@ -25,7 +25,7 @@ from silvic_ray.worker.instructions import Instructions
 
 # So that no point gives one row away.
 _LEAST_POINT_ROWS = 10
-_MOST_POINTS = 128
+_MOST_POINTS = 256
 _STEPS = ("read", "score", "verify", "write", "profile")
 
 

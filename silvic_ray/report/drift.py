@@ -17,6 +17,8 @@ _LEAST_GROUP_SHARE = 0.02
 _LEAST_GROUP_ROWS = 50
 # A value that has this share of the baseline's rows gets a bin to itself.
 _COMMON_VALUE_SHARE = 0.02
+# A point with fewer rows may be a mean of rare values, which another night will not repeat.
+_COMMON_VALUE_ROWS = 30
 _NOTABLE_UNSEEN_RISE = 0.005
 _NIGHTS_SHOWN = 30
 
@@ -58,14 +60,14 @@ def shares_between(feature: Feature, edges: Sequence[float] | Shares) -> Shares:
     return np.bincount(bins, feature.point_shares, len(edges) + 1).astype(np.float64)
 
 
-def _number_shares(before: Feature, now: Feature) -> Shares:
+def _number_shares(before: Feature, now: Feature, rows: int) -> Shares:
     """In the baseline's deciles, as the textbook has it, and a bin for each common value."""
     points, shares = (
         np.array(before.points, np.float32).astype(np.float64),
         np.array(before.point_shares),
     )
     places = np.searchsorted(np.cumsum(shares), np.arange(1, 10) / 10 * shares.sum())
-    common = points[shares >= _COMMON_VALUE_SHARE * shares.sum()]
+    common = points[shares >= max(_COMMON_VALUE_SHARE * shares.sum(), _COMMON_VALUE_ROWS / rows)]
     deciles = points[places.clip(max=len(points) - 1)] if len(points) else []
     edges = np.unique(np.concatenate([deciles, common, np.nextafter(common, -np.inf)]))
     return np.array([shares_between(feature, edges) for feature in (before, now)])
@@ -84,7 +86,7 @@ def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool
     """None if the two cannot be compared."""
     absent = [[feature.missing_rate, feature.unseen_rate or 0] for feature in (before, now)]
     if before.points is not None and now.points is not None:
-        shares = _number_shares(before, now)
+        shares = _number_shares(before, now, rows)
     elif (before.edges, before.labels) == (now.edges, now.labels) and (is_same_model or now.labels):
         shares = np.array([before.shares, now.shares])
     elif before.categories is not None and now.categories is not None:

@@ -134,6 +134,12 @@ def test_the_index_is_near_the_textbooks(tmp_path, name):
     assert index == pytest.approx(textbook_index(before, now), rel=0.1)
 
 
+def test_the_same_few_rows_show_no_shift(tmp_path):
+    week = Week(tmp_path, night(400), allow="repeat")
+    for day in range(2, 12):
+        assert max(week.run(day, night(400))["drift"]["features"].values()) < 0.05
+
+
 def test_a_renamed_category_is_warned_of_named_and_held(tmp_path):
     def plans(seed, renamed):
         return night(seed=seed, plan=[renamed] * 39 + ["basic", "family"] * 1480 + ["one person"])
