@@ -23,7 +23,7 @@ _RAPIDS = ("nvforest", "libnvforest", "pylibraft", "rmm", "librmm")
 # Their dependencies are not followed: libraft alone would bring gigabytes.
 _WHEELS = {
     "peers": [
-        *("msgspec", "skops", "prettytable", "wcwidth", "lightgbm", "treelite==4.7.*"),
+        *("msgspec", "sqlglot", "skops", "prettytable", "wcwidth", "lightgbm", "treelite==4.7.*"),
         *("rapids-logger", *(f"{name}-cu13==26.10.*" for name in _RAPIDS)),
     ],
     "ray": ["ray", "jsonschema", "jsonschema-specifications", "referencing", "rpds-py"],
