@@ -99,9 +99,11 @@ class Threads:
         return future
 
 
-def at_once[T, R](request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def at_once[T, R](
+    request: Callable[[T], R], items: Iterable[T], most: int = REQUESTS_AT_ONCE
+) -> list[R]:
     """Make a request for each item, several at a time. The first failure cuts off the others."""
-    with Threads(REQUESTS_AT_ONCE) as threads:
+    with Threads(most) as threads:
         pending = [threads.submit(request, item) for item in items]
         for future in futures.as_completed(pending):
             future.result()

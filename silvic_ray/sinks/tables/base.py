@@ -36,6 +36,18 @@ class Table(Protocol):
     def stored_type(self, field: pa.Field) -> pa.DataType:
         """The type that the table would give such a column. Raises InputError if it has none."""
 
+    def write_files(
+        self,
+        schema: pa.Schema,
+        partition_by: Sequence[str],
+        added: Mapping[str, Part],
+        folder: Location,
+    ) -> None:
+        """Write the data files for `commit`, from the parts in `folder`.
+
+        It is called before every try, as a vacuum may delete a file that is not yet in the table.
+        """
+
     def commit(
         self,
         schema: pa.Schema,

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from silvic_ray.errors import InputError
+from silvic_ray.errors import InputError, RunError
 from silvic_ray.sinks.tables.base import ConflictError, State
 from silvic_ray.sinks.tables.types import table_type
 from silvic_ray.sources.tables import delta
@@ -59,6 +59,26 @@ class DeltaTable:
 
     def stored_type(self, field: pa.Field) -> pa.DataType:
         return table_type(field)
+
+    def write_files(
+        self,
+        schema: pa.Schema,
+        partition_by: Sequence[str],
+        added: Mapping[str, Part],
+        folder: Location,
+    ) -> None:
+        def copy(path: str) -> None:
+            source, target = folder / added[path].name, self.location / path
+            for _ in range(2):
+                if (info := target.info()) and info["size"] == added[path].size:
+                    return
+                try:
+                    source.copy_to(target)
+                except FileNotFoundError:
+                    break
+            raise RunError(f"{source} was not copied to {target}; run the same command again")
+
+        folder.map(copy, added)
 
     def commit(
         self,

@@ -2,19 +2,23 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from silvic_ray.errors import InputError
+from silvic_ray.sinks.staging import read_table
 from silvic_ray.sinks.tables.base import ConflictError, State
 from silvic_ray.sinks.tables.types import table_type
 from silvic_ray.sources.tables import iceberg
 from silvic_ray.sources.tables.libraries import library_errors
 from silvic_ray.state.records import Part
 from silvic_ray.storage import Location
+from silvic_ray.storage.cutoff import at_once
+
+# Each is held in memory.
+_PARTS_WRITTEN_AT_ONCE = 8
 
 
 class IcebergTable:
@@ -55,6 +59,30 @@ class IcebergTable:
     def stored_type(self, field: pa.Field) -> pa.DataType:
         return table_type(field, lambda t: pa.int32() if t in (pa.int8(), pa.int16()) else t)
 
+    def write_files(
+        self,
+        schema: pa.Schema,
+        partition_by: Sequence[str],
+        added: Mapping[str, Part],
+        folder: Location,
+    ) -> None:
+        """The files get the table's field ids, by which a reader finds a column after a rename."""
+        with library_errors("iceberg", self.uri):
+            from pyiceberg.io.pyarrow import schema_to_pyarrow
+
+            numbered = schema_to_pyarrow(
+                self._transaction(schema, partition_by).table_metadata.schema()
+            )
+
+        def write(path: str) -> None:
+            rows, data = read_table(folder, added[path]), pa.BufferOutputStream()
+            rows = rows.cast(pa.schema(map(numbered.field, rows.column_names)))
+            options = {"use_dictionary": False, "store_decimal_as_integer": True}
+            pq.write_table(rows, data, write_page_checksum=True, **options)
+            (self.location / path).write(data.getvalue().to_pybytes())
+
+        at_once(write, added, _PARTS_WRITTEN_AT_ONCE)
+
     def commit(
         self,
         schema: pa.Schema,
@@ -68,18 +96,14 @@ class IcebergTable:
 
             table: Any = self._table
             old = [task.file for task in table.scan().plan_files()] if removed else []
-            transaction = table.transaction()
-            _describe(transaction, schema, partition_by)
-            self.location.map(
-                partial(self._number_columns, transaction.table_metadata.schema()), added
-            )
+            transaction = self._transaction(schema, partition_by)
             update = transaction.update_snapshot(dict(notes))
             with update.overwrite() if removed else update.fast_append() as change:
                 for file in old:
                     if str(self.location.of_uri(file.file_path)) in removed:
                         change.delete_data_file(file)
-                for path, part in added.items():
-                    change.append_data_file(self._data_file(transaction, path, part))
+                for path in added:
+                    change.append_data_file(self._data_file(transaction, path))
             # pyiceberg would try again by itself, on a version that we have not checked.
             transaction._snapshot_producers = []
             with suppress(CommitFailedException, ValidationException):
@@ -87,30 +111,21 @@ class IcebergTable:
                 return
         raise ConflictError(self.uri)
 
-    def _number_columns(self, schema: Any, path: str) -> None:
-        """Write a copy again with the table's field ids, by which a renamed column is found."""
-        from pyiceberg.io.pyarrow import schema_to_pyarrow
+    def _transaction(self, schema: pa.Schema, partition_by: Sequence[str]) -> Any:
+        """Begin a transaction. If the table is new, it gets these columns and partitions."""
+        table: Any = self._table
+        transaction = table.transaction()
+        if not transaction.table_metadata.schema().fields:
+            with transaction.update_schema() as update:
+                update.union_by_name(schema)
+            with transaction.update_spec() as update:
+                for name in partition_by:
+                    update.add_identity(name)
+        return transaction
 
-        place, written = self.location / path, pa.BufferOutputStream()
-        rows = pq.read_table(pa.BufferReader(place.read()), page_checksum_verification=True)
-        numbered = pa.schema(map(schema_to_pyarrow(schema).field, rows.column_names))
-        options = {"use_dictionary": False, "store_decimal_as_integer": True}
-        pq.write_table(rows.cast(numbered), written, write_page_checksum=True, **options)
-        place.write(written.getvalue().to_pybytes())
-
-    def _data_file(self, transaction: Any, path: str, part: Part) -> Any:
+    def _data_file(self, transaction: Any, path: str) -> Any:
         from pyiceberg.io.pyarrow import parquet_file_to_data_file
 
         table: Any = self._table
         uri = f"{table.location().rstrip('/')}/{path}"
         return parquet_file_to_data_file(table.io, transaction.table_metadata, uri)
-
-
-def _describe(transaction: Any, schema: pa.Schema, partition_by: Sequence[str]) -> None:
-    """Give a new table its columns and partitions."""
-    if not transaction.table_metadata.schema().fields:
-        with transaction.update_schema() as update:
-            update.union_by_name(schema)
-        with transaction.update_spec() as update:
-            for name in partition_by:
-                update.add_identity(name)

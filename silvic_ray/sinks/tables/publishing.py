@@ -103,7 +103,7 @@ class TableSink:
                     "add --overwrite to replace them. The scores are kept, and not computed again"
                 )
             self._refuse_nulls(state, folder, parts)
-            self._copy(folder, added)
+            table.write_files(schema, self.partition_by, added, folder)
             check_lease()
             try:
                 return table.commit(schema, self.partition_by, added, set(replaced), notes)
@@ -158,22 +158,6 @@ class TableSink:
                 raise InputError(
                     f"column {name!r} has nulls, which {self.table.uri} does not allow"
                 )
-
-    def _copy(self, folder: Location, added: Mapping[str, Part]) -> None:
-        """A vacuum may delete a copy that is not yet in the table, so each try looks again."""
-
-        def copy(path: str) -> None:
-            source, target = folder / added[path].name, self.table.location / path
-            for _ in range(2):
-                if (info := target.info()) and info["size"] == added[path].size:
-                    return
-                try:
-                    source.copy_to(target)
-                except FileNotFoundError:
-                    break
-            raise RunError(f"{source} was not copied to {target}; run the same command again")
-
-        folder.map(copy, added)
 
 
 def _tail(part: Part) -> str:
