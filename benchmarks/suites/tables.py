@@ -3,15 +3,17 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 import silvic_ray
 from benchmarks.files import data_files, input_folder, scratch_folder
 from benchmarks.jobs import time_job
-from benchmarks.lake import LAKE
+from benchmarks.lake import LAKE, Lake
 from benchmarks.measure import Figure, Result, race
 from benchmarks.workloads import WORKLOADS, Workload
 from silvic_ray.machine import usable_cores
@@ -55,26 +57,40 @@ def _table_to_table(source: Path) -> Iterator[Result]:
 
 
 def _several_models(source: Path) -> Result:
-    """The models are the first so many trees of the lake's, so that no two are the same.
+    """Each model is trained on rows of its own, so that their thresholds differ.
 
-    Times are beyond those of a tiny job.
+    The peer only decodes the files and runs the kernels on a ready matrix, on every core.
     """
-    counts = [LAKE.trees - 10 * number for number in range(_MODELS)]
-    models = {f"m{n}": {"model": LAKE.model_file, "iterations": n} for n in counts}
+    lakes = [
+        Lake(
+            f"lake-model-{n}", LAKE.features, 270 + 30 * n, LAKE.size, training_rows=8000 + 100 * n
+        )
+        for n in range(_MODELS)
+    ]
+    models = {f"m{number}": lake.model_file for number, lake in enumerate(lakes)}
+    predictors = [silvic_ray.Predictor(file) for file in models.values()]
     matrix = LAKE.matrix(LAKE.input_table(_FILE_ROWS)).astype("f8", order="F")
-    predictors = (silvic_ray.Predictor(LAKE.model_file, iterations=n) for n in counts)
-    kernels = race({str(n): partial(p.predict, matrix) for n, p in zip(counts, predictors)})
-    tiny = input_folder(LAKE, usable_cores(), _TINY_ROWS, pq.write_table)
+    files, tiny = data_files(source), input_folder(LAKE, usable_cores(), _TINY_ROWS, pq.write_table)
+    texts = [f.name for f in pq.read_schema(files[0]) if f.type == pa.string()]
 
-    def once_started(model: Path | None, **options: Any) -> float:
-        job = partial(time_job, model, engine="inline", **options)
-        return -min(job(tiny)[0] for _ in range(2)) + job(source)[0]
+    def read() -> None:
+        for file in files:
+            pq.read_table(file, read_dictionary=texts)
 
-    times = {"all": once_started(None, models=models), "one": once_started(LAKE.model_file)}
-    more_s = sum(list(kernels.values())[1:]) * len(data_files(source))
-    rival = "one model's job + the other kernels"
-    peers = {rival: times["one"] + more_s, "a job for each": _MODELS * times["one"]}
-    return Result(f"{_MODELS} models", times["all"], peers, per_row=False, rival=rival)
+    def kernels() -> None:
+        for _, predictor in product(files, predictors):
+            predictor.predict(matrix)
+
+    job = partial(time_job, None, engine="inline", models=models)
+    actions = {
+        "job": partial(job, source),
+        "start": partial(job, tiny),
+        "read": read,
+        "kernels": kernels,
+    }
+    times = race(actions, rounds=3)
+    peers = {"one read + their kernels": times["read"] + times["kernels"]}
+    return Result(f"{_MODELS} models", times["job"] - times["start"], peers, per_row=False)
 
 
 def _statistics(workload: Workload, files: int, rows: int) -> Figure:
@@ -90,7 +106,7 @@ def run(only: str, seed: int) -> Iterator[Result | Figure]:
     if only in "table":
         yield from _table_to_table(lake(_FILES))
     if only in "models":
-        yield _several_models(lake(_FILES))
+        yield _several_models(lake(_FILES // 2))
     if only in "statistics":
         yield _statistics(LAKE, _FILES, _FILE_ROWS)
         yield _statistics(WORKLOADS["features-1000"], 4 * _FILES, 20_000)

@@ -19,8 +19,9 @@ CHUNK_ROWS = 512
 _SECOND_CHUNK = 9 * CHUNK_ROWS + 64
 SCRATCH_BYTES = _SECOND_CHUNK + 8 * CHUNK_ROWS
 
-# How a column's cells are stored. An index is an int32 position in a table of float64 values. A
-# choice is an int32 too. It picks the table's second value if it is `last_index`, else the first.
+# How a column's cells are stored. An index is a position in a table of float64 values, and has 2 or
+# 4 bytes. A choice is an int32. It picks the table's second value if it equals `last_index`, and
+# otherwise the first.
 FLOAT32, FLOAT64, INT32, INT64, INT128, BITS, INDEX, CHOICE = range(8)
 HAS_MISSING, HAS_INFINITE = 1, 2
 
@@ -65,6 +66,19 @@ def _copy(source: int, stride: int, rows: int, values: Any, dtype: Any, size: in
             values[r] = pointer(source + r * stride, dtype)[0]
 
 
+@njit
+def look_up(column: Any, first: int, rows: int, table: Any, found: Any) -> None:
+    """For a column of indexes, write each row's entry of `table` to `found`."""
+    # A null row's index may be out of range.
+    source, last = column.address + first * column.stride, np.uint32(column.last_index)
+    if column.stride == 2:
+        for r in range(rows):
+            found[r] = table[min(pointer(source, np.uint16)[r], last)]
+    else:
+        for r in range(rows):
+            found[r] = table[min(pointer(source, np.uint32)[r], last)]
+
+
 @njit(error_model="numpy")
 def _convert(column: Any, first: int, rows: int, scratch: int, values: Any) -> None:
     storage, stride, divisor = column.storage, column.stride, column.divisor
@@ -93,10 +107,8 @@ def _convert(column: Any, first: int, rows: int, scratch: int, values: Any) -> N
         for r in range(rows):
             values[r] = then if pointer(source, np.int32)[r] == chosen else otherwise
     else:
-        # A null row's index may be out of range.
-        table, last = pointer(column.table, np.float64), np.uint32(column.last_index)
-        for r in range(rows):
-            values[r] = table[min(pointer(source, np.uint32)[r], last)]
+        table = pointer(column.table, np.float64)
+        look_up(column, first, rows, table, values)
     missing = column.missing
     if not np.isnan(missing):
         for r in range(rows):

@@ -33,6 +33,7 @@ from .columns import (
     INDEX,
     SCRATCH_BYTES,
     least_size,
+    look_up,
     read_chunk,
     spread_bits,
 )
@@ -181,17 +182,18 @@ def _search_table(
 
 
 @njit
-def _look_up(column: Any, codes: int, start: int, count: int, scratch: int, target: int) -> None:
-    first, last = column.first_row + start, np.uint32(column.last_index)
-    indexes, table = pointer(column.address + 4 * first, np.uint32), pointer(codes, np.uint8)
-    plane = pointer(target, np.uint8)
+def _encode_indexes(
+    column: Any, codes: int, start: int, count: int, scratch: int, target: int
+) -> None:
+    first = column.first_row + start
+    table, plane = pointer(codes, np.uint8), pointer(target, np.uint8)
     if column.storage == CHOICE:
+        choices, chosen = pointer(column.address + 4 * first, np.int32), np.int32(column.last_index)
         otherwise, then = table[0], table[1]
         for r in range(count):
-            plane[r] = then if indexes[r] == last else otherwise
+            plane[r] = then if choices[r] == chosen else otherwise
     else:
-        for r in range(count):
-            plane[r] = table[min(indexes[r], last)]
+        look_up(column, first, count, table, plane)
     for done in range(0, count if column.validity else 0, CHUNK_ROWS):
         rows, plane = min(CHUNK_ROWS, count - done), pointer(target + done, np.uint8)
         is_valid = spread_bits(column.validity, first + done, rows, scratch)
@@ -255,7 +257,7 @@ def _compile(digest: str) -> tuple[Any, Any]:
                 if is_indexed and channel.plane_count == 1 and 2 * entries <= end - first_row:
                     _search_table(column, channel, tables, scratch, entries, table_codes)
                     rows, target = end - first_row, first + first_row
-                    _look_up(column, table_codes, start + first_row, rows, scratch, target)
+                    _encode_indexes(column, table_codes, start + first_row, rows, scratch, target)
                     continue
                 for done in range(first_row, end, CHUNK_ROWS):
                     rows, target = min(CHUNK_ROWS, end - done), first + done

@@ -1,6 +1,6 @@
 """The models of one job. They share each batch, and write their columns side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -8,8 +8,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from silvic_ray.columns.batches import request_for
+from silvic_ray.columns.batches import batch_features, request_for
 from silvic_ray.columns.binding import Binding
+from silvic_ray.columns.values import Codes
+from silvic_ray.devices.shared_search import SharedSearch
 from silvic_ray.errors import CheckError, InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
@@ -75,20 +77,47 @@ def _locate_all(requests: Sequence[Request], schema: pa.Schema) -> dict[str, str
     return located
 
 
-def score_all(batch: Batch, models: Sequence[Model], scorers: Sequence[Scorer]) -> list[Scored]:
-    """A row that is bad for any model is good for none."""
-    codes: dict[object, object] = {}
-    each = [
-        scorer.score(model.view(batch), model.binding, model.outputs, codes if model.name else None)
-        for model, scorer in zip(models, scorers)
-    ]
-    if len(each) == 1:
-        return each
-    bad = [replace(cells, model=m.name) for m, scored in zip(models, each) for cells in scored.bad]
-    good = np.delete(
-        np.arange(batch.rows), np.concatenate([[], *(c.rows for c in bad)]).astype(int)
-    )
-    return [replace(scored, batch=batch, bad=bad, good=good) for scored in each]
+class JointScorer:
+    """Scores a batch with each model. Safe to share between threads."""
+
+    def __init__(self, models: Sequence[Model], scorers: Sequence[Scorer]) -> None:
+        self._models, self._scorers = models, scorers
+        # The search runs on the host, so it would only slow an accelerator.
+        keys = [
+            {} if s.kind.is_accelerator else _number_keys(m.binding)
+            for m, s in zip(models, scorers)
+        ]
+        self._search = SharedSearch([scorer.forest for scorer in scorers], keys)
+
+    def score(self, batch: Batch) -> list[Scored]:
+        """If any model finds a row bad, the row is left out for all of them."""
+        models = self._models
+        codes: Codes = {} if len(models) > 1 else None
+        views = [model.view(batch) for model in models]
+        features = [batch_features(m.binding, view, codes) for m, view in zip(models, views)]
+        rounded = self._search.rounded([own.values for own in features])
+        each = [
+            scorer.score(views[n], features[n], model.binding, model.outputs, rounded[n])
+            for n, (model, scorer) in enumerate(zip(models, self._scorers))
+        ]
+        if len(each) == 1:
+            return each
+        bad = [replace(cells, model=m.name) for m, s in zip(models, each) for cells in s.bad]
+        bad_rows = np.concatenate([[], *(cells.rows for cells in bad)]).astype(int)
+        good = np.delete(np.arange(batch.rows), bad_rows)
+        return [replace(scored, batch=batch, bad=bad, good=good) for scored in each]
+
+
+def _number_keys(binding: Binding) -> dict[int, Hashable]:
+    """For each feature that is a column of numbers, everything that decides its values."""
+    if binding.is_derived or binding.vector:
+        return {}
+    rules = binding.rules
+    return {
+        index: (feature.name, feature.time_unit, rules.precision, rules.missing_value)
+        for index, feature in enumerate(binding.features)
+        if feature.levels is None and not feature.takes
+    }
 
 
 def joint_table(identity: pa.Table, models: Sequence[Model], each: Sequence[Scored]) -> pa.Table:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from silvic_ray import devices
 from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.bad_cells import BadCells
-from silvic_ray.columns.batches import batch_features, batch_offsets
+from silvic_ray.columns.batches import batch_offsets
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.decoding import take_rows
 from silvic_ray.columns.derived import deriver_for
-from silvic_ray.columns.values import Codes, Features
+from silvic_ray.columns.in_place import InPlaceValues
+from silvic_ray.columns.values import Features
 from silvic_ray.devices.base import Quantity, Values
 from silvic_ray.errors import WrongScoreError
 from silvic_ray.model.forest import Forest
@@ -117,7 +118,7 @@ class Scorer:
     """Holds a forest on one device. Safe to share between threads."""
 
     def __init__(self, forest: Forest, device: str, *, test: bool = True) -> None:
-        self.forest = forest
+        self.forest, self.kind = forest, devices.kind_named(device)
         self.device = devices.label(device)
         self.derive = deriver_for(forest.inputs)
         self._quantities = Quantities(forest, device)
@@ -184,10 +185,16 @@ class Scorer:
         return contributions
 
     def score(
-        self, batch: Batch, binding: Binding, outputs: Sequence[Output], codes: Codes = None
+        self,
+        batch: Batch,
+        features: Features,
+        binding: Binding,
+        outputs: Sequence[Output],
+        rounded: InPlaceValues | None = None,
     ) -> Scored:
-        features = batch_features(binding, batch, codes)
-        values, refused = self.derive(features, binding.names)
+        """`features` are the batch's. If `SharedSearch` has rounded them, the device gets those."""
+        for_device = features if rounded is None else features._replace(values=rounded)
+        values, refused = self.derive(for_device, binding.names)
         offsets, bad_offsets = batch_offsets(binding, batch)
         needs = exact_needs(outputs)
         if "float64_scores" not in needs:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.kept import KeptTypes, common_schema, conform
 from silvic_ray.scoring.bins import Bins
-from silvic_ray.scoring.models import joint_table, score_all, with_joint_quantities
+from silvic_ray.scoring.models import JointScorer, joint_table, with_joint_quantities
 from silvic_ray.scoring.scorer import Scored, Scorer
 from silvic_ray.sinks.partitions import split
 from silvic_ray.sinks.staging import part_stem
@@ -39,7 +39,8 @@ class ShardScorer:
     """Many threads may each score a shard at once."""
 
     def __init__(self, scorers: Sequence[Scorer], instructions: Instructions) -> None:
-        self._scorers, self._instructions = scorers, instructions
+        self._instructions, self._device = instructions, scorers[0].device
+        self._scorer = JointScorer(instructions.models, scorers)
         forests = [scorer.forest for scorer in scorers]
         self._request = instructions.request(forests)
         self._bins = [Bins.of(f, model.binding) for f, model in zip(forests, instructions.models)]
@@ -51,7 +52,7 @@ class ShardScorer:
         return staged
 
     def _score(self, shard: Shard, on_batch: Callable[[], None]) -> Staged:
-        instructions, device = self._instructions, self._scorers[0].device
+        instructions, device = self._instructions, self._device
         receipt = Receipt(shard, instructions.key, device, instructions.verify_rate, time.time())
         writer = _ShardWriter(instructions, receipt)
         profiler = ShardProfiler(instructions, self._bins, receipt)
@@ -74,7 +75,7 @@ class ShardScorer:
                     profiler.finish()
                 return writer.finish()
             with timed(receipt, "score"):
-                each = score_all(batch, instructions.models, self._scorers)
+                each = self._scorer.score(batch)
             with timed(receipt, "profile"):
                 profiler.add(each)
             writer.add(each)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import lightgbm
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -46,6 +47,25 @@ def test_each_model_scores_as_it_does_alone(tmp_path, models, capsys):
     (agreement,) = report["agreement"]
     scores = [got[f"{name}_score"].to_numpy() for name in models]
     assert agreement["rank_correlation"] == pytest.approx(stats.spearmanr(*scores)[0], abs=1e-4)
+
+
+def test_models_that_read_a_column_in_different_ways_do_not_share_its_values(tmp_path):
+    """Three of each kind, as fewer share nothing."""
+    models = {}
+    for seed in range(3):
+        rows = night(seed=seed).select(["age", "spend"]).to_pandas().round(1)
+        labels, settings = rows.spend + rows.age.fillna(0), {"verbose": -1, "num_threads": 1}
+        narrow = xgboost.XGBRegressor(n_estimators=5, n_jobs=1).fit(rows, labels)
+        models[f"narrow{seed}"] = {"model": narrow}
+        models[f"missing{seed}"] = {"model": narrow, "missing": 40.0}
+        for name, more in {"wide": {}, "linear": {"linear_tree": True}}.items():
+            trained = lightgbm.train(settings | more, lightgbm.Dataset(rows, labels), 5)
+            models[f"{name}{seed}"] = {"model": trained}
+    table = night(**{name: night()[name].to_numpy().round(1) for name in ("age", "spend")})
+    run(tmp_path, table, model=None, models=models)
+    got = pq.read_table(tmp_path / "out")
+    for name, options in models.items():
+        assert_same_bits(got[f"{name}_score"].to_numpy(), Predictor(**options).predict(table))
 
 
 def test_each_column_is_read_once(tmp_path, models, monkeypatch):

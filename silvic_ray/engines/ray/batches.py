@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from silvic_ray.arrays import as_blob, to_stream
-from silvic_ray.columns.batches import find_wanted, request_for
+from silvic_ray.columns.batches import batch_features, find_wanted, request_for
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.frames import as_frame
 from silvic_ray.devices import Kind
@@ -50,7 +50,9 @@ class BatchWork:
             scorer, table = loaded_scorer(), as_frame(block, find, self.keep).table
             rows = len(table)
             batch = Batch(select_as(table, request.locate(table.schema)), [Span(_PLACE, 0, rows)])
-            scored = scorer.score(batch, self.binding, self.outputs)
+            scored = scorer.score(
+                batch, batch_features(self.binding, batch), self.binding, self.outputs
+            )
             if scored.bad:
                 fault = next(scored.rejections(self.keep[:3]))
                 raise InputError(

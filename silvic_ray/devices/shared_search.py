@@ -1,0 +1,89 @@
+"""Search a column once, for all the forests that read it.
+
+Each value is rounded up to the next cut that any of the forests has for its column. No split can
+tell the result from the value. The result is an index into a small table, and a forest's encoder
+needs only a look-up for that, where it needs a search for a number.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from silvic_ray.columns.in_place import Column, InPlaceValues
+from silvic_ray.devices.codebook import Channel, Codebook, build_codebook
+from silvic_ray.devices.encoder import Encoder
+from silvic_ray.kernels.cpu.columns import COLUMN, INDEX
+from silvic_ray.model.forest import ZERO_BAND, Forest
+
+# With fewer forests or cuts, the look-ups save less than the shared search costs.
+_FEWEST_FORESTS, _FEWEST_CUTS = 3, 8
+# An encoder searches the whole table once for every few thousand rows.
+_MOST_CUTS = 2000
+_ZERO_BAND_CUTS = np.array([np.nextafter(-ZERO_BAND, -np.inf), ZERO_BAND])
+
+
+class _Reader(NamedTuple):
+    forest: int
+    feature: int
+
+
+class _SharedColumn(NamedTuple):
+    readers: list[_Reader]
+    table: NDArray[np.float64]
+    """The value that stands for each code: NaN, then the cuts, then infinity."""
+
+
+class SharedSearch:
+    """Safe to share between threads."""
+
+    def __init__(self, forests: Sequence[Forest], keys: Sequence[Mapping[int, Hashable]]) -> None:
+        """`keys` has a mapping for each forest. Features with equal keys have equal values."""
+        self._columns = _shared_columns(forests, keys) if len(forests) >= _FEWEST_FORESTS else []
+        channels = [Channel(n, False, c.table[1:-1], None) for n, c in enumerate(self._columns)]
+        no_splits = np.zeros(0, np.int32)
+        codebook = Codebook(tuple(channels), no_splits, no_splits)
+        self._plane_starts = codebook.plane_starts
+        self._encoder = Encoder(codebook) if channels else None
+
+    def rounded(self, values: Sequence[InPlaceValues]) -> Sequence[InPlaceValues]:
+        """Takes each forest's values for the same rows, and replaces the shared columns."""
+        if not self._encoder:
+            return values
+        rows, first_readers = values[0].row_count, (c.readers[0] for c in self._columns)
+        sources = np.array([values[r.forest].columns[r.feature] for r in first_readers], COLUMN)
+        planes = np.empty((self._encoder.plane_count, rows), np.uint8)
+        self._encoder.encode(InPlaceValues(sources, rows, values), 0, rows, planes)
+        all_codes = np.empty((len(self._columns), rows), np.uint16)
+        replaced = [own.columns.copy() for own in values]
+        own_planes = np.split(planes, self._plane_starts[1:-1])
+        for (readers, table), codes, (low, *high) in zip(self._columns, all_codes, own_planes):
+            np.left_shift(high[0] if high else 0, 8, out=codes, dtype=np.uint16)
+            codes |= low
+            look_up = {"table": table.ctypes.data, "last_index": len(table) - 1}
+            column = Column(INDEX, codes.ctypes.data, codes.itemsize, size=8, **look_up)
+            for forest, feature in readers:
+                replaced[forest][feature] = column
+        return [InPlaceValues(columns, rows, (self, values, all_codes)) for columns in replaced]
+
+
+def _shared_columns(
+    forests: Sequence[Forest], keys: Sequence[Mapping[int, Hashable]]
+) -> list[_SharedColumn]:
+    readers: dict[Hashable, set[_Reader]] = defaultdict(set)
+    cuts: dict[Hashable, list[NDArray[np.float64]]] = defaultdict(list)
+    for number, (forest, own_keys) in enumerate(zip(forests, keys)):
+        # A linear leaf computes with the value itself.
+        for channel in () if forest.linear or not own_keys else build_codebook(forest).channels:
+            if (key := own_keys.get(channel.feature)) is not None:
+                readers[key].add(_Reader(number, channel.feature))
+                cuts[key] += [channel.cuts, *[_ZERO_BAND_CUTS] * channel.zero_is_missing]
+    columns = []
+    for key, own_readers in readers.items():
+        all_cuts = np.unique(np.concatenate(cuts[key]))
+        if len(own_readers) >= _FEWEST_FORESTS and _FEWEST_CUTS <= len(all_cuts) <= _MOST_CUTS:
+            table = np.concatenate([[np.nan], all_cuts, [np.inf]])
+            columns.append(_SharedColumn(sorted(own_readers), table))
+    return columns
