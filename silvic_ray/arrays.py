@@ -1,4 +1,7 @@
-"""Make Arrow arrays without `pa.array`, whose first call imports pandas, and move CuPy's."""
+"""Make Arrow arrays without `pa.array`, whose first call imports pandas.
+
+Also move arrays between the host and a GPU.
+"""
 
 import math
 import sys
@@ -51,7 +54,7 @@ def on_host(array: Any) -> Any:
 
 
 def beside(other: Any, array: NDArray[Any]) -> Any:
-    """The array as CuPy's if `other` is one of those, on the same GPU, and otherwise as it is."""
+    """`array` copied to the GPU of `other` if that is a CuPy array, and otherwise unchanged."""
     if not _is_cupy(other):
         return array
     with other.device:
@@ -76,7 +79,7 @@ def as_blob(data: bytes | pa.Buffer) -> pa.Array:
 
 
 def cell_bits(data_type: pa.DataType) -> float:
-    """Infinity if its cells have no fixed width. A dictionary's cells are its indexes."""
+    """The bits in a cell, or infinity if that varies. A dictionary's cells are its indexes."""
     try:
         return int(data_type.bit_width)
     except ValueError:

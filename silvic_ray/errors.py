@@ -116,7 +116,10 @@ class LeaseLostError(RunError):
 
 
 def unexpected(error: BaseException) -> SilvicError:
-    """A lack of memory, or else a fault of ours, with its traceback as text and secrets blanked."""
+    """Turn an unexpected exception into an out-of-memory error, or else into a bug report.
+
+    The report's message holds the traceback, with secrets blanked.
+    """
     if _is_out_of_memory(error):
         return RunError(
             f"out of memory ({str(error) or type(error).__name__}); lower --max-workers or use a "
@@ -127,7 +130,7 @@ def unexpected(error: BaseException) -> SilvicError:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    # A new thread's stack is memory too.
+    # A thread fails to start when there is no memory for its stack.
     return isinstance(error, MemoryError) or str(error) == "can't start new thread"
 
 

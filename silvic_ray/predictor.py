@@ -78,7 +78,7 @@ class Predictor:
             column of vectors.
         offset: The column of offsets, for calls that give none of their own.
         categories: The columns that were pandas categories in training, if that is ambiguous.
-        levels: For features whose categories the model does not store: those, from code 0 on.
+        levels: Each feature's categories in the order of their codes, if the model stores none.
         missing: A number that stood for a missing value in training.
         trust_model: Allow a pickle or joblib file, which runs code as it loads.
         verify_rate: The share of each call's rows to check against the reference.

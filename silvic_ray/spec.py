@@ -26,7 +26,7 @@ _MODEL_OPTIONS = (
 _REASON_OPTIONS = ("reasons", "reasons_toward", "reasons_beyond", "reason_groups")
 _DATE = re.compile(r"\{date([+-]\d{1,4})?(?::([^{}]+))?\}")
 
-# A description completes "it must be ...", in the message about a bad value.
+# Each `description` below completes "it must be ...", in the message about a bad value.
 _Place = Annotated[str, Meta(min_length=1, description="a path or a URI")]
 _Names = Annotated[tuple[str, ...], Meta(description="a list of names, or one text such as 'a,b'")]
 _Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
@@ -99,7 +99,7 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def reason_options(self) -> dict[str, Any]:
-        """Those that were given."""
+        """The options about reasons that were given, by name."""
         return {n: value for n in _REASON_OPTIONS if (value := getattr(self, n)) is not None}
 
     @property
@@ -255,7 +255,7 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return msgspec.structs.replace(self, date=date, models=models, **own)
 
     def baselines(self, days: int) -> list[str]:
-        """The baseline of this job's date, then those of the days before it that differ."""
+        """The baseline's distinct URIs over `days` dates, going back from this job's date."""
         dates = [self.date and self.date - dt.timedelta(back) for back in range(days)]
         return list(dict.fromkeys(_fill(self.baseline or "", date) for date in dates))
 
@@ -270,13 +270,13 @@ def _fill(path: str, date: dt.date | None) -> str:
 
 
 def _description(hint: Any) -> str:
-    """That of an annotated type, or of the one that an optional type holds."""
+    """The `Meta.description` of an annotated type, which may be wrapped in `| None`."""
     annotated = hint if hasattr(hint, "__metadata__") else hint.__args__[0]
     return str(annotated.__metadata__[0].description)
 
 
 def _as_typed(name: str, value: Any) -> Any:
-    """A path as text, and a list that was given as text as a list."""
+    """Turn a path into text, and a list option's comma-separated text into a list or a dict."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if name not in _LIST_OPTIONS or not isinstance(value, str):
@@ -296,7 +296,7 @@ def with_job_file(
 
 
 def over_job_file(job_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A model that is given replaces the file's, whether that has one or several."""
+    """Override the job file's options with `given`. A given model replaces all of the file's."""
     is_one = "model" in given and not isinstance(given["model"], Mapping)
     replaced = "models" if is_one else "model" if "models" in given else None
     return {name: value for name, value in job_file.items() if name != replaced} | dict(given)

@@ -1,1 +1,1 @@
-"""Numba kernels that run on the host: the encoder, the scan and the walk."""
+"""Numba kernels that run on the host, such as the encoder, the scan and the walk."""

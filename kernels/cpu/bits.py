@@ -69,7 +69,7 @@ def transpose_bytes(source: int, target: int) -> None:
 def _fetch_words(_: Any, table: Any, codes: Any, row: Any) -> Any:
     """Eight registers of `table[codes[r]]`. Register `i` starts at row `row + i * MASK_BYTES`.
 
-    Each 16 bytes of a register have the words of two neighbouring rows, with their bytes zipped.
+    Each 16 bytes of a register hold the words of two neighbouring rows, interleaved byte by byte.
     The next 16 bytes are for the rows 16 later.
     """
 
@@ -92,7 +92,7 @@ def _fetch_words(_: Any, table: Any, codes: Any, row: Any) -> Any:
 
 @intrinsic
 def _store_pairs_transposed(_: Any, target: Any, stride: Any, registers: Any) -> Any:
-    """Within each 16 bytes, pair `i` of register `k` of the eight becomes pair `k` of `i`."""
+    """Within each 16 bytes, byte pair `i` of register `k` becomes pair `k` of register `i`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         rows = [builder.extract_value(args[2], i) for i in range(8)]

@@ -14,8 +14,8 @@ from .changes import apply_changes
 from .vectors import SOURCE_DIGEST, pointer
 
 CHUNK_ROWS = 512
-# A chunk of float64 values, then a byte for each of its rows and of a few rows around it, and then
-# a second chunk of values for a column that has changes.
+# Scratch memory holds a chunk of float64 values, then its rows' bits unpacked to a byte each (with
+# room for a few more rows), and then a second chunk of values for a column that has `changes`.
 _SECOND_CHUNK = 9 * CHUNK_ROWS + 64
 SCRATCH_BYTES = _SECOND_CHUNK + 8 * CHUNK_ROWS
 
@@ -48,7 +48,7 @@ _MOST_ROWS_SKIPPED = 32
 
 @njit
 def spread_bits(bitmap: int, first: int, rows: int, scratch: int) -> Any:
-    """A pointer to one byte for each of these bits."""
+    """Unpack `rows` bits, from bit `first` on, to a byte each. Gives a pointer to the bytes."""
     target = scratch + 8 * CHUNK_ROWS
     source, words = pointer(bitmap + (first >> 3), np.uint8), pointer(target, np.uint64)
     for at in range((first & 7) + rows + 7 >> 3):

@@ -12,7 +12,8 @@ There are three searches, which give the same codes:
 
 A float32 value is compared with cuts that were rounded down to float32, which gives the same code.
 
-A column of indexes into a small table is not searched. Its table is, and gives each row's code.
+For a column of indexes into a small table, only the table's entries are searched. Each row then
+looks up its entry's code.
 
 The input is a `COLUMN` for each feature. The output is a uint8 array of shape (planes, rows). A
 channel's first plane holds its codes' low bytes.
@@ -276,7 +277,7 @@ def _compile(digest: str) -> tuple[Any, Any]:
                     else:
                         wide, doubles = tables.double_cuts, pointer(source, np.float64)
                         _search(channel, wide, buckets, doubles, scratch, rows, target, stride)
-        memory[0] = 0  # Numba frees an array after its last use, and its address is no use of it.
+        memory[0] = 0  # Keeps `memory` alive: Numba frees an array after its last use by name.
 
     return index_cuts, encode
 

@@ -149,7 +149,7 @@ def _mask_of(masks: int, edge: int) -> int:
 
 @njit(forceinline=True)
 def _mark_edges(source: int, wraps: int, rank: int, rows: int, earlier: int, left: int) -> None:
-    """Make a split's two masks, the first at `left`, from a byte for each row."""
+    """From a byte for each row, write the left edge's mask at `left`, and the right's after it."""
     follows_earlier, follows = pointer(earlier, np.uint64), pointer(left, np.uint64)
     for word in range(rows // WORD_ROWS):
         goes_right = bytes_above(source + word * WORD_ROWS, np.uint8(wraps), np.uint8(rank))
@@ -237,7 +237,7 @@ def _come_up(split: _Split, has_earlier: bool, is_leaf: Any, values: Any, sums: 
 def _visit(
     split: _Split, has_earlier: bool, is_going_down: bool, is_leaf: Any, values: Any, sums: int
 ) -> None:
-    """Each case is inlined with constants, which keeps its tests out of the loop over points."""
+    """Each call is inlined with constant flags, so the loop over points need not test them."""
     if is_going_down:
         if not is_leaf[0]:
             _go_down(split, has_earlier, 0)
@@ -356,7 +356,7 @@ def _compile(digest: str) -> Any:
                         sums.strides[1],
                     )
             numbers += 4 * _CELL_NUMBERS * point_counts[tree] * (starts[tree + 1] - starts[tree])
-        scratch[0] = 0  # Numba frees an array after its last use by name.
+        scratch[0] = 0  # Keeps `scratch` alive: Numba frees an array after its last use by name.
 
     return explain
 

@@ -1,5 +1,6 @@
 """Hash categories as CatBoost does, and find the keys of their combinations.
 
+A *projection* combines some categories and yes-or-no tests, its *parts*, into a key for each row.
 CatBoost uses the first version of CityHash64, which later versions do not reproduce.
 """
 
@@ -18,22 +19,23 @@ _K0, _K1 = np.uint64(0xC3A5C85C97CB3127), np.uint64(0xB492B66FBE98F273)
 _K2, _K3 = np.uint64(0x9AE16A3B2F90404F), np.uint64(0xC949D7C7509E6557)
 _PAIR_FACTOR = np.uint64(0x9DDFEA08EB382D69)
 
-# A NUMBER part is the key's number in an earlier projection, which its `column` names.
+# A NUMBER part takes the number that an earlier projection found. Its `column` is that projection.
 HASH, ABOVE, ABOVE_OR_MISSING, EQUAL, NUMBER = range(5)
 PART = np.dtype([("column", "i8"), ("kind", "i8"), ("value", "f8"), ("weight", "u8")])
 PROJECTION = np.dtype(
     [("row", "i8"), ("end_part", "i8"), ("first_slot", "i8"), ("shift", "u8"), ("absent", "i8")]
 )
-# Each table stays in the cache for this many rows.
+# This many rows are looked up in one table before the next, so that the table stays in the cache.
 _ROWS_AT_ONCE = 4 * CHUNK_ROWS
 
 
 class KeyTables(NamedTuple):
-    """For each projection, a table that gives a key's number, or `absent`. It fills row `row`.
+    """For each projection, a table that gives a key's number, or `absent`, for `found[row]`.
 
-    A row's parts, each times its weight, are added up. In a *hashed* table that sum is the key,
-    and its first slot is `key >> shift`. Later slots hold larger keys, and an empty slot has the
-    largest. In a *direct* table, whose `shift` is 0, the sum is the slot itself.
+    An input row's parts, each times its weight, are added up. In a *hashed* table that sum is the
+    key, and the search starts at slot `key >> shift`. Later slots hold larger keys, and an empty
+    slot holds the largest uint64. In a *direct* table, whose `shift` is 0, the sum is the slot
+    itself.
     """
 
     parts: NDArray[Any]

@@ -57,7 +57,8 @@ MAX_LEAVES = 1 << 13
 MAX_SHUFFLED_LEAVES = 0 if PERMUTES else 128
 MAX_PERMUTED_CODES = 4 * TABLE_SIZE if PERMUTES else 0
 # Fixed slots: no rows, all rows, 16 for the leaf numbers' bits, and 16 for their bytes. Tests of
-# sets borrow those 32 for codes of several bytes, and have 32 more for their words. Then comes `R`.
+# category sets reuse those 32 slots for codes of several bytes, and have 32 more as scratch space
+# for `transpose_words`. Then comes `R`.
 NONE, ALL, LEAF_BITS, LEAF_INDEX, WORDS, FIRST_REACH = 0, 1, 2, 18, 34, 66
 WIDE_CODES = LEAF_BITS
 _SLOT_BITS = 14
@@ -119,9 +120,9 @@ class ScanSums(NamedTuple):
     recent: NDArray[np.uint8]
     """Scratch space, in shape (TREES_ADDED_AT_ONCE, TILE_ROWS)."""
     sums: NDArray[np.float64]
-    """Added to. Its shape is (outputs, rows), and the rows fill whole tiles."""
+    """The totals that `scan` adds to, in shape (outputs, rows). The rows fill whole tiles."""
     first_row: int
-    """The first row of this call, among `sums`."""
+    """The position in `sums` of this call's first row."""
 
 
 @cached_njit()
@@ -281,7 +282,7 @@ def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
 
 @njit
 def _note_leaves(leaves: ScanLeaves, tree: int, found: int, first_row: int) -> None:
-    """Number a tile's leaves in one tree. After enough trees, or the last, write them out."""
+    """Save each row's leaf in one tree. Write them out after RECENT_TREES trees, or the last."""
     first_leaf, low = leaves.leaf_starts[tree], pointer(found, np.uint8)
     numbers = pointer(leaves.numbers.ctypes.data + 4 * first_leaf, np.int32)
     recent, place = pointer(leaves.recent.ctypes.data, np.int32), tree % RECENT_TREES

@@ -25,7 +25,7 @@ _ODD, _OTHER_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 
 class TextTable(NamedTuple):
     slots: NDArray[Any]
-    """Their number is a power of two."""
+    """The number of slots is a power of two."""
     texts: NDArray[np.uint8]
     """The levels, end to end, and then 8 spare bytes."""
 

@@ -7,8 +7,8 @@ A node is four int32:
 
 - Twice the channel's index, plus 1 if a numeric split sends missing values right. The kernel then
   subtracts 1 from the unsigned code, which wraps the missing code, 0, round to the largest one.
-- For a numeric split, the rank above which a code goes right, less that same 1. For a categorical
-  split, `~offset`, where its table starts at `goes_right[offset]`.
+- For a numeric split, the rank above which a code goes right, minus 1 if missing values go right.
+  For a categorical split, `~offset`, where its table starts at `goes_right[offset]`.
 - The left child and the right child, each a split's index or `~leaf`.
 """
 
@@ -72,13 +72,13 @@ def _compile(digest: str) -> Any:
         """Add the trees to `scores`, for the first `len(scores)` rows of the encoder's byte planes.
 
         `scratch` has an int32 for each row and channel, and 4 * PAIRS_AT_ONCE more. `leaves` is
-        None, or gets each row's leaf in each tree. Numba compiles the two cases apart.
+        None, or gets each row's leaf in each tree. Numba compiles the two cases separately.
         """
         _ = digest  # Makes the digest a part of the cache's key.
         plane_starts, split_starts = program.plane_starts, program.split_starts
         tree_output, leaf_values = program.tree_output, program.leaf_values
         width, outputs, leaf_width = len(plane_starts) - 1, scores.shape[1], leaf_values.shape[1]
-        # Pointers spare Numba's check for negative indexes.
+        # Pointers avoid Numba's check for negative indexes.
         first_node = np.int64(program.nodes.ctypes.data) + _NODE_BYTES
         nodes, sums = pointer(first_node, np.int32), pointer(scores.ctypes.data, np.float32)
         values = pointer(leaf_values.ctypes.data, np.float32)

@@ -1,10 +1,10 @@
-// What every kernel shares. silvic_ray/devices/cuda puts this file before each of the others, and
-// makes their tables and the constants that they do not define. No kernel checks bounds.
+// What every kernel shares. The host code in silvic_ray/devices/cuda prepends this file to each
+// kernel, builds its tables, and defines the constants that it lacks. No kernel checks bounds.
 //
 // The kernels that read trees take rows as *codes*, which encode.cu writes. A *strip* holds the
-// codes of WARP rows, in lines. Each *line* has one word of each row, so that every thread of a warp
-// has a memory bank to itself. A code's *place* is its offset in the strip for
-// the strip's first row.
+// codes of WARP rows, in lines. Each *line* has one word of each row, so that every thread of a
+// warp has a memory bank to itself. A code's *place* is the byte offset in a strip at which the
+// strip's first row has that code.
 
 typedef unsigned char u8;
 typedef unsigned short u16;

@@ -8,7 +8,7 @@ constexpr u32 CODES_PER_WORD = 4 / sizeof(Code);
 
 struct Column { i64 start, stride, item_bytes; };
 struct alignas(16) Plane {
-  i32 zero_band;  // The bits of a float32: a value no larger in size is missing. Negative for none.
+  i32 zero_band;  // Float32 bits. Values up to this magnitude are missing; negative for none.
   i32 missing_code, first_cut, first_class, search_depth, feature, column;
 };
 
@@ -24,7 +24,7 @@ struct Rows {
   }
 };
 
-// The bits of a float32, as those of the equal float that has the width of Key.
+// Convert a float32's bits to the bits of the same value in a float as wide as Key.
 template <typename Key>
 FUNCTION Key bits_as(i32 bits) {
   return sizeof(Key) == 4 ? Key(bits) : Key(__double_as_longlong(widen(__int_as_float(bits))));
@@ -73,14 +73,15 @@ FUNCTION void search(const Plane* group, const Key (&bits)[GROUP], const Key* cu
 template <typename Key>
 FUNCTION void encode_rows(const Rows rows, const Plane* planes, u32 plane_count, const Key* cuts,
                           const u32* classes, u32* strips) {
-  // Neighbouring thread blocks take the same rows, so they find each other's lines in the cache.
+  // Neighbouring thread blocks take the same rows, so they reuse each other's cached input.
   const u32 parts = (plane_count + WARP - 1) / WARP, first_plane = blockIdx.x % parts * WARP;
   const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
   const i64 strip = i64(blockIdx.x / parts) * (blockDim.x / WARP) + warp;
   if (strip * WARP >= rows.count) return;
 
   // Neighbouring threads should read neighbouring values. In row-major input those belong to one
-  // row, so they pass through shared memory to that row's thread. The padding avoids bank conflicts.
+  // row, so they pass through shared memory to that row's thread. The padding avoids bank
+  // conflicts.
   Key (*passed)[WARP + 1] = (Key (*)[WARP + 1])shared + warp * WARP;
   if (rows.row_major) {
     const Column column = rows.column(planes[min(first_plane + lane, plane_count - 1)]);

@@ -2,26 +2,28 @@
 // its terms. Every thread visits every node in the same order, so no thread waits for another.
 //
 // A visit to a split has up to three *moves*: ENTER, TURN from its left child to its right, and
-// LEAVE. A leaf needs no move of its own, so the move before it runs on into the next.
+// LEAVE. If a child is a leaf, the move that reaches it also does the split's next move.
 
 typedef CODE_TYPE Code;
 
 constexpr u32 MOST_POINTS = 8;  // A tree with more is visited again for the rest.
 enum Kind : u32 { ENTER, TURN, LEAVE };
-// How a row stands to an edge. It is also the index of the factor, and of the weight if any.
+// A row's state at an edge. It is also the index of the factor, and of the weight if any.
 enum State : u32 { FOLLOWS, STRAYS, STRAYED };
 
 struct Edge { float factors[3], weights[2]; };
 struct Cell { Edge left, right; };
 
-// A leaf is -1 if that child is a split. `earlier_depth` is that of the earlier edge's split, or -1.
+// `left_leaf` or `right_leaf` is -1 if that child is a split. `earlier_depth` is the depth of the
+// earlier edge's split, or -1 if there is none.
 // A code goes right if it is over `test`. If `test` is negative, ~test is where its bit set starts.
 struct alignas(16) Move { u32 depth_and_kind, split, feature; i32 right_leaf; };
 struct alignas(16) Entry { u32 place; i32 test, earlier_depth, left_leaf; };
 struct Tree { i64 first_move, end_move, first_cell, point_count, first_leaf, output; };
 
-// What waits at a split while the row is below it. Below the left child, `held` is the split's
-// product. Below the right, it is the left child's total, and `share` is the left edge's.
+// What is saved for a split while its subtrees are visited. In the left subtree, `held` is the
+// split's product. In the right, `held` is the left child's total, and `share` is what the left
+// edge adds to the contribution.
 struct Frame { float held[MOST_POINTS], share; u32 state; };
 
 struct Visit {
@@ -110,7 +112,8 @@ FUNCTION void visit_tree(const Visit& visit, Frame* frames) {
       }
       reach_leaf(top, visit, move.right_leaf);
     }
-    // Only this thread adds here, so the order is fixed. An atomic addition need not be waited for.
+    // Only this thread adds here, so the order is fixed. The addition is atomic only so that the
+    // thread need not wait for it.
     share += share_of(top, &cells->right, state);
     atomicAdd(visit.contributions + move.feature * visit.feature_stride, share);
     UNROLL for (int p = 0; p < POINTS; p++) top[p] += held[p];

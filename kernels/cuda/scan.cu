@@ -19,19 +19,20 @@ constexpr u32 MASK_BYTES = LANES * sizeof(Quad), MASK_WORDS = MASK_BYTES / 4;
 constexpr u32 BLOCK_ROWS = 8 * MASK_BYTES, TEAMS = WARP / LANES, EXITS = 1 << EXIT_BITS;
 constexpr u32 PLANE_MASKS = 32, LOW_MASKS_AFTER = 16, STEPS_AT_ONCE = 8, TESTS_AT_ONCE = 4;
 
-// A warp's shared memory. `slots` is first its teams' stacks, and then their rows' exits.
+// A warp's shared memory. `slots` holds its teams' stacks, and is then reused for the rows' exits.
 struct Room {
   Quad slots[8][WARP];
   float values[TEAMS][EXITS];
 };
 
 // Two steps. A step's first word has the numbers of two masks, in 16 bits each. Its second has the
-// third mask's number, a byte for the slot to pop and seven bits for the slot to push. Each is
-// 4 times the slot's number (from 1), or 0 for none. The top bit is set if the exit is on the left.
+// third mask's number, a byte for the slot to pop and seven bits for the slot to push. Each slot is
+// stored as 4 times its number (from 1), or 0 for none. The top bit is set if the exit is on the
+// left.
 typedef Quad StepPair;
 
-// Any function of three words, bit by bit, in one instruction. TABLE is its value for A, B and C.
-// The compiler, left to itself, takes a third more instructions.
+// Any bitwise function of three words, in one instruction. TABLE is that function applied to the
+// constants A, B and C. Without this, the compiler takes a third more instructions.
 constexpr u32 A = 0xf0, B = 0xcc, C = 0xaa;
 template <u32 TABLE>
 FUNCTION u32 logic(u32 a, u32 b, u32 c) {
@@ -168,7 +169,7 @@ KERNEL(512, 1) scan(const u8* __restrict__ strips, i64 row_count, float* __restr
     UNROLL for (int r = 0; r < 4; r++) sums[r] = base[output];
     const u32 end = bundle_starts[output + 1];
     NO_UNROLL for (u32 first = bundle_starts[output]; first < end; first += warps) {
-      __syncthreads();  // The masks are whole, and no thread is still adding.
+      __syncthreads();  // The masks are complete, and no thread is still adding.
       if (const u64 bundle = first + warp; bundle < end) {
         constexpr u32 QUADS = sizeof(Room::values) / sizeof(Quad);
         UNROLL for (u32 i = 0; i < QUADS; i += WARP)
@@ -176,7 +177,7 @@ KERNEL(512, 1) scan(const u8* __restrict__ strips, i64 row_count, float* __restr
             ((Quad*)rooms[warp].values)[i + lane] = values[bundle * QUADS + i + lane];
         follow(steps + bundle * (step_count / 2) * TEAMS, step_count, rooms[warp]);
       }
-      __syncthreads();  // The exits are whole.
+      __syncthreads();  // The exits are complete.
       const u32 filled = adds ? min(warps, end - first) : 0;
       NO_UNROLL for (u32 i = 0; i < filled; i++) {
         const u32 first_value = __cvta_generic_to_shared(rooms[i].values);

@@ -3,7 +3,7 @@
 
 // All the warps of a thread block take the same ROWS strips, and different trees. Blocks that
 // differ only in y take the same strips and different trees. `reached`, of shape
-// (tree_count, row_count), gets what each leaf holds.
+// (tree_count, row_count), gets the value or the number of each leaf reached, as trees.cuh says.
 KERNEL(1024) reach(const u8* __restrict__ strips, i64 row_count, u32* __restrict__ reached,
                    const u8* __restrict__ records, const i64* __restrict__ record_starts,
                    u32 row_bytes, u32 tree_count, u32 set_unit) {
@@ -20,7 +20,7 @@ KERNEL(1024) reach(const u8* __restrict__ strips, i64 row_count, u32* __restrict
     codes[r] = strip + 4 * lane;
 #endif
   }
-  __syncthreads();  // The strips are whole.
+  __syncthreads();  // The strips are fully copied.
 
   const u32 first_tree = blockIdx.y * warps + threadIdx.x / WARP;
   NO_UNROLL for (u32 tree = first_tree; tree < tree_count; tree += gridDim.y * warps) {
@@ -36,7 +36,7 @@ KERNEL(1024) reach(const u8* __restrict__ strips, i64 row_count, u32* __restrict
 // A term of an output's sum: value `k` of a tree's leaf.
 struct alignas(8) Term { u32 tree, k; };
 
-// Loads that a thread has in flight. The additions must wait for each other, but the loads need not.
+// Loads that a thread has in flight. Additions must wait for each other, but loads need not.
 constexpr int AT_ONCE = 32;
 
 // Continue `sum` with one output's terms for one row. Output o has the terms from term_starts[o] up
@@ -67,7 +67,8 @@ KERNEL(256) total(const u32* __restrict__ reached, i64 row_count, float* __restr
       [](float a, float b) { return add_float32(a, b); });
 }
 
-// For leaves that hold their numbers. silvic_ray/model/precision.py names the last four arguments.
+// `reached` must hold leaf numbers, not values. The last four arguments are the fields of
+// Float64Sum in silvic_ray/model/precision.py.
 KERNEL(256) total_float64(const u32* __restrict__ reached, i64 row_count,
                           double* __restrict__ scores, const Term* __restrict__ terms,
                           const i64* __restrict__ term_starts, u32 output_count,

@@ -13,10 +13,11 @@
 // has reached a leaf loads nothing more. Unless LEAVES_INLINE, the word holds the leaf's number in
 // the forest in place of the value.
 //
-// The five bits of LEAF_MARK tell a leaf from a split. In a split they are 0: they are the bits of
-// the place that would select the thread, whose part of the address is added separately. A leaf's
-// value is complemented, and rotated so that its top five exponent bits land on LEAF_MARK. Only a
-// value below 2^121 is stored so. One of those bits is 0 in such a value, and so 1 in its node.
+// The five bits of LEAF_MARK tell a leaf from a split. They are the bits of the place that select
+// a row in the strip. Each thread adds its own row's offset separately, so in a split they are 0.
+// A leaf's value is complemented, and rotated so that its top five exponent bits land on LEAF_MARK.
+// Only a value below 2^121 in magnitude is stored this way. It has a 0 among those five bits, so
+// its node has a 1 there.
 
 typedef CODE_TYPE Code;
 typedef NODE_TYPE Node;
@@ -108,7 +109,7 @@ FUNCTION const u8* find_strip(const u8* strips, i64 strip, i64 row_count, u32 ro
   return strips + min(strip, (row_count - 1) / WARP) * WARP * row_bytes;
 }
 
-// One of `threads` threads' share of a copy.
+// Do one thread's share of a copy that `threads` threads make together.
 FUNCTION void copy_quads(void* target, const void* source, u32 quads, u32 thread, u32 threads) {
   NO_UNROLL for (u32 i = thread; i < quads; i += threads)
     ((Quad*)target)[i] = ((const Quad*)source)[i];

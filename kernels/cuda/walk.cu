@@ -39,7 +39,7 @@ KERNEL(1024) walk(const u8* __restrict__ strips, i64 row_count, float* __restric
 #if TREES_SHARED
     __syncthreads();  // No thread is still walking the last chunk.
     copy_quads(shared, source, quads, threadIdx.x, blockDim.x);
-    __syncthreads();  // The chunk is whole.
+    __syncthreads();  // The chunk is fully copied.
     const u8* chunk = shared_pointer<u8>(0);
     const u32 first = shared_address(shared);
 #else

@@ -46,7 +46,7 @@ def find_wanted(binding: Binding, keep: Sequence[str], names: Sequence[str]) -> 
 
 
 def batch_features(binding: Binding, batch: Batch, codes: Codes = None) -> Features:
-    """Inputs that came as text, from CSV or a folder's name, are parsed."""
+    """The feature values. Inputs that came as text, from CSV or a folder's name, are parsed."""
     table, bad = batch.columns, []
     if binding.others.vector:
         return table_features(binding, table, dict.fromkeys(binding.used, 0), batch.rows)

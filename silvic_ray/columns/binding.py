@@ -24,8 +24,8 @@ from silvic_ray.sources.base import ColumnTypeError
 from silvic_ray.sources.names import find_kept, fold
 
 ColumnNames = Sequence[str] | Mapping[str, str]
-"""A list of every feature's column in model order, or of one column that holds them all, or a
-mapping from some features to columns."""
+"""One of: a list of every feature's column, in model order; a list of the one column that holds all
+the features; a mapping from some features to their columns."""
 
 
 def _saved_name(name: str, rules: InputRules) -> str:
@@ -44,7 +44,7 @@ class Binding:
 
     features: tuple[Feature, ...]
     used: tuple[int, ...]
-    """The features that some split reads. The others must be present, but are never read."""
+    """The indexes of the features that are read. The others must still have a column."""
     rules: InputRules
     given: frozenset[str]
     """The column names that came from the user (`--features`), and not from the model."""
@@ -89,7 +89,7 @@ class Binding:
 
     @cached_property
     def level_keys(self) -> list[str]:
-        """Equal for features of two models whose columns get the same codes."""
+        """A key for each feature. Features of any models with equal keys get the same codes."""
         return [repr((f.name, f.levels, f.null_is_level)) for f in self.features]
 
     @cached_property
@@ -271,7 +271,10 @@ def name_columns(
 
 
 def _in_one_column(binding: Binding, column: str) -> Binding:
-    """A vector is read as the library reads a row of an array."""
+    """Bind all the features to one column of vectors.
+
+    Each vector is read as the training library reads a row of an array.
+    """
     features = binding.features
     if binding.rules.arrays_hold_codes and not binding.is_derived:
         features = tuple(replace(feature, levels=None) for feature in features)
@@ -280,10 +283,11 @@ def _in_one_column(binding: Binding, column: str) -> Binding:
 
 
 def _fitted_to(forest: Forest, index: int, feature: Feature, data_type: pa.DataType) -> Feature:
-    """The feature, with what its column's type settles."""
+    """The feature, with `categorical` or `time_unit` set if its column's type decides them."""
     if feature.takes == "any":
         return replace(feature, categorical=kind_of(data_type) == "text")
-    # A pipeline's steps make their own numbers of a moment, and the thresholds do not show how.
+    # A pipeline's steps convert dates and timestamps in their own way, so the thresholds do not
+    # show which unit of time was used.
     is_tested = not isinstance(forest.inputs.derivation, Pipeline)
     if is_moment(data_type) and feature.is_number and not feature.categorical and is_tested:
         return replace(feature, time_unit=unit_shown_by(forest.input_thresholds[index]))

@@ -133,7 +133,11 @@ class CellParser:
         return cell
 
     def _any_category(self, cell: str) -> str | None:
-        """For a model that lists no categories. CatBoost's often include words such as "nan"."""
+        """Parse a category of a feature that has no levels.
+
+        Words such as "nan" are not read as missing for CatBoost, whose categories often include
+        them.
+        """
         if self._feature.takes == "any":
             return None if is_missing(cell) else unpadded(cell)
         if cell != unpadded(cell) and hashes(as_strings([cell]))[0] not in self._known_hashes:

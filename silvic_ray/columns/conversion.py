@@ -69,7 +69,7 @@ class Converter:
             self._owners.append(other)
 
     def exactly(self, floats: NDArray[Any]) -> Column:
-        """Values that the library's rules do not apply to."""
+        """Describe these floats as they are, without applying the library's rules."""
         return self._floats(floats)
 
     def _copy(self, array: pa.Array, levels: LevelIndex | None) -> NDArray[Any]:

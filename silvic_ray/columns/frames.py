@@ -32,7 +32,10 @@ def is_a(value: Any, package: str, name: str) -> bool:
 
 
 def as_frame(rows: Any, find: Finder, kept: Collection[str] = ()) -> Frame:
-    """Columns other than `kept` are only scored, so `Decimal` objects in them become floats."""
+    """Convert `rows` to an Arrow table.
+
+    `Decimal` objects become floats, except in the `kept` columns: the others are only scored.
+    """
     if isinstance(rows, pa.Table):
         return Frame(rows)
     try:
@@ -59,7 +62,10 @@ def as_matrix(rows: Any) -> NDArray[Any]:
 
 
 def as_table(rows: Any, names: Sequence[str], vector: str | None) -> Frame:
-    """A matrix that may hold text, under these names or else as one column of vectors."""
+    """Convert a matrix, which may hold text, to a table with the columns `names`.
+
+    If `vector` is given, the table instead has one column of that name, with a vector for each row.
+    """
     if vector:
         return Frame(pa.table({vector: as_column(as_matrix(rows))}))
     matrix = np.asanyarray(rows, None if isinstance(rows, np.ndarray) else object)

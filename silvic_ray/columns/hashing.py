@@ -1,4 +1,4 @@
-"""Hash cells: as CatBoost knows categories, and in 64 bits to compare rows."""
+"""Hash cells in two ways: as CatBoost hashes categories, and to 64 bits for comparing rows."""
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ _WIDE_OFFSETS = (pa.large_string(), pa.large_binary())
 
 
 def hashes(array: pa.Array) -> NDArray[np.float64]:
-    """Of texts, or of the digits of whole numbers. A null gives NaN."""
+    """CatBoost's hash of each text, or of each whole number written as text. A null gives NaN."""
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     if pa.types.is_dictionary(array.type):

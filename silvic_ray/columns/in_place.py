@@ -97,7 +97,7 @@ class InPlaceValues:
         copy_columns(self.columns[features], start, count, targets)
 
     def find_special(self, features: Any, wants_missing: bool = True) -> NDArray[np.int64]:
-        """For each of these features, its flag HAS_INFINITE and, if it is wanted, HAS_MISSING."""
+        """Flags for each of these features: HAS_INFINITE and, with `wants_missing`, HAS_MISSING."""
         found = np.empty(len(features), np.int64)
         find_special(self.columns[features], self.row_count, wants_missing, found)
         return found

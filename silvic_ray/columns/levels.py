@@ -20,7 +20,8 @@ from silvic_ray.model.forest import Level, starts_of
 
 _VIEWS = (pa.string_view().id, pa.binary_view().id)
 _WIDE_OFFSETS = (pa.large_string().id, pa.large_binary().id)
-# Empty slots spare mispredicted branches, and take no room in the cache.
+# A hash table of up to about this many slots is left mostly empty. That avoids collisions, and so
+# mispredicted branches, and slots that are never read take no room in the processor's cache.
 _MOST_SPARSE_SLOTS = 1 << 13
 
 

@@ -19,9 +19,9 @@ def is_moment(data_type: pa.DataType) -> bool:
 
 
 def unit_shown_by(thresholds: NDArray[np.float64]) -> TimeUnit | None:
-    """The unit in which the middle threshold is a recent moment, if there is one.
+    """The unit that puts the median threshold between 1995 and 2100, if there is one.
 
-    Days are never found, because so small a number could count from any day.
+    Days are not considered, because so small a number could count from any date.
     """
     middle = np.sort(thresholds)[len(thresholds) // 2] if len(thresholds) else 0
     if _LOOKS_LIKE_HOURS[0] < middle < _LOOKS_LIKE_HOURS[1]:
@@ -30,7 +30,7 @@ def unit_shown_by(thresholds: NDArray[np.float64]) -> TimeUnit | None:
 
 
 def ticks(array: pa.Array, unit: TimeUnit) -> pa.Array:
-    """Counted in UTC. A finer part is cut off."""
+    """Each value as a count of `unit` since 1970, in UTC. Any fraction of a unit is dropped."""
     if pa.types.is_date(array.type):
         array = array.cast(pa.timestamp("ms"))
     whole = array.cast(pa.int64())

@@ -25,7 +25,7 @@ from silvic_ray.model.forest import Feature, Forest, InputRules
 UNSEEN = "holds a category not seen in training"
 
 Codes = dict[object, Any] | None
-"""Columns of one batch that have been looked up among levels, for other models to use again."""
+"""A cache of one batch's columns as category codes, which the models of a job share."""
 
 
 class Features(NamedTuple):
@@ -46,7 +46,10 @@ def table_features(
     rows: int,
     codes: Codes = None,
 ) -> Features:
-    """As `table_values`, but the inputs may all be in one column, which is each one's position."""
+    """As `table_values`, but the inputs may all be in one column of vectors.
+
+    `positions` then gives that column's position for every input.
+    """
     bad: list[BadCells] = []
     if (vector := binding.others.vector) and binding.used:
         column, features = table.column(positions[binding.used[0]]), binding.features

@@ -87,7 +87,7 @@ def cluster_findings(address: str) -> list[Finding]:
         if result is None:
             result = Probe("busy", "all are in use, so none was tested; try again later")
         elif result.status == "absent":
-            # Ray would send work to it, as the node declares it.
+            # The node declares this missing device, so Ray would send work to it.
             result = Probe("unusable", result.detail)
         findings.append(Finding(kind, result, node, count))
     declared = {finding.kind for finding in findings}

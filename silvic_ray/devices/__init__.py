@@ -57,7 +57,7 @@ def label(name: str) -> str:
 
 
 def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> str:
-    """A clause for a job's plan, on each of these kinds that leaves a quantity to its host."""
+    """Text for a job's plan that says which of these kinds leave a quantity to their host."""
     return "".join(
         f"; {name} has no kernel for {' or '.join(sorted(lacking))}, so its host's cores do that"
         for name in names
@@ -66,7 +66,7 @@ def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> s
 
 
 def require(name: str, needs: "Collection[Quantity]") -> None:
-    """Refuse raw scores that the device cannot give, as its host would then do all the work."""
+    """Refuse float64 scores if the device lacks them, as its host would then do all the work."""
     if "float64_scores" in set(needs) - backend(name).QUANTITIES:
         raise DeviceError(
             f"device {name!r} cannot add in float64, which precision 'library' needs for this "

@@ -30,7 +30,7 @@ class LeafSums:
 
     @cached_property
     def _padded(self) -> tuple[Any, ...]:
-        """The linear leaves, padded so that all the leaves of a tree have as many terms.
+        """The linear leaves, padded so that every leaf of a tree has the same number of terms.
 
         A padding term is -0 times an extra feature that is always 1, so it changes no sum.
         """

@@ -1,8 +1,8 @@
 """Restate a forest as the tables from which any device's kernel finds SHAP values by quadrature.
 
 An *edge* leads from a split to a child. Within a tree, split `s` has the edges `2 * s` (left) and
-`2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover. Its split's
-*earlier edge* is the nearest edge above that tests the same feature.
+`2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover. The *earlier
+edge* of a split, and of its two edges, is the nearest edge above it that tests the same feature.
 
 On the way to a leaf, let `z` be the product of the shares of one feature's edges, and let `o` be 1
 if the row takes all of those edges and 0 if not. With `f(t) = z + t * (o - z)`, the leaf gives
@@ -48,7 +48,7 @@ NO_EDGE = -1
 
 @dataclass(frozen=True, eq=False)
 class Quadrature:
-    """Arrays are in the forest's order. The splits and edges that they name are within a tree."""
+    """Arrays are in the forest's order. They number splits and edges within each tree."""
 
     split_starts: NDArray[np.int64]
     point_counts: NDArray[np.int64]
@@ -138,7 +138,7 @@ def build_quadrature(forest: Forest) -> Quadrature:
 
 
 def _shares(forest: Forest, children: NDArray[np.int32], covers: Covers) -> NDArray[np.float64]:
-    """A split with no cover shares equally, as in XGBoost."""
+    """Each edge's share. If a split's cover is 0, both edges get 0.5, as in XGBoost."""
     sizes = np.diff(forest.split_starts)
     first_split = np.repeat(forest.split_starts[:-1], sizes)[:, None]
     first_leaf = len(children) + np.repeat(forest.leaf_starts[:-1], sizes)[:, None]
@@ -227,8 +227,9 @@ def _fill_cells(
     rules: Any,
     cells: Any,
 ) -> None:
-    """An edge's factor and weight replace those of its earlier edge, by a ratio and a difference.
+    """Fill `cells` so that an edge cancels the effect of its earlier edge, and applies its own.
 
+    So each factor is a ratio of the two edges' numbers, and each weight is a difference.
     Points lie strictly between 0 and 1, so no divisor is 0, even where a share is.
     """
     edge_z = np.empty(2 * np.diff(split_starts).max())

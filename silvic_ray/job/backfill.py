@@ -34,7 +34,10 @@ def nights_of(options: Mapping[str, Any]) -> list[Job]:
 
 
 def run_nights(jobs: list[Job]) -> Report:
-    """Gives the last night's report. A held night stops no other, and is raised at the end."""
+    """Run each night, and give the last one's report.
+
+    A held night does not stop the others. Its HeldError is raised after they have all run.
+    """
     if len(jobs) == 1:
         return run_job(jobs[0])
     held: dict[str, HeldError] = {}

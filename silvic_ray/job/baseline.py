@@ -17,8 +17,9 @@ _DAYS_SEARCHED = 31
 def find_baseline(job: Job, own: Location, describe_data: Callable[[str], Report]) -> Report | None:
     """`own` is the job's folder. `describe_data` makes a report of a file or a table of rows.
 
-    A baseline with a date in its path, or a table of nights, gives the latest finished night, or
-    None. Otherwise the night after a held one would have no baseline, and would pass unchecked.
+    If the baseline has a date in its path, or is a table of nights, search back for the latest
+    finished night, and give None if there is none. Without that search, the night after a held one
+    would have no baseline, and would pass unchecked.
     """
     if job.baseline is None:
         return None
@@ -52,7 +53,10 @@ def _finished(place: Location) -> Report | None:
 
 
 def _earlier_nights(nights: Location, date: dt.date | None, own: Location) -> Iterator[Report]:
-    """The latest first. In the job's own table only its own count, as others have other rows."""
+    """The reports of earlier finished nights, the latest first.
+
+    In the table that this job writes to, other jobs' nights are skipped, as they hold other rows.
+    """
     is_own_table, name = own.path.startswith(nights.path), own.path.rpartition("/")[2]
     days = [date - dt.timedelta(back + 1) for back in range(_DAYS_SEARCHED)] if date else [None]
     for day in days:

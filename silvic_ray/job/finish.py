@@ -49,7 +49,7 @@ def with_one_schema(
 ) -> list[Receipt]:
     """Stage again the parts whose kept columns have narrower types than `schema`.
 
-    These are not journaled: the next run may need other types, and starts from the narrow parts.
+    The new parts are not journaled: the next run may need other types, so it uses the narrow ones.
     """
 
     def restaged(receipt: Receipt) -> Receipt:
@@ -98,7 +98,7 @@ def with_enough_samples(
         try:
             return rechecked(receipt, math.ceil(share * receipt.rows), forests, instructions)
         except CheckError as error:
-            # Without its parts, the receipt is not reused by the next run.
+            # Delete the parts, so that the next run does not reuse this receipt.
             for part in receipt.parts:
                 (instructions.staging.output / part.name).remove()
             raise error.reworded(f"{error}. {NOTHING_PUBLISHED}") from None

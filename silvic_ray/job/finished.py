@@ -43,7 +43,7 @@ def finished_report(
         and (report := _read_report(contents, manifest))
     ):
         return None
-    # Release 0.1.0 stored no key, and had only this one check.
+    # Release 0.1.0 stored no `gate_key`. Its gate checked only drift, so compare those settings.
     compared = (report.drift.baseline, report.drift.limit) if report.drift else None
     was_alike = not baseline or compared == (baseline.output, job.max_drift)
     is_alike = report.gate_key == gate_key(job, baseline) if report.gate_key else was_alike

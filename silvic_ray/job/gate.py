@@ -65,7 +65,7 @@ def _against_last_night(job: Job, report: Report, baseline: Report) -> Iterator[
         finding = f"there are {report.rows:,} rows, and the baseline has {baseline.rows:,}"
         is_near = change < limit or change == 1
         yield Check("row change", is_near, change, limit, finding, "raise --max-row-change")
-    # To score one input again on purpose, under the same date, is no repeated delivery.
+    # A rerun with the baseline's own date and input is deliberate, so it is not a repeated input.
     is_other_night = (report.date, report.inputs.uri) != (baseline.date, baseline.inputs.uri)
     if limits_drift and is_other_night and "repeat" not in job.allow:
         finding = "the input has the same rows as the baseline's"

@@ -62,7 +62,7 @@ def find_input(job: Job, output: Location, pinned: int | None = None) -> Input:
 
 
 def await_input(job: Job, contents: Contents) -> Input:
-    """As `find_input`, with time for a late one. A snapshot is noted, for a rerun to use."""
+    """As `find_input`, but wait for a late input. A table's snapshot id is stored for a rerun."""
     pinned, found = pinned_snapshot(job, contents), list[Input]()
 
     def look() -> tuple[list[InputFile], bool]:
@@ -76,7 +76,7 @@ def await_input(job: Job, contents: Contents) -> Input:
 
 
 def pinned_snapshot(job: Job, contents: Contents) -> int | None:
-    """That of an interrupted run; or, without `--overwrite`, that of the finished result."""
+    """The snapshot of an interrupted run; or, without `--overwrite`, of the finished result."""
     pin = None
     if SNAPSHOT in contents.listing:
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):

@@ -32,7 +32,7 @@ def open_table(kind: str, uri: str, storage: Mapping[str, Any], create: bool = F
 
 
 def output_of(job: Job, date: dt.date | None, create: bool = False) -> Output:
-    """`job` has its placeholders still. Without `create`, nothing is written."""
+    """The output for `date`. `job` must still have its `{date}` unfilled. Only `create` writes."""
     uri = job.with_date(date).output
     if not job.table_format:
         return Output(Location.parse(uri, job.storage))
@@ -46,7 +46,10 @@ def output_of(job: Job, date: dt.date | None, create: bool = False) -> Output:
 
 
 def job_name(job: Job) -> str:
-    """The same on every date. It keeps apart the jobs that write other rows to one table."""
+    """A digest of the input and `--where`, which is the same on every date.
+
+    It keeps apart the jobs that write different rows to one table.
+    """
     source = job.input if "://" in job.input else str(Location.parse(job.input))
     return sha256(repr((source.rstrip("/"), job.where)).encode())[:12]
 
@@ -73,15 +76,15 @@ def nights_in(uri: str, storage: Mapping[str, Any]) -> Location | None:
 
 
 def nights_with(nights: Location, date: dt.date | str | None, name: str) -> list[Location]:
-    """The nights of a date, or of any if it is `*`, that have a file of this name."""
+    """The folders of the nights of `date` that hold the file `name`. `*` matches any date."""
     found = (nights / f"{date or _UNDATED}/*/{name}").glob()
     return [nights.at(path[: -len(name) - 1]) for path in sorted(found)]
 
 
 def find_night(uri: str, storage: Mapping[str, Any], date: dt.date | None, name: str) -> Location:
-    """`uri` itself, or if it is a table, its night of that date or else its latest.
+    """The folder at `uri`. For a table, the folder of its night of `date`, by default the latest.
 
-    Only a night with a file of this name counts.
+    Only a night that holds the file `name` counts.
     """
     if not (nights := nights_in(uri, storage)):
         if date or uri.startswith("iceberg://"):

@@ -36,7 +36,7 @@ from silvic_ray.state.records import sha256
 from silvic_ray.verify.sample import LEAST_ROWS_A_JOB
 from silvic_ray.worker.instructions import Instructions
 
-# The rows are only estimated, and a sample that falls short has to be drawn again.
+# Sample a little extra: the row count is an estimate, and a short sample has to be drawn again.
 _SAMPLE_MARGIN = 1.03
 
 
@@ -59,7 +59,7 @@ def load_models(job: Job) -> Loaded:
 
 
 def load_model(options: Scoring) -> Forest:
-    """With only the extras that the outputs read."""
+    """Load the forest, with only the extras that the outputs read."""
     forest = load_whole_model(options)
     return forest.without_extras(but=extras_for(forest, options))
 
@@ -196,7 +196,7 @@ def stored_options(
 ) -> dict[str, Any]:
     """What an audit needs. Storage options are left out, because they may hold secrets.
 
-    So is `trust_model`, or a manifest could make an audit run code.
+    `trust_model` is left out too, so that a manifest cannot make an audit run code.
     """
     each = {
         name: _model_options(own, f) for (name, own), f in zip(job.each_model().items(), forests)

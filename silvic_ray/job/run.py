@@ -245,7 +245,7 @@ def _score(
 
 
 def _refuse_changed_input(job: Job, found: Input, folder: Location) -> None:
-    """A table's snapshot cannot change."""
+    """Raise if the input's files changed during the run. A table's snapshot cannot change."""
     if not found.source.snapshot and (
         difference := set(found.files) ^ set(find_input(job, folder).files)
     ):

@@ -32,7 +32,7 @@ def no_rows(source: FileSource) -> InputError:
 def bind_to_files(
     forest: Forest, options: Scoring, source: FileSource, files: Sequence[InputFile]
 ) -> Binding:
-    """Bind to the largest file with rows. If that fails, ignore empty columns, or try another."""
+    """Bind to the largest file with rows. On failure, ignore its empty columns, then try others."""
     offset = options.offset or forest.offset_column
     names = name_columns(forest, options.features, offset)
     request, faults = request_for(names, options.keep), []
@@ -60,7 +60,7 @@ def survey_files(
     summaries = source.location.map(partial(source.summarise, request=request), some)
     with suppress(InputError):
         return _estimate_rows(files, some, summaries), _kept_types(some, summaries)
-    # The types clash. Check again without the empty columns, which take a read to find.
+    # The types clash. Check again, ignoring empty columns. Finding those means reading the data.
     summarise = partial(source.summarise, request=request, find_empty=True)
     kept = _kept_types(some, source.location.map(summarise, some))
     return _estimate_rows(files, some, summaries), kept

@@ -37,7 +37,7 @@ def find_doubles(output: Location, parts: Sequence[Part], names: Sequence[str]) 
     def compared(part: Part) -> NDArray[np.uint64]:
         hashes = keys_of(part)[1]
         hashes = np.sort(hashes[hashes <= highest])
-        # Two of each are enough, so one very common key takes no memory.
+        # Keep at most two copies of each hash, so that a very common key does not fill memory.
         return np.append(hashes[:2], hashes[2:][hashes[2:] != hashes[:-2]])
 
     hashes = np.concatenate(output.map(compared, parts))

@@ -15,9 +15,10 @@ log = logging.getLogger(__name__)
 
 
 def when_ready(look: Callable[[], tuple[list[InputFile], bool]], wait_s: float) -> list[InputFile]:
-    """`look` gives the files, and whether their writer has marked them as complete.
+    """Wait up to `wait_s` for the input, and give its files.
 
-    If not, a late input must also stay unchanged for one poll, as its writer may still be at work.
+    `look` gives the files, and whether their writer has marked them as complete. A late input with
+    no such mark must also stay unchanged for one poll, as its writer may still be at work.
     """
     deadline, next_line = monotonic() + wait_s, 0.0
     was_late, earlier = False, None

@@ -45,7 +45,7 @@ def load_forest(
     `iterations` is how many boosting rounds to use, in place of the model's best round.
     `missing` is a number to read as a missing value, in place of the one that the model records.
     `levels` lists the categories, from code 0 on, of features for which the model stores none.
-    `columns` are those of a pipeline whose first step does not record its own.
+    `columns` names the columns that a pipeline was fitted on, if its first step records none.
     `trust_model` allows a file that runs code as it loads.
     """
     is_named = isinstance(model, str | os.PathLike)
@@ -67,7 +67,7 @@ def load_forest(
 
 
 def model_uri(model: str | os.PathLike[str], storage: Mapping[str, Any] | None) -> str:
-    """How a model's place is shown and stored."""
+    """The model's URI, in the form that is shown to users and stored."""
     uri = os.fspath(model)
     return uri if uri.startswith(_REGISTRY_URIS) else str(Location.parse(uri, storage))
 

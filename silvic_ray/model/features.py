@@ -42,12 +42,15 @@ class Feature:
     null_is_level: Literal[True] | None = None
     """Whether a missing value is a category too. Its code is the one after those of `levels`."""
     takes: Literal["hashed", "any"] | None = None
-    """A "hashed" feature's value is CatBoost's hash of its text or its integer. A column for "any"
-    goes to a pipeline's own steps as it is; once bound, `categorical` says whether it is text."""
+    """Set if the column is not read as plain numbers or levels.
+
+    "hashed": the value is CatBoost's hash of the cell's text or integer. "any": the column goes
+    unchanged to a pipeline's steps; once it is bound, `categorical` says whether it is text.
+    """
     time_unit: TimeUnit | None = None
-    """Set when the feature is bound to dates or timestamps, which count this unit from 1970."""
+    """If the feature is bound to dates or timestamps: the unit they are counted in, from 1970."""
     reaches_code: Literal[True] | None = None
-    """Whether a pipeline gives it to the user's own code, which may tell 1 from 1.0."""
+    """Whether a pipeline passes it to the user's own code, where 1 may differ from 1.0."""
     hashes_booleans: Literal[True] | None = None
     """Whether CatBoost stores only hashes of 0 and 1 for it, so that the text `true` means 1."""
 

@@ -53,7 +53,7 @@ def in_folder(folder: Location) -> Saved:
 
 
 def settings_for(file: Location) -> Saved | None:
-    """If an XGBoost file is a part of a Spark folder: the settings that only the folder records."""
+    """The settings in the Spark folder that this XGBoost file is in. None if it is not in one."""
     if not (inside := re.fullmatch(r"(.+)/(model/part-[^/]+)", file.path)):
         return None
     folder = file.at(inside[1])

@@ -105,7 +105,8 @@ class Forest:
     leaf_numbers: NDArray[Any] | None = None
     """The library's number for each leaf within its tree. None if it is the same as ours."""
     _arrays: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """This forest's arrays by name. `replace` copies it, so the new forest sees what changed."""
+    """This forest's arrays by name. `dataclasses.replace` passes this on to the new forest, which
+    compares it with its own arrays to find those that were replaced."""
 
     def __post_init__(self) -> None:
         replaced = {name for name, old in self._arrays.items() if getattr(self, name) is not old}
@@ -267,7 +268,7 @@ class Forest:
 
     @property
     def offset_replaces_base(self) -> bool:
-        """Whether the trees add to the offset. Otherwise the offset is added to the raw score."""
+        """Whether an offset takes the place of `base`. Otherwise it is added to the raw score."""
         return self.format == "XGBoost"
 
     @property
@@ -361,7 +362,7 @@ class Forest:
             link=replace(self.link, divisor=count) if self.averaged else self.link,
             best_rounds=None,
             linear=self.linear and self.linear.first(splits + trees),
-            float64_scale=copy(self.float64_scale),  # A copy counts as new, so it is not dropped.
+            float64_scale=copy(self.float64_scale),  # Copied, or it would be dropped as stale.
             **shortened,
         )
 

@@ -9,8 +9,8 @@ from silvic_ray.model.forest import Forest
 def gain_shares(forest: Forest) -> NDArray[np.float64]:
     """Each input's share of the variance that the splits explain.
 
-    A split's gain is how far apart the means of its two sides are, weighed by their covers. A
-    model with no covers weighs all leaves equally.
+    A split's gain is the squared gap between the mean leaf values of its two sides, weighted by
+    their covers. A model with no covers weights all leaves equally.
     """
     sizes, count = np.diff(forest.split_starts), len(forest.feature)
     first_split = np.repeat(forest.split_starts[:-1], sizes)

@@ -20,7 +20,7 @@ class Derivation(Protocol):
 
     @property
     def sources(self) -> tuple[tuple[int, ...], ...]:
-        """For each feature of the trees, the inputs that share its contribution."""
+        """For each feature of the trees, the inputs that its contribution is divided among."""
 
     @property
     def players(self) -> NDArray[np.int32]:
@@ -28,23 +28,29 @@ class Derivation(Protocol):
 
     @property
     def mixtures(self) -> tuple[tuple[int, ...], ...]:
-        """Groups of inputs that are mixed with no rule for sharing out their contributions."""
+        """Groups of inputs that one feature mixes, with no rule for dividing its contribution."""
 
     @property
     def values_held(self) -> int:
         """About how many 4-byte numbers it holds for each row of a batch."""
 
     def undo(self, feature: int, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
-        """A feature's values in the units of its input. None unless it is a rescaled input."""
+        """Convert a feature's values back to the units of its input.
+
+        None unless the feature is one input, unchanged or rescaled.
+        """
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """`rules`, `named` and `unpaired_levels` are as in `Forest`."""
+    """The features that a table must supply.
+
+    `rules`, `named` and `unpaired_levels` are as in `Forest`.
+    """
 
     features: tuple[Feature, ...]
     used: tuple[int, ...]
-    """The features whose values are read. The others need a column too."""
+    """The indexes of the features whose values are read. The others must still have a column."""
     rules: InputRules
     named: bool
     unpaired_levels: tuple[tuple[Level, ...], ...] = ()

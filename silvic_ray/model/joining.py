@@ -17,9 +17,11 @@ _JOINED_AS_THEY_ARE = (
 
 
 def side_by_side(forests: Sequence[Forest], shares_features: bool) -> Forest:
-    """Unless it `shares_features`, the result has the features of each forest in turn.
+    """Join the forests into one that has the outputs of each in turn.
 
-    It has no classes, and the first forest's link, which the caller must replace.
+    With `shares_features`, all read the same features. Otherwise the result has the features of
+    each forest in turn. It has no classes, and has the first forest's link, which the caller must
+    replace.
     """
     first = forests[0]
     if len(forests) == 1:

@@ -27,7 +27,7 @@ def _mean_variance(z: Any) -> Any:
 
 
 def _expectiles(z: Any) -> Any:
-    """XGBoost keeps them in order: each raw score after the first gives a gap."""
+    """XGBoost keeps expectiles in order: each raw score after the first gives the next gap."""
     z[:, 1:] = np.logaddexp(0.0, z[:, 1:]) + LEAST_EXPECTILE_GAP
     return z.cumsum(axis=1)
 
@@ -65,7 +65,7 @@ class Calibration(Protocol):
 
 
 class Threshold(NamedTuple):
-    """Class `positive` (0 or 1) is predicted if its own score is at least `least`."""
+    """Class `positive` (0 or 1) is predicted if that class's score is at least `least`."""
 
     positive: int
     least: float

@@ -18,7 +18,7 @@ class Native(NamedTuple):
     predict: Callable[[Any, NDArray[np.float64] | None], Any]
     """From rows and their offsets to the library's scores."""
     gives_raw_scores: bool
-    """A booster gives raw scores. Anything of scikit-learn's gives its predictions."""
+    """True for a LightGBM, XGBoost or CatBoost model. A scikit-learn class gives predictions."""
 
 
 def load_native(data: bytes, forest: Forest, is_trusted: bool) -> Native:
@@ -39,7 +39,7 @@ def _load(data: bytes, library: str, is_trusted: bool) -> Any:
     if library == "LightGBM":
         import lightgbm
 
-        # It aborts the process if line ends have made the byte counts in `tree_sizes` wrong.
+        # Drop `tree_sizes`: LightGBM aborts the process if CRLF has made its byte counts wrong.
         lines = data.decode("utf-8-sig").splitlines()
         text = "\n".join(line for line in lines if not line.startswith("tree_sizes="))
         return lightgbm.Booster(model_str=text + "\n")

@@ -27,7 +27,7 @@ class Float64Sum(NamedTuple):
 
 
 def is_float64(forest: Forest, precision: Precision | None) -> bool:
-    """XGBoost itself adds in float32, so its models have only that precision."""
+    """Whether raw scores are summed in float64. Never for XGBoost, which itself adds in float32."""
     calibration = forest.link.calibration
     default = "library" if calibration and calibration.is_steep else "float32"
     return (precision or default) == "library" and forest.format != "XGBoost"

@@ -39,7 +39,7 @@ class Projection(NamedTuple):
 class Statistic(NamedTuple):
     projection: int
     values: NDArray[np.float32]
-    """One for each key, and then the one for any other key."""
+    """One value for each of the projection's keys, then one for all keys not met in training."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class TargetStatistics:
 
     @cached_property
     def players(self) -> NDArray[np.int32]:
-        """CatBoost's SHAP counts all the features of one set of inputs as one."""
+        """CatBoost's SHAP counts all features with the same `sources` as the first of them."""
         first: dict[tuple[int, ...], int] = {}
         return np.array([first.setdefault(s, i) for i, s in enumerate(self.sources)], np.int32)
 

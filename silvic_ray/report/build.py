@@ -23,7 +23,7 @@ from silvic_ray.spec import Job
 from silvic_ray.state.records import Receipt
 from silvic_ray.worker.instructions import Instructions
 
-# So that no point gives one row away.
+# Points for fewer rows are pooled, so that the report reveals no single row's value.
 _LEAST_POINT_ROWS = 10
 _MOST_POINTS = 256
 _STEPS = ("read", "score", "verify", "write", "profile")

@@ -14,7 +14,8 @@ from silvic_ray.report.schema import Feature, Scores
 from silvic_ray.scoring.bins import score_bin_bounds
 
 _SCORE_COLUMNS = 50
-# A few extreme scores would squeeze all the others into one column.
+# The axis leaves out this share at each end. Otherwise a few extreme scores would squeeze all the
+# others into one column.
 _TAIL_SHARE = 0.001
 _MOST_CATEGORIES = 6
 _LONGEST_LABEL = 32
@@ -112,7 +113,7 @@ def score_histogram(now: Scores, before: Scores | None, most_ticks: int) -> Hist
 
 
 def in_bins_of(now: Feature, before: Feature) -> Feature | None:
-    """The baseline's feature, which another model may have described, in this run's bins."""
+    """The baseline's feature in this run's bins, as its model may have had other bins."""
     if (before.edges, before.labels) == (now.edges, now.labels):
         return before
     if before.points is not None and not now.categorical:

@@ -17,7 +17,8 @@ _LEAST_GROUP_SHARE = 0.02
 _LEAST_GROUP_ROWS = 50
 # A value that has this share of the baseline's rows gets a bin to itself.
 _COMMON_VALUE_SHARE = 0.02
-# A point with fewer rows may be a mean of rare values, which another night will not repeat.
+# It also needs this many rows. A point with fewer may be a mean of pooled rare values, which
+# another night will not repeat.
 _COMMON_VALUE_ROWS = 30
 _NOTABLE_UNSEEN_RISE = 0.005
 _NIGHTS_SHOWN = 30
@@ -61,7 +62,10 @@ def shares_between(feature: Feature, edges: Sequence[float] | Shares) -> Shares:
 
 
 def _number_shares(before: Feature, now: Feature, rows: int) -> Shares:
-    """In the baseline's deciles, as the textbook has it, and a bin for each common value."""
+    """Both runs' shares of rows in each bin of a numeric feature.
+
+    The bins are the baseline's deciles, as is usual, and one more for each common value.
+    """
     points, shares = (
         np.array(before.points, np.float32).astype(np.float64),
         np.array(before.point_shares),
@@ -74,7 +78,10 @@ def _number_shares(before: Feature, now: Feature, rows: int) -> Shares:
 
 
 def _category_shares(before: Feature, now: Feature) -> Shares:
-    """Two models may list different categories, so a last bin has those that only one has met."""
+    """Both runs' shares of each category that both list.
+
+    Two models may list different categories, so a last bin holds all the others.
+    """
     old, new = before.categories or {}, now.categories or {}
     common = sorted(old.keys() & new.keys(), key=lambda name: -old[name])
     shares = np.array([[own[name] for name in common] for own in (old, new)]).reshape(2, -1)
@@ -99,7 +106,10 @@ def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool
 
 
 def paired(name: str, report: Report, baseline: Report) -> Report:
-    """The baseline's model to compare one model's report with: the same one, if it has it."""
+    """Choose which of the baseline's models to compare `report`, of the model `name`, with.
+
+    That is one that scores the same, or else the one with this name, or else the first.
+    """
     each = baseline.each_model()
     same = [own for own in (each.get(name), *each.values()) if own and own.scores_as(report)]
     return same[0] if same else each.get(name) or next(iter(each.values()))
@@ -113,7 +123,7 @@ def can_serve(baseline: Report | None, models: Sequence[Model]) -> bool:
 
 
 def compare(baseline: Report, report: Report, limit: float | None) -> Drift | None:
-    """For one model's reports. Scores are compared only if they are made in the same way."""
+    """The drift of one model. Scores are compared only if the model and transform are the same."""
     rows = min(baseline.rows_profiled, report.rows_profiled)
     old = {fold(feature.name): feature for feature in baseline.features}
     is_same_model = baseline.model.fingerprint == report.model.fingerprint

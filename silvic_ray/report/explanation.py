@@ -38,7 +38,10 @@ def build_explanation(
 
 
 def beside_baseline(report: Report, baseline: Report | None) -> list[Compared]:
-    """The largest first. The baseline counts only if it has the same names, direction and limit."""
+    """Each factor paired with the baseline's, the largest mean contribution first.
+
+    The baseline is used only if it has the same names, `toward` and `beyond`.
+    """
     if not (now := report.explanation):
         return []
     then = baseline.explanation if baseline else None

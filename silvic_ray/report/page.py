@@ -29,7 +29,7 @@ _STEPS = {
 
 @dataclass(frozen=True)
 class _Entry[T: (Feature, Scores)]:
-    """A distribution in this run. With a baseline, also its earlier one and the stability index."""
+    """A distribution in this run, and any baseline's, with the stability index between them."""
 
     now: T
     before: T | None

@@ -79,7 +79,7 @@ class Feature(Struct, omit_defaults=True):
     labels: list[str] | None
     """For categories, what each bin holds."""
     points: list[float] | None = None
-    """For numbers: some values, which `point_shares` weigh. No model has chosen them."""
+    """For numbers: representative values, weighted by `point_shares`. They depend on no model."""
     point_shares: list[float] | None = None
     categories: dict[str, float] | None = None
     """For categories: the shares of the commonest."""

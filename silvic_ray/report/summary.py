@@ -9,7 +9,7 @@ _MOST_WARNINGS = 10
 
 
 def list_moved(moved: Sequence[tuple[str, float]], report: Report) -> str:
-    """Each with its stability index and, for a feature, how much it matters."""
+    """List what has shifted, each with its stability index and any share of the model's gain."""
     gains = {
         f.name: f"; {words.percent(f.gain_share)} of the gain"
         for f in report.features

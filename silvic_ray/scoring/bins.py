@@ -14,10 +14,12 @@ from silvic_ray.model.forest import Feature, Forest
 
 _NUMERIC_BINS = 16
 _CATEGORY_BINS = 64
-# For inputs that are compared with no thresholds of their own: hashes, and other numbers.
+# Bin edges for inputs that have no thresholds of their own: one set for hashed categories, and one
+# for numbers that reach the trees only through derived features.
 _HASH_EDGES = np.linspace(-(2.0**31), 2.0**31, _NUMERIC_BINS + 1)[1:-1]
 _POWERS_OF_TWO = np.concatenate([-(2.0 ** np.arange(20, -9, -2)), [0], 2.0 ** np.arange(-8, 41)])
-# A score's bin is its float32 sign, exponent and first 8 mantissa bits: 0.4% of its size or less.
+# A score's bin is its float32 sign, exponent and first 8 mantissa bits. So a bin's width is at most
+# 0.4% of the score's magnitude.
 SCORE_SHIFT = 15
 SCORE_BINS = 1 << 32 - SCORE_SHIFT
 
@@ -67,7 +69,7 @@ class Bins:
 
     @cached_property
     def known_codes(self) -> dict[int, NDArray[np.float64]]:
-        """By position, for the features that list the codes of training and have no levels."""
+        """The codes seen in training, by position in `features`, for features with no levels."""
         own = ((at, self.features[at]) for at in self.categorical)
         return {
             at: np.array(f.known_codes, float) for at, f in own if f.known_codes and not f.levels
@@ -75,13 +77,14 @@ class Bins:
 
     @cached_property
     def _all_edges(self) -> NDArray[np.float64]:
-        """Laid out as the counts are."""
+        """Every feature's edges end to end, padded so that they share indexes with the counts."""
         return np.concatenate([np.zeros(0), *(np.append(own, [0, 0, 0]) for own in self.edges)])
 
     def count(self, rows: NDArray[np.float64], counts: NDArray[np.float64]) -> NDArray[np.int64]:
-        """Add to `counts`. Each feature's row is sorted. An unseen category is minus infinity.
+        """Count values into `counts`. `rows[i]` holds the values of feature `i`, sorted.
 
-        Gives, for each feature, where its other values start and end.
+        An unseen category is minus infinity, and a missing value is NaN. Gives, for each feature,
+        the start and end index of the values that are neither.
         """
         bounds, can_be_unseen = np.empty((len(rows), 2), np.int64), np.zeros(len(rows), np.bool_)
         can_be_unseen[self.categorical] = True
@@ -112,5 +115,8 @@ def _count(
 
 
 def _spread(cuts: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
-    """Trainers put thresholds at quantiles, so evenly spaced ones give bins of like weight."""
+    """Keep every n-th cut, to make at most `bins` bins.
+
+    Trainers put thresholds at quantiles, so these bins hold about equal numbers of rows.
+    """
     return cuts if len(cuts) < bins else cuts[np.arange(1, bins) * len(cuts) // bins]

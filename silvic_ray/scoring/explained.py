@@ -1,7 +1,7 @@
 """Some rows' contributions, computed only when an output asks for them.
 
-They cost about a hundred times what a score does, and take a number for each feature. So an output
-chooses the rows, and how many of them it holds at once.
+They take about a hundred times as long as a score, and a row needs a number for each feature. So an
+output chooses which rows get them, and how many rows it holds at once.
 """
 
 import math
@@ -57,11 +57,11 @@ class Explained:
     good: NDArray[np.int64]
     """The rows that will be written."""
     checked_share: float = 1.0
-    """For the verifier: the share of its rows whose contributions it can afford."""
+    """For the verifier: the share of the sampled rows whose contributions it checks."""
     offsets: NDArray[np.float64] | None = None
-    """For the verifier, whose tolerance grows with them."""
+    """For the verifier: each row's offsets. Larger offsets widen its tolerance."""
     influence: Influence | None = field(default=None, init=False)
-    """Left here by an output that does not keep the contributions that it saw."""
+    """Set by an output, such as reasons, that discards the contributions after using them."""
     _of_all: Any = field(default=None, init=False)
 
     def of_all(self) -> Any:

@@ -25,9 +25,9 @@ class Identity:
 
     keep: tuple[str, ...]
     in_path: Mapping[str, str | None] = field(default_factory=dict)
-    """Kept columns that are partition keys of the output, with the value that its path gives.
+    """Kept columns that the output's path names as `key=value`, each with that value.
 
-    They are not written, because readers of the whole table refuse a column that is in both.
+    They are not written, because readers refuse a column that is in both the path and the file.
     """
     stamps: Mapping[str, dt.date | str] = field(default_factory=dict)
     """Columns that have one value in every row."""

@@ -30,7 +30,7 @@ class LibraryVerifier(Verifier):
 
     native: Native
     largest_differences: list[float] = field(default_factory=list)
-    """For each sample that passed."""
+    """For each sample that passed, the largest difference between library and reference."""
 
     def check(self, sample: Sample, written: pa.Table, device: str) -> None:
         super().check(sample, written, device)
@@ -89,7 +89,10 @@ class LibraryVerifier(Verifier):
 
 
 def _with_categories(pipeline: Pipeline, rows: Any) -> Any:
-    """A column that goes straight to a forest with levels for it was of pandas' category type."""
+    """Give pandas' category type back to the columns that had it in training.
+
+    Those are the columns that go straight to a forest that stores levels for them.
+    """
     member, lanes = pipeline.members[0], pipeline.lanes[0]
     for lane, inner in zip(lanes, member.inputs.features):
         if inner.levels and not inner.null_is_level and lane.state == "encoded":

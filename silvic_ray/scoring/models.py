@@ -30,13 +30,13 @@ def prefix_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class Model:
-    """All that a job settles about one model. Its forest travels apart, as it is large."""
+    """A job's settings for one model. The forest is large, so it is sent to workers separately."""
 
     name: str
     binding: Binding
     outputs: tuple[Output, ...]
     score: Score
-    """What the statistics describe, whether or not it is among the outputs."""
+    """The score that the report's statistics describe, even if `score` is not an output."""
 
     @cached_property
     def columns(self) -> list[str]:

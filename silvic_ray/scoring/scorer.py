@@ -168,7 +168,7 @@ class Scorer:
     def _contributions(
         self, raw_scores: Any, offsets: Offsets, origin: Origin, values: Values, rows: Rows
     ) -> Any:
-        """Every row's must add up to its raw score, which another kernel computed."""
+        """Compute contributions, and check that they sum to the raw scores from another kernel."""
         own = None if offsets is None else offsets[rows]
         contributions = self._quantities.compute("contributions", values, own)
         if difference := self._quantities.first_wrong_sum(contributions, raw_scores[rows], own):

@@ -1,4 +1,4 @@
-"""Sum each feature's values up as a few weighted points, which depend on no model's thresholds."""
+"""Summarise each feature's values as a few weighted points, independent of any model."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 
-# A feature with no more distinct values than this, or than its number of points, keeps them all.
+# A sketch keeps all of a feature's distinct values if they are at most this many, or at most the
+# number of points that were asked for.
 _FEW_VALUES = 32
 CATEGORY_POINTS = 256
 _SKETCHES_AT_ONCE = 256
@@ -31,7 +32,10 @@ class Points(NamedTuple):
         return Points(self.values[chosen], hits * (ends[-1] / count))
 
     def pooled(self, least: float) -> "Points":
-        """Merge the points that weigh less than `least` into means of about that weight or more."""
+        """Pool the points that weigh less than `least`, into pools of about that weight or more.
+
+        Each pool becomes one point, at its weighted mean.
+        """
         is_rare = self.weights < least
         values, weights = self.values[is_rare].astype(np.float64), self.weights[is_rare]
         common = Points(self.values[~is_rare], self.weights[~is_rare])
@@ -56,8 +60,8 @@ def sketch_of(
 ) -> Sketch:
     """Feature `i` has the sorted values `rows[i, bounds[i, 0]:bounds[i, 1]]`.
 
-    It gets `sizes[i]` evenly spaced points. `shift` is a random number below 1, so that many small
-    sketches add up to the true distribution.
+    It gets `sizes[i]` points, evenly spaced by rank. They are moved by `shift`, a random fraction
+    of one step, so that many small sketches add up to the true distribution.
     """
     room = int(np.maximum(sizes, _FEW_VALUES).sum())
     counts, (values, weights) = np.zeros(len(rows), np.int32), np.empty((2, room), np.float32)

@@ -23,7 +23,7 @@ _WANTED_ROWS = 16_000
 _WANTED_ROWS_IF_WIDE = 4_000
 _WANTED_VALUES = 1 << 19
 _LEAST_RATE = 1 / 1024
-# A job's shards have about this many points for a feature in all, and each has at least 8.
+# About how many sketch points a feature gets, summed over a job's shards. A shard gets at least 8.
 _WANTED_POINTS = 2048
 _FIRST_ROWS = 256
 # A new category is named only if this many rows have it, so that the name identifies nobody.
@@ -33,7 +33,7 @@ _MOST_NAMES = 5
 
 
 def profile_share(expected_rows: float, features: int = 1) -> float:
-    """The share of rows to sample. The cost is by the value, so wide rows are sampled less."""
+    """The share of rows to sample. Cost grows with the cells, so fewer wide rows are sampled."""
     rows = min(max(_WANTED_VALUES / max(features, 1), _WANTED_ROWS_IF_WIDE), _WANTED_ROWS)
     return min(max(rows / max(expected_rows, 1), _LEAST_RATE), 1.0)
 
@@ -41,7 +41,7 @@ def profile_share(expected_rows: float, features: int = 1) -> float:
 def spread_rows(
     good: NDArray[np.int64], share: float, rng: np.random.Generator
 ) -> NDArray[np.int64]:
-    """One row at random from each of some equal stretches."""
+    """Sample `share` of the `good` rows: cut them into equal runs, and draw one row from each."""
     if (count := int(np.ceil(share * len(good)))) >= len(good):
         return good
     places = (np.arange(count) + rng.random(count)) * (len(good) / count)
@@ -49,12 +49,15 @@ def spread_rows(
 
 
 class Details(NamedTuple):
-    """What lets features be compared across models. Each list has an item for each used feature."""
+    """Feature statistics that depend on no model's bins, so they can be compared across models.
+
+    Each sketch, `new_values` and `first_rows` have an entry for each used feature.
+    """
 
     sketches: list[Sketch]
     new_values: list[list[str]]
     first_rows: list[int]
-    """A checksum of the shard's first values. Only the job's first shard has them."""
+    """A checksum of each feature's values in the first rows. Only the job's first shard has any."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Profile:
 
     @classmethod
     def decode(cls, data: bytes) -> "Profile":
-        if data.startswith(_ZLIB_MARK):  # Format version 1.
+        if data.startswith(_ZLIB_MARK):  # Written by release 0.1.0.
             data = zlib.decompress(data)
         else:
             data = pa.input_stream(pa.py_buffer(data), "zstd").read()
@@ -106,7 +109,7 @@ _ZLIB_MARK = b"x"
 def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:
     """The profile of many shards, in input order. At least one must have rows.
 
-    It has details only if they all have.
+    The result has `details` only if every shard's profile has them.
     """
     sampled, features, summary, counts = 0, np.zeros(1), np.zeros((3, 0)), np.zeros(0)
     adder, has_details = PointAdder(feature_count), True

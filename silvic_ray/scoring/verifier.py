@@ -34,7 +34,7 @@ class Verifier:
 
     forest: Forest
     features: Sequence[Feature]
-    """Under their columns' names, and with their levels."""
+    """The model's inputs, each named after its column in the data, and with its levels."""
     identity: Identity | None
     """None if only the outputs are written."""
     outputs: Sequence[Output]
@@ -50,7 +50,7 @@ class Verifier:
         reference.raw_scores(self.forest, np.zeros((len(self.forest.features), 1)))
 
     def check(self, sample: Sample, written: pa.Table, device: str) -> None:
-        """Raise CheckError unless the sample's rows stand in `written` as they should."""
+        """Raise CheckError unless the sampled rows of `written` match the reference."""
         identity = self.identity.names if self.identity else []
         fields = [field for output in self.outputs for field in output.fields]
         if written.column_names != [*identity, *column_names(self.outputs)] or any(

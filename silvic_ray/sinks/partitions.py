@@ -34,7 +34,7 @@ def check_type(name: str, data_type: pa.DataType) -> None:
 
 
 def split(table: pa.Table, names: Sequence[str]) -> list[tuple[Partition, NDArray[np.int64]]]:
-    """Each partition and its rows, in ascending order. With no names, all are in one."""
+    """Each partition, with its row numbers in ascending order. With no `names`, there is one."""
     groups = np.zeros(len(table), np.int64)
     for name in names:
         check_type(name, (column := table[name]).type)

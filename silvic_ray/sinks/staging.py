@@ -30,7 +30,7 @@ class Staging:
     omits_partition_columns: bool = True
 
     def name_for(self, stem: str, digest: str) -> str:
-        """A retry that writes other bytes gets another name, so it cannot spoil a receipt."""
+        """Each name has a digest, so a retry with other bytes cannot overwrite a receipt's part."""
         file = self.scratch.file(f"{stem}-{digest[:16]}", ".staged")
         return file.path.removeprefix(f"{self.output.path.rstrip('/')}/")
 
@@ -67,7 +67,7 @@ def _types(schema: bytes, empty: frozenset[str]) -> KeptTypes:
 
 
 def read_part(output: Location, part: Part) -> bytes:
-    """The bytes of a staged or published part. CheckError names it unless they are as written."""
+    """The bytes of a staged or published part. Raises CheckError if it is missing or altered."""
     try:
         data = (output / part.name).read()
     except FileNotFoundError:
@@ -78,7 +78,7 @@ def read_part(output: Location, part: Part) -> bytes:
 
 
 def read_table(output: Location, part: Part) -> pa.Table:
-    """The same, decoded, with its partition columns. It must have its receipt's rows."""
+    """As `read_part`, but decoded and with its partition columns. The row count is checked too."""
     data = read_part(output, part)
     try:
         table = decode_part(data)

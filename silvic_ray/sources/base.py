@@ -28,7 +28,7 @@ def input_changed(uri: str) -> InputNotReadyError:
 
 @dataclass(frozen=True)
 class Request:
-    """The columns that a job wants. The names guide a CSV reader, as a CSV has no types."""
+    """The columns that a job wants. A CSV has no types, so its reader parses by these names."""
 
     inputs: tuple[str, ...]
     """The columns that scores are computed from."""
@@ -36,7 +36,8 @@ class Request:
     """The inputs that may be parsed as float64 while they are read."""
     kept: tuple[str, ...]
     locate: Callable[[pa.Schema], dict[str, str]]
-    """For each column to read, its name in a file of this schema. Raises if the file is unfit."""
+    """Given a file's schema, maps each wanted column to its name in that file. Raises if a column
+    is absent or has the wrong type."""
     values_out: int = 1
     """How many values are computed from each row. Batches have fewer rows if that is many."""
 

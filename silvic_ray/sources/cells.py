@@ -27,7 +27,10 @@ def is_missing(cell: str) -> bool:
 
 
 def apparent_type(cells: Iterable[str]) -> pa.DataType:
-    """String if most cells are words. Otherwise null, as digits may be numbers or categories."""
+    """The string type if most cells are words, or else the null type, which fits any feature.
+
+    Cells of digits get the null type because they may be numbers or categories.
+    """
     words = [
         any(map(str.isalpha, cell))
         and not is_number(cell)
@@ -46,5 +49,8 @@ def decimal_mark(cells: Iterable[str], default: DecimalMark) -> DecimalMark:
 
 
 def unpadded(cell: str) -> str:
-    """Arrow leaves the quotes on a cell with a space before them. Some exports pad with NULs."""
+    """The cell in NFC form, without spaces or quotes around it, or NULs after it.
+
+    Arrow leaves the quotes on a cell with a space before them, and some exports pad with NULs.
+    """
     return unicodedata.normalize("NFC", cell.rstrip("\0").strip().strip('"'))

@@ -16,7 +16,7 @@ from silvic_ray.sources.pieces import InputFile
 from silvic_ray.sources.where import Bounds, Condition, columns_of, may_meet, meets
 from silvic_ray.storage import Location
 
-# No column that a job asks for by name can start with this.
+# A prefix for the columns that `--where` tests. No column that a job names can start with it.
 _TESTED = "\0where "
 _WITHOUT_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
@@ -24,7 +24,7 @@ _WITHOUT_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large
 def files_that_may_meet(
     where: Condition, files: Sequence[InputFile], location: Location
 ) -> list[InputFile]:
-    """By the keys in their paths, such as `day=2027-01-04`."""
+    """The files whose partition keys, such as `day=2027-01-04`, do not rule out `where`."""
     all_keys = [partition_keys(location.of_uri(file.uri).path) for file in files]
     all_keys = [{fold(key): value for key, value in keys.items()} for keys in all_keys]
     bounds = {}
@@ -48,7 +48,10 @@ def _locate(request: Request, names: Sequence[str], schema: pa.Schema) -> dict[s
 
 
 def chosen_rows(batch: Batch, where: Condition | None, deleted: NDArray[np.int64]) -> Batch:
-    """For a batch of one span. `deleted` are rows of its file, in ascending order."""
+    """The batch's rows that meet `where` and are not deleted. It must have exactly one span.
+
+    `deleted` holds row numbers in that span's file, in ascending order.
+    """
     (span,), table, untyped = batch.spans, batch.columns, batch.untyped
     if not where and not len(deleted):
         return batch

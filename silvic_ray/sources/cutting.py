@@ -10,7 +10,11 @@ MOST_SHARD_BYTES = 256 << 20
 
 
 def shard_bytes(input_bytes: int, shard_mb: float | None) -> int:
-    """Small enough to share a small input among many cores, large enough to hide fixed costs."""
+    """The size of a shard.
+
+    By default it is small enough to share a small input among many cores, and large enough to hide
+    fixed costs.
+    """
     if shard_mb is not None:
         return int(shard_mb * 2**20)
     return min(max(input_bytes // 64, _LEAST_SHARD_BYTES), MOST_SHARD_BYTES)

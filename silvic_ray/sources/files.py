@@ -37,7 +37,7 @@ class FileSummary(NamedTuple):
     kept: pa.Schema
     """The types of the kept columns, as they will be read."""
     empty: frozenset[str]
-    """The kept columns that hold no value, if that was asked."""
+    """The kept columns that hold no value. Filled in only with `find_empty`."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,8 @@ class FileSource:
         place = self.location.of_uri(file.uri)
         try:
             with place.open(fetching.result() if fetching else None) as (data, version):
-                # A local file's times may differ between nodes; the driver checks those.
+                # A local file is checked here by size only, as its times may differ between nodes.
+                # The driver checks the times.
                 by_size = version is None or self.snapshot
                 if not (data.size() == file.size if by_size else version == file.version):
                     raise FileNotFoundError

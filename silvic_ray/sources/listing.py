@@ -26,7 +26,8 @@ _REFUSED = {
 _MARKER = re.compile(
     r"(?:^|/)(_delta_log|\.hoodie|_temporary)(?:/|$)|(?:^|/)(metadata)/[^/]*\.metadata\.json"
 )
-# Hadoop's hidden names, but for partitions such as `_day=1/`, and what Excel and Windows leave.
+# Names that Hadoop hides, except partitions such as `_day=1/`, and the files that Excel and Windows
+# leave behind.
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/)|~\$|Thumbs\.db$|desktop\.ini$)|_\$folder\$$")
 
 
@@ -78,7 +79,10 @@ def _walk(folder: Location) -> Listing:
 
 
 def _commit_markers(entries: Listing, start: int) -> Listing:
-    """Those outside hidden folders. A path's first `start` characters were named by the user."""
+    """The commit markers that are not in a hidden folder.
+
+    The first `start` characters of a path were given by the user, so they never count as hidden.
+    """
     markers = filter(is_commit_marker, entries)
     return {p: entries[p] for p in markers if not _HIDDEN.search(f"{_parent(p)}/"[start:])}
 
@@ -110,7 +114,8 @@ def _files(place: Location, entries: Listing, descend: bool) -> Iterator[tuple[s
 
 
 def _link_target(link: Location) -> Info:
-    # Every folder on the way counts, as two links may lead to each other's folders.
+    # Compare the target with every folder above the link, not only its parent, because two links
+    # may lead to each other's folders.
     above = map(os.path.realpath, Path(link.path).parents)
     if link.is_local and os.path.realpath(link.path) in above:
         raise InputError(f"{link}: this link leads back to a folder above it; remove it")

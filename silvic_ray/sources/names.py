@@ -9,12 +9,12 @@ from silvic_ray.errors import InputError
 
 @lru_cache(1 << 14)
 def fold(name: str) -> str:
-    """The same for names that differ only in letter case, spacing, or a space for `_`."""
+    """Normalise a name, so that letter case, spacing, and a space in place of `_` do not matter."""
     return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def find_kept(name: str, columns: Sequence[str], flag: str = "--keep") -> str:
-    """A column named just so wins. Otherwise exactly one must be alike."""
+    """The column that `name` means: an exact match, or else the only one with the same `fold`."""
     found = [name] * columns.count(name) or [c for c in columns if fold(c) == fold(name)]
     role = "to keep" if flag == "--keep" else f"for {flag}"
     if not found:

@@ -11,7 +11,11 @@ NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_keys(path: str) -> dict[str, str | None]:
-    """Folders above the input count too, so that one partition scores as it does in the whole."""
+    """The `key=value` folders in a file's path.
+
+    Those above the input folder count too, so that one partition gets the same scores alone as in
+    the whole table.
+    """
     pairs = (folder.partition("=") for folder in path.split("/")[:-1])
     return {
         unquote(key): None if value == NULL_KEY else unquote(value)

@@ -10,7 +10,7 @@ from silvic_ray.arrays import TEXT_TYPES
 from silvic_ray.sources.base import KEPT_BYTES_A_BATCH, Batch, Request, Span
 
 _VALUES_IN = 1 << 24
-# Each takes about 40 bytes on its way through a link.
+# The most computed values in a batch. Each takes about 40 bytes on its way through a link.
 _VALUES_OUT = 1 << 21
 _STEP_ROWS = 4096
 _FEWEST_ROWS_IN = 1024

@@ -56,12 +56,13 @@ Condition = Test | Joined
 
 
 class Bounds(NamedTuple):
-    """For each file: no value of a column is outside these. Null where that is not known."""
+    """One column's least and greatest possible value in each file. Null where that is not known."""
 
     least: pa.Array
     greatest: pa.Array
     is_exact: bool = False
-    """Whether each file has just the one value, as a partition does. Null then means null."""
+    """Whether each file has only one value, as for a partition key. A null bound then means that
+    the value is null, not that it is unknown."""
     is_untyped: bool = False
 
 
@@ -201,7 +202,7 @@ def _answer(test: Test, column: Any, is_untyped: bool) -> Any:
 
 
 def _parsed(column: Any, values: tuple[Value, ...]) -> Any:
-    """Text with no type of its own is read as what it is compared with."""
+    """Parse an untyped column as the type of the `values` that it is compared with."""
     column = pc.utf8_trim_whitespace(column)
     column = pc.if_else(pc.equal(column, ""), None, column)
     if not values:

@@ -1,1 +1,1 @@
-"""What a run remembers, with format versions, and its right to write."""
+"""The versioned records that a run stores, and the lease that lets it write."""

@@ -93,7 +93,7 @@ class _Lease:
         self._release(cause)
 
     def _release(self, cause: BaseException | None) -> None:
-        """A lease that cannot be released expires."""
+        """Mark the claim as expired. If that fails, it expires by itself at the end of its term."""
         self._heartbeat.stop()
         with cleaning_up(cause):
             self._renew(expires=0)
@@ -111,7 +111,7 @@ class _Lease:
         return self._claims / str(self._number)
 
     def _wait_until_free(self) -> int:
-        """The highest number, once its claim is released or has gone a whole term unrenewed."""
+        """Wait until the highest claim is released or expires, and give its number."""
         number, claim = first_seen = self._highest()
         if claim and (wait_s := min(claim.expires - time.time(), LEASE_S)) > 0:
             log.info(
@@ -126,7 +126,7 @@ class _Lease:
         return number
 
     def _keep_alive(self) -> None:
-        """Ends when its sleep is cut off. If the lease is lost, the commit's own check says so."""
+        """Renew until `_release` stops this thread. A lost lease is left for the commit to find."""
         while True:
             sleep(LEASE_S / 6)
             # One stalled request must not use up the whole term.
@@ -146,7 +146,7 @@ class _Lease:
     def _highest(self) -> tuple[int, _Claim | None]:
         """The highest number, and its claim. The claim is None if it is absent or damaged.
 
-        The lease is then free. If its owner is still alive, that run stops at its next check.
+        With no claim the lease is free. If its owner is alive, that run stops at its next check.
         """
         number = max(self._numbers(), default=0)
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):

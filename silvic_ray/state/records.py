@@ -45,9 +45,9 @@ class Part(Struct, frozen=True):
     empty: frozenset[str] = frozenset()
     """Its columns that hold no value."""
     is_widened: bool = False
-    """Whether the commit changed its types, to match those of other shards."""
+    """Whether it was staged again with other types, to match other shards or the output table."""
     partition: Partition = ()
-    """Its file may leave these columns out, but `schema` has them."""
+    """The file may leave the partition columns out, but `schema` has them."""
 
 
 class Receipt(Struct):
@@ -78,7 +78,7 @@ class Receipt(Struct):
     other_models: list[tuple[bytes, bytes]] = []
     """The `profile` and the `influence` of each model after the first."""
     paired_scores: bytes = b""
-    """With several models: all their scores for some rows."""
+    """With several models: each model's scores for the same sampled rows, to measure agreement."""
 
     @property
     def statistics(self) -> list[tuple[bytes, bytes]]:

@@ -1,4 +1,4 @@
-"""Remove and copy files in a folder, and believe only a fresh listing that it has happened.
+"""Remove and copy files in a folder, and confirm each change with a fresh listing.
 
 S3 answers 200 to a batch delete that failed for some keys, and a store may answer a copy before
 it is whole.
@@ -36,7 +36,7 @@ def remove_all(folder: Location, names: Collection[str]) -> None:
 
 
 def copy_all(folder: Location, copies: Sequence[Copy]) -> set[str]:
-    """Gives the sources that turned out to be gone. Every other copy is then whole."""
+    """Copy the files, and give the sources that were missing. Every other copy is complete."""
     gone: set[str] = set()
 
     def start(copy: Copy) -> None:

@@ -49,7 +49,7 @@ def check_cutoff() -> None:
 
 
 def wait_for(future: futures.Future[Any], seconds: float) -> bool:
-    """Whether it ended in time. Raises RunError as soon as a cutoff is reached."""
+    """Wait, and say whether the future ended in time. Raises RunError once a cutoff is reached."""
     end = time.monotonic() + seconds
     while not future.done() and (left := end - time.monotonic()) > 0:
         check_cutoff()
@@ -63,7 +63,10 @@ def sleep(seconds: float) -> None:
 
 @contextmanager
 def cleaning_up(cause: BaseException | None) -> Iterator[None]:
-    """A step that may fail and must not take long. `cause` is what ended the run, if anything."""
+    """Run a clean-up step under a time limit, and ignore any SilvicError from it.
+
+    `cause` is what ended the run, if anything. A run that was stopped gets a shorter limit.
+    """
     was_stopped = cause is not None and not isinstance(cause, Exception)
     cutoff = Cutoff(_CLEAN_UP_AFTER_A_STOP_S if was_stopped else _CLEAN_UP_S)
     with cutoff.applied(), suppress(SilvicError):

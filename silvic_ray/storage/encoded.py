@@ -1,6 +1,6 @@
 """Read objects that are stored with a Content-Encoding, as `gsutil cp -Z` leaves them.
 
-GCS and Azure tell the encoding. On S3 it shows only when a reader fails.
+GCS and Azure report the encoding. On S3 we look for it only after a reader has failed.
 """
 
 import gzip
@@ -27,7 +27,11 @@ _NOT_TEXT = re.compile(rb"PAR[1E]|ARROW1\0|\xff{4}|\x1f\x8b|BZh[1-9]1AY&SY|\x28\
 
 @contextmanager
 def readable(stored: Any, encoding: str) -> Iterator[Any]:
-    """Text stays packed, as its reader streams gzip. The rest is unpacked to a temporary file."""
+    """Give a file that its format's reader can read.
+
+    Gzipped text is given as stored, because the CSV reader unpacks it. Any other gzipped format is
+    unpacked to a temporary file.
+    """
     if encoding in ("br", "deflate", "compress"):
         raise InputError(f"the file has Content-Encoding {encoding}; store it plain or as gzip")
     if not _is_packed_binary(stored):

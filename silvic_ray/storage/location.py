@@ -1,4 +1,4 @@
-"""A path in a store. Its errors name it, and its writes are all or nothing."""
+"""A path in a store. Error messages include the path, and writes are all or nothing."""
 
 import os
 import re
@@ -66,7 +66,7 @@ class Location:
         return f"Location({str(self)!r})"
 
     def uri_of(self, path: str) -> str:
-        """How a path on this file system is shown and stored: whole, but for a password."""
+        """The URI to show and store for a path in this store, with any password blanked."""
         if self.is_local:
             return path
         if self.root_uri:
@@ -129,7 +129,7 @@ class Location:
             return self.store.glob(self.path)
 
     def fetch(self, tail_bytes: int) -> Fetched:
-        """Begin to read a remote file, for `open`."""
+        """Fetch a remote file's info and its last `tail_bytes`, to pass to `open`."""
         with self.named_in_errors():
             info = self._file_info()
             size = info["size"]
@@ -142,7 +142,7 @@ class Location:
     def open(self, fetched: Fetched | None = None) -> Iterator[tuple[Any, str | None]]:
         """The file, for reads at any offset, and its `version_of` unless it is local.
 
-        This place is added to the message of any error that is raised within.
+        This location is added to the message of any SilvicError raised in the `with` block.
         """
         with self.named_in_errors(), disk_faults():
             if self.is_local:
@@ -200,7 +200,7 @@ class Location:
             self.store.write(self.path, data)
 
     def create(self, data: bytes) -> None:
-        """Write to an object store, unless the file is there already. The store decides a tie."""
+        """Write to an object store, unless the file exists. Of two writers at once, one wins."""
         with self._writing(), suppress(FileExistsError):
             self.store.create(self.path, data)
 
@@ -225,7 +225,7 @@ class Location:
             self.store.remove(self.path)
 
     def remove_if_unchanged(self, listed: Info) -> None:
-        """Where the store can, spare a file that has replaced the one that was listed."""
+        """Remove the file, unless it has changed since `listed`. Not every store can check that."""
         with self.named_in_errors(), suppress(FileNotFoundError):
             self.store.remove_if_unchanged(self.path, listed)
 
@@ -248,7 +248,10 @@ def refuse_unless_utf8(path: str) -> None:
 
 
 def _root(fs: Any, uri: str, path: str) -> tuple[str, str]:
-    """fsspec drops the account of `abfss://box@account/a`, and the host of `sftp://host/a`."""
+    """A Location's `root_uri` and `root_path`. Both are empty if `path` loses nothing of the URI.
+
+    fsspec drops the account of `abfss://box@account/a`, and the host of `sftp://host/a`.
+    """
     start = re.match(r"\w+://([^/]+)", redaction.without_login(uri))
     if not start or start[1] in redaction.without_login(fs.unstrip_protocol(path)):
         return "", ""

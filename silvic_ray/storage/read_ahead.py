@@ -21,7 +21,7 @@ class Wanted(NamedTuple):
     start: int
     end: int
     turn: int
-    """Ranges are read turn by turn. Those of one turn are read side by side."""
+    """Its place in the reading order. Reads of ranges with the same `turn` are interleaved."""
 
 
 @dataclass
@@ -53,7 +53,7 @@ def _plan(ranges: Iterable[Wanted]) -> list[_Request]:
 
 
 class ReadAhead:
-    """For one thread at a time. It forgets an answer once all that was wanted of it is taken."""
+    """Not thread-safe. A response is dropped once the reader has taken all its wanted bytes."""
 
     def __init__(
         self, ranges: Iterable[Wanted], fetch: Callable[[int, int], bytes], threads: Threads

@@ -27,7 +27,7 @@ class RemoteFile(io.RawIOBase):
         self._ahead: list[ReadAhead] = []
         self._position, self._cutoff, self._reading = 0, Cutoff(), threading.Lock()
         with self._cutoff.applied():
-            # Arrow's threads have no context, so they borrow the opener's cutoffs.
+            # Arrow's threads lack our context variables, so reads use the opening thread's cutoffs.
             self._context = copy_context()
         self.failure: Exception | None = None
         """Why a read failed. Arrow may report that as damage to the file."""
@@ -94,7 +94,7 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def close(self) -> None:
-        """Cut off a read that Arrow began ahead of time, and wait until it has left Python."""
+        """Cut off a read that Arrow began ahead of time, and wait for that call to return."""
         self._cutoff.reach_now()
         with self._reading:
             super().close()

@@ -35,7 +35,10 @@ _retried: ContextVar[list[Fault] | None] = ContextVar("retried", default=None)
 def with_retries[T](
     start: Callable[[], Future[T]], handle: Callable[[BaseException], Fault], size: int
 ) -> T:
-    """`start` begins one try of a request that moves `size` bytes. `handle` names its failure."""
+    """Make a request that moves `size` bytes, with retries.
+
+    `start` begins one try. `handle` gives the `Fault` for a try's exception.
+    """
     failures: Counter[Fault] = Counter()
     while True:
         check_cutoff()

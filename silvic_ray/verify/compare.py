@@ -91,7 +91,7 @@ def first_wrong_sum(
 
 
 def written_lists(column: pa.ChunkedArray, shape: tuple[int, ...]) -> NDArray[Any] | Difference:
-    """A written column of lists as an array, or else the first row that has not this `shape`."""
+    """A written column of lists as an array, or else the first row of a different `shape`."""
     cells, per_row = column.combine_chunks(), 1
     wrong: Any
     for width in (*shape, None):

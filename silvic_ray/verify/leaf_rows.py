@@ -3,7 +3,7 @@
 A row starts with every value allowed for every feature. Each tree in turn is searched, depth
 first, for a leaf that no earlier row reached and that the allowed values can still reach. The
 turns on the way to that leaf then narrow the allowed values. After the last tree, each feature
-gets one value that is still allowed. So one row serves up to one new leaf in every tree.
+gets one value that is still allowed. So each row reaches up to one new leaf in every tree.
 """
 
 from typing import Any, NamedTuple

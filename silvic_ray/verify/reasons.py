@@ -19,7 +19,7 @@ class Reason(NamedTuple):
 def fault_in_form(
     reasons: Sequence[Reason], sign: int, tolerance: Mapping[str, float]
 ) -> str | None:
-    """What can be seen without the reference's contributions."""
+    """A fault that can be found without the reference's contributions, if there is one."""
     given = [reason for reason in reasons if reason != (None, None)]
     if given != reasons[: len(given)] or any(None in reason for reason in given):
         return "only whole reasons at the end may be null"
@@ -35,7 +35,7 @@ def fault_in_form(
 def fault_in_ranking(
     reasons: Sequence[Reason], sign: int, right: Mapping[str, float], tolerance: Mapping[str, float]
 ) -> str | None:
-    """For reasons of sound form: a wrong value, or a larger reason that was left out."""
+    """After `fault_in_form` passes, find a wrong value, or a larger reason that was left out."""
     given, last = dict(reasons), reasons[-1].value
     for name, value in right.items():
         allowed = tolerance[name]

@@ -180,7 +180,7 @@ def _walk(
     """Take all rows down each tree together, one split at a time.
 
     One row's steps must wait for each other, but the processor overlaps those of different rows.
-    Indexes are unsigned, which spares Numba's test for negative ones.
+    Indexes are unsigned, which avoids Numba's test for negative ones.
     """
     row_count = len(scores)
     node, walking = np.empty(row_count, np.int32), np.empty(row_count, np.uint64)

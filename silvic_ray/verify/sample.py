@@ -35,7 +35,7 @@ class Sample(msgspec.Struct, frozen=True):
     """What the device computed, by name. Empty in a recheck, which uses no device."""
 
     def moved(self, positions: NDArray[np.int64]) -> "Sample":
-        """The rows whose new position is not negative, with that position."""
+        """A copy with these `positions`, leaving out the rows whose position is negative."""
         own = np.flatnonzero(positions >= 0)
         return Sample(
             take_rows(self.columns, own) if self.columns.num_columns else self.columns,
@@ -86,7 +86,7 @@ def take_sample(
 def join_alike(samples: Sequence[Sample]) -> list[Sample]:
     """Join consecutive samples that have the same column types.
 
-    Most of the verifier's cost is for each column of each sample, however few rows it has.
+    Most of the verifier's time is a fixed cost per column of a sample, however few rows it has.
     """
     joined = []
     for _, group in groupby(samples, lambda sample: (sample.columns.schema, sample.untyped)):

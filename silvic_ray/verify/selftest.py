@@ -113,7 +113,7 @@ def self_test_quantity(
         (doubles, count, _repeated_rows(count)[: max(_MAX_CELLS // want[0].size, count)]),
     ):
         got = kernel(values.take(rows, axis=1))
-        # Comparing takes several float64 copies, so it goes one repeat at a time.
+        # Comparing makes several float64 copies, so compare only `count` rows at a time.
         for start in range(0, len(rows), count):
             some = slice(start, start + count)
             if difference := compare(got[some], want[first + rows[some]]):

@@ -1,14 +1,14 @@
 """Path-dependent TreeSHAP for one tree, plainly and in float64, one leaf at a time.
 
 When only some features are known, a row goes its own way at their splits. At any other split it
-goes both ways, each with its child's share of the cover. A feature's contribution is its Shapley
-value in the mean of the leaves reached.
+goes both ways, each with its child's share of the cover. That gives a weighted mean of the leaves
+reached, and a feature's contribution is its Shapley value for that mean.
 
 So a leaf's part in that mean is its value times one number for each feature on its path: `known`
 (1 or 0) if the feature is known, and `unknown` (a product of shares) if not. The weights of the
 subsets are built up a feature at a time, as by Lundberg and others (arXiv 1802.03888).
-They add every feature and then remove the one being valued, which loses all precision on long
-paths. Here the features before it and those after it are combined, so nothing is removed.
+Their method adds every feature and then removes the one being valued, which loses all precision on
+long paths. Here the features before that one are combined with those after it, so none is removed.
 """
 
 from typing import Any

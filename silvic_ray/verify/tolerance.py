@@ -15,11 +15,11 @@ _LEAST_NORMAL = 2.0**-126
 def contribution_tolerance(forest: Forest) -> NDArray[np.float64]:
     """The error allowed in any row's contributions, in shape (outputs, features + 1).
 
-    A tree's *size* is the largest magnitude among its leaves. For each tree that tests a feature,
-    the feature is allowed `16 + 2 * depth + 4 * sqrt(n)` roundings of that size, where `n` is the
-    number of the output's splits on the feature. The depth is for the products and sums within the
-    tree. The square root is for adding up `n` terms, whose errors mostly cancel; a bound for the
-    worst case would hide real faults. A feature that no split reads must get exactly 0.
+    A tree's *size* is the largest magnitude among its leaves, and a *rounding* is 2**-24 of that.
+    Each tree that tests a feature allows it `16 + 2 * depth + 4 * sqrt(n)` roundings, where `n` is
+    the number of the output's splits on the feature. The depth is for the products and sums within
+    the tree. The square root is for adding up `n` terms, whose errors mostly cancel; a bound for
+    the worst case would hide real faults. A feature that no split reads must get exactly 0.
     """
     feature_count = len(forest.features)
     sizes, outputs = _tree_sizes(forest), _tree_outputs(forest)
@@ -41,7 +41,8 @@ def contribution_tolerance(forest: Forest) -> NDArray[np.float64]:
 def sum_tolerance(forest: Forest) -> NDArray[np.float64]:
     """For each output, how far the sum of a row's contributions may be from its raw score.
 
-    The raw score has errors of its own: each tree's addition rounds it, perhaps always one way.
+    The raw score has errors of its own: each tree's addition rounds it, and all those roundings
+    may go in the same direction.
     """
     additions = np.bincount(_tree_outputs(forest).ravel(), minlength=forest.output_count)
     of_raw_score = (additions + 1) * _ROUNDING * _largest_raw_scores(forest)

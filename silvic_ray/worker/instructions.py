@@ -14,7 +14,7 @@ from silvic_ray.sources.files import FileSource
 
 @dataclass(frozen=True)
 class Instructions:
-    """Wherever `forests` is taken, it has the forest of each of `models` in turn."""
+    """In every method, `forests` has one forest for each of `models`, in the same order."""
 
     source: FileSource
     staging: Staging

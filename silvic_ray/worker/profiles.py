@@ -49,7 +49,7 @@ class ShardProfiler:
             self._paired.append([scores[rows] for scores in all_scores])
 
     def finish(self) -> None:
-        """Put them in the receipt."""
+        """Store the statistics in the receipt."""
         receipt = self._receipt
         (receipt.profile, receipt.influence), *receipt.other_models = [
             (profiler.finish().encode(), influence.encode() if influence else b"")

@@ -40,7 +40,7 @@ class Rechecker:
     seed: int
 
     def recheck(self, receipt: Receipt, rows: int) -> Receipt:
-        """Check so many random rows, or all there are. Gives the receipt of this check."""
+        """Check `rows` random rows, or all if there are fewer. Gives the updated receipt."""
         rng = generator("recheck", self.seed, receipt.shard.pieces[0])
         drawn = draw_rows(rng, receipt.rows, rows)
         rejected, stored = RejectedRows(self.output, receipt), _stored_parts(self.output, receipt)

@@ -135,7 +135,7 @@ class _ShardWriter:
         return Staged(self._receipt, self._encoded_samples)
 
     def _stage_part(self) -> None:
-        """With partitions, the rows so far make a part for each."""
+        """Stage the rows collected so far, as one part for each partition."""
         with timed(self._receipt, "write"):
             schema, names = common_schema(self._types), self._instructions.identity.partition_by
             table = pa.concat_tables(conform(table, schema) for table in self._tables)

@@ -16,7 +16,7 @@ Deriver = Callable[[Features, Sequence[str]], tuple[InPlaceValues, list[BadCells
 
 
 def deriver_for(inputs: Inputs) -> Deriver:
-    """It is safe to share between threads."""
+    """The deriver for these inputs. It is safe to share between threads."""
     derivation = inputs.derivation
     if isinstance(derivation, Pipeline):
         return PipelineDeriver(inputs, derivation)

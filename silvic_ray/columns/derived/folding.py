@@ -1,8 +1,8 @@
 """Restate a section's known steps as operations that the kernels apply while they read a column.
 
-Nothing here is trusted to know what a step does. The steps are run on made-up rows. Running them
-on each category gives the table of each encoded lane. Running them on random numbers tests the
-other lanes, whose operations must give the same bits.
+What tracing says about a step is not taken on trust: the real steps are run on made-up rows.
+Running them on each category gives each encoded lane's lookup table. Running them on random numbers
+tests the other lanes, whose operations must give the same bits as the steps.
 """
 
 import warnings
@@ -44,8 +44,8 @@ class Folded:
         self, columns: Mapping[int, Changed | Tabled], refused_codes: dict[int, NDArray[np.bool_]]
     ) -> None:
         self.refused_codes = refused_codes
-        """For the inputs with a category that makes a bad row: an item for each level, then one
-        for a missing value, and one for an unseen category."""
+        """For each input with a category that makes a bad row: which of its codes do so. There is a
+        flag for each level, then one for a missing value, then one for an unseen category."""
         changed = {i: column for i, column in columns.items() if isinstance(column, Changed)}
         tabled = {i: column for i, column in columns.items() if isinstance(column, Tabled)}
         self._coded = sorted({column.source for column in tabled.values()})
@@ -54,7 +54,10 @@ class Folded:
         self._tabled = list(tabled), TabledColumns(own)
 
     def fill(self, columns: NDArray[Any], inputs: InPlaceValues) -> object:
-        """Set those items of a member's `columns`. Gives what must stay alive with them."""
+        """Write this section's used lanes into a member's `columns`.
+
+        Returns the objects that must stay alive while `columns` is in use.
+        """
         codes = np.empty((len(self._coded), inputs.row_count), np.int32)
         for target, source in zip(codes, self._coded):
             # An unseen category is NaN. An index past the end of a table gives its last value.
@@ -102,7 +105,7 @@ class _Folder:
         return Folded(columns, {index: codes for index, codes in refused.items() if codes.any()})
 
     def _run(self, rows: int, given: Mapping[int, pa.Array]) -> Transformed:
-        """The inputs that are not given hold 1, or their first category."""
+        """Run the steps on made-up rows. An input not in `given` holds 1, or its first category."""
         first = pa.array(np.zeros(rows, np.int64))
         ones = pa.array(np.ones(rows))
         columns = {
@@ -130,7 +133,10 @@ class _Folder:
     def _category_columns(
         self, refused: dict[int, NDArray[np.bool_]]
     ) -> dict[int, Changed | Tabled]:
-        """Also marks in `refused` the categories that the forest's library refuses."""
+        """The columns of the lanes that come from categories.
+
+        It also marks in `refused` the categories that the forest's library refuses.
+        """
         own = [i for i in self._steps.used if self._lanes[i].sources[0] in self._samples]
         sources = {index: self._lanes[index].sources[0] for index in own}
         tables = {index: np.empty(len(self._samples[sources[index]])) for index in own}
@@ -219,7 +225,10 @@ def _matching(
 
 
 def _roundings(step: Sequence[Change]) -> Iterator[list[Operation]]:
-    """In float64; in float32; and in float32 with the step's constants left in float64."""
+    """The step's operations, rounded in each of the three ways that the real step may use.
+
+    They are: in float64; in float32; and in float32 with the step's constants left in float64.
+    """
     yield [Operation(_KINDS[kind], value) for kind, value in step]
     for dtype in (np.float32, np.float64):
         rounded = (

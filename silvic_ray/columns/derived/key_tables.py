@@ -16,9 +16,10 @@ _KINDS = {
     "above_or_missing": hashes.ABOVE_OR_MISSING,
     "equal": hashes.EQUAL,
 }
-# Empty slots spare mispredicted branches, and take no room in the cache.
+# A hash table of up to about this many slots is left mostly empty. That avoids collisions, and so
+# mispredicted branches, and slots that are never read take no room in the processor's cache.
 _MOST_SPARSE_SLOTS = 1 << 10
-# A direct table may have this many slots for each key, or else this many in all.
+# A direct table (see `_direct`) may have 32 slots for each key, or 4,096 in all if that is more.
 _DIRECT_SLOTS_A_KEY, _FEW_DIRECT_SLOTS = 32, 1 << 12
 
 

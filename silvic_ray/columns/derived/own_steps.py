@@ -26,7 +26,7 @@ _ROWS_TRIED = 256
 
 
 class OwnSteps:
-    """Safe to share between threads."""
+    """Runs one section's steps on columns. Safe to share between threads."""
 
     def __init__(self, pipeline: Pipeline, member: Member, section: Section) -> None:
         self._pipeline, self._member, self.section = pipeline, member, section
@@ -34,7 +34,8 @@ class OwnSteps:
         self.places = {position: place for place, position in enumerate(section.positions)}
         """For each of the member's inputs that the steps give, its column in their result."""
         self.used = tuple(index for index in inner.used if index in self.places)
-        # A bad cell is named by its input's number, which the caller traces to a raw column.
+        # Features are named by their index, so that the caller can trace a bad cell back to its raw
+        # column.
         features = tuple(replace(f, name=str(index)) for index, f in enumerate(inner.features))
         self._binding = Binding(features, self.used, inner.rules, frozenset(), named=True)
 
@@ -55,9 +56,10 @@ class OwnSteps:
     def values(
         self, columns: Columns, forms: Sequence[Form], skipped: Sequence[BadCells]
     ) -> tuple[InPlaceValues, list[BadCells], dict[int, str]] | None:
-        """As `read`, and the error for each row that the steps refuse. None if no row is left.
+        """Run the steps, and return what `read` does plus the error for each row that they refuse.
 
-        The rows of `skipped`, and the refused ones, get another row's values.
+        Rows in `skipped`, and refused rows, get another row's values. Returns None if every row is
+        in `skipped`.
         """
         rows = np.arange(len(columns[self.section.sources[0]]))
         is_good = np.ones(len(rows), np.bool_)

@@ -95,7 +95,7 @@ class _MemberDeriver:
     def _refused_inputs(
         self, steps: OwnSteps, folded: Folded, features: Features, names: Sequence[str]
     ) -> Iterator[BadCells]:
-        """What the steps would refuse if they ran. Each of them refuses an infinity."""
+        """The cells that the steps would refuse if run. Every folded step refuses an infinity."""
         lanes = [self._lanes[index] for index in steps.places]
         changed = {lane.sources[0] for lane in lanes if lane.changes and lane.state != "encoded"}
         yield from refused_cells(features.values, {i: names[i] for i in changed}, _REFUSES_INFINITE)

@@ -1,4 +1,4 @@
-"""Make columns whose values come from small tables, by a whole number for each row."""
+"""Make columns whose values are looked up in small tables, using an integer for each row."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -10,7 +10,11 @@ from silvic_ray.model.target_statistics import TargetStatistics
 
 
 class StatisticsDeriver:
-    """A statistic is a column of its projection's key numbers, which index its table of values."""
+    """Computes the one-hot features and the statistics, and appends them to the inputs.
+
+    For each row and projection, it finds the position of the row's key among the projection's keys.
+    Each statistic uses that position as an index into its table of values.
+    """
 
     def __init__(self, derivation: TargetStatistics) -> None:
         projections, statistics = derivation.projections, derivation.statistics

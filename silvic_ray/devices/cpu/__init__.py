@@ -107,7 +107,7 @@ class CpuDevice:
 
     @cached_property
     def _scan_terms(self) -> Float64Sum | None:
-        """With `leaf_values` as `ScanSums` has them. None if a tree has too many leaves."""
+        """The float64 terms, laid out for `ScanSums`. None if a tree has over 256 leaves."""
         terms, starts = float64_sum(self._forest), self._forest.leaf_starts
         if np.diff(starts).max() > 256:
             return None

@@ -79,7 +79,8 @@ class Explainer:
                 target = result[start : start + tile_rows].transpose(1, 2, 0)
                 rows = target.shape[2]
                 self._encoder.encode(columns, start, rows, planes)
-                # The kernel goes on from the sums so far, so the ranges cannot change a bit.
+                # The kernel adds to the sums so far, so dividing the trees into ranges does not
+                # change the result's bits.
                 sums[:, :, :rows] = target if number else 0
                 step(planes, rows, sums=sums)
                 target[...] = sums[:, :, :rows]

@@ -54,6 +54,6 @@ def _tree_table(
 
 
 def _read_only(array: NDArray[np.int32]) -> NDArray[np.int32]:
-    """As a forest's own arrays are. Numba would compile the kernel again for writable ones."""
+    """Make it read-only like a forest's arrays, or Numba would compile the kernel again."""
     array.flags.writeable = False
     return array

@@ -28,14 +28,15 @@ class Chains:
     """Shape (trees + 1, exits): the value of the leaf that each last exit leads to."""
 
     def bundles(self, forest: Forest, teams: int) -> tuple[NDArray[Any], ...]:
-        """The kernel's `steps`, `values` and `bundle_starts`, for so many trees a bundle."""
+        """The kernel's `steps`, `values` and `bundle_starts`, with `teams` trees in a bundle."""
         counts = np.bincount(forest.tree_output, minlength=forest.output_count)
         bundle_starts = starts_of(-(-counts // teams))
         gaps = np.repeat(teams * bundle_starts[:-1] - starts_of(counts)[:-1], counts)
         trees = np.full(teams * bundle_starts[-1], forest.tree_count)
         trees[np.arange(forest.tree_count) + gaps] = np.argsort(forest.tree_output, kind="stable")
         steps = self.steps[trees]
-        # Two teams may load in the same cycle, which is quicker from one even and one odd mask.
+        # Two teams may load in the same cycle, which is quicker if one reads an even-numbered mask
+        # and the other an odd-numbered one.
         high = steps["masks"][:, :, :2]
         swapped = high[:, :, 0] % 2 != np.arange(len(trees))[:, None] % 2
         high[swapped] = high[swapped][:, ::-1]
@@ -72,8 +73,8 @@ def _cut_trees(
 ) -> None:
     """Fill in each split's step number and control bytes, and the leaf of each tree's exits.
 
-    A chain exits to a leaf if it can, and otherwise to the larger child. Each push then halves
-    what is left, so a tree of up to 256 leaves needs at most seven slots.
+    A chain exits to a leaf if it can, and otherwise to the larger child. After a push, the chain
+    has at most half of the subtree left, so a tree of up to 256 leaves needs at most seven slots.
     """
     waiting = np.empty((leaves.shape[1], 2), np.int64)  # A split, and the exit that leads to it.
     for tree in range(len(leaves)):

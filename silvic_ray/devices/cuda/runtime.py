@@ -13,7 +13,7 @@ from silvic_ray.kernels import DIRECTORY
 WARP = 32
 
 Constants = Mapping[str, int | str]
-"""What a kernel is compiled for. Sizes are arguments, so that most forests share their kernels."""
+"""Compile-time constants. Sizes are passed at launch instead, so most forests share kernels."""
 
 _INSTALL = "install silvic-ray[cuda12] or silvic-ray[cuda13], whichever CUDA nvidia-smi shows"
 _INSTALL_TOOLKIT = "install the CUDA Toolkit, or cupy-cuda12x[ctk] or cupy-cuda13x[ctk]"
@@ -100,7 +100,7 @@ class Gpu:
         return self.cupy.cuda.Device(self.id)
 
     def shared_bytes(self, blocks: int = 1) -> int:
-        """The most shared memory for each of so many thread blocks on one multiprocessor."""
+        """The most shared memory for each thread block, if `blocks` share a multiprocessor."""
         # It is handed out in steps of up to 256 bytes.
         share = self._processor_shared_bytes // blocks // 256 * 256
         return min(share - self._reserved_shared_bytes, self._block_shared_bytes)
@@ -116,7 +116,7 @@ class Gpu:
         with failures(self.cupy, DeviceError, "could not compile its kernel", _INSTALL_TOOLKIT):
             kernel = self.cupy.RawKernel(source(files), name, options)
             kernel.compile()
-        # Other forests may share this compiled kernel, so it is allowed the most that any can need.
+        # Other forests may share this compiled kernel, so allow it the most shared memory possible.
         kernel.max_dynamic_shared_size_bytes = self._block_shared_bytes
         return kernel
 

@@ -29,7 +29,7 @@ def scan_routes(gpu: Gpu, forest: Forest, planes: Planes) -> Iterator[Route]:
     is_plain = not planes.sets and planes.code_bytes == 1 and forest.leaf_width == 1
     if not (is_plain and 1 < leaf_count <= _MOST_LEAVES):
         return
-    # Smaller trees would gain little from kernels of their own.
+    # At least 5 bits: trees of up to 16 leaves would gain little from a kernel of their own.
     exit_bits = max(leaf_count - 1, 31).bit_length()
     chains = cache(partial(build_chains, forest, planes, exit_bits))
     fitting = []

@@ -111,7 +111,10 @@ class HostTransfer:
     def _start_tile(
         self, buffer: _Buffer, rows: GpuRows, end: int, queue: Queue
     ) -> NDArray[np.uint8]:
-        """Queue the copies and kernels of a buffer filled up to `end`. Gives its results' place."""
+        """Queue the copies and kernels of a buffer filled up to `end`.
+
+        Gives the pinned memory that will receive the results.
+        """
         pinned = buffer.host[end : end + self._result_bytes * rows.row_count]
         memory = buffer.device.data
         results = self._cupy.ndarray((rows.row_count, *self._row_shape), self._dtype, memory + end)

@@ -17,7 +17,8 @@ ROWS = 2
 """Rows for each thread. While one row waits for a load, the other can proceed."""
 
 _MOST_WARPS = 32
-# Thread blocks on a multiprocessor, and KiB of trees in each. 0 leaves the trees in global memory.
+# Each pair is the thread blocks on a multiprocessor, and the KiB of trees in each one's shared
+# memory. With 0 KiB, the trees stay in global memory.
 _WALK_SHAPES = ((1, 32), (2, 16), (4, 8), (2, 0))
 # Trees below this size are always best in shared memory.
 _SMALL_TREE_BYTES = 4 << 10
@@ -128,7 +129,7 @@ class Walker:
 
     @cached_property
     def _terms(self) -> list[Any]:
-        """Each output's `Term`s in model order, and where each output's start."""
+        """Each output's `Term`s in model order, and the index of each output's first."""
         forest = self._forest
         outputs = (forest.tree_output[:, None] + np.arange(forest.leaf_width)).ravel()
         terms = np.column_stack(np.divmod(np.argsort(outputs, kind="stable"), forest.leaf_width))

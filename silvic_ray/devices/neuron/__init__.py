@@ -30,7 +30,8 @@ TAKES_STARTS = False
 # says that launches from several threads are pipelined.
 TILES_IN_FLIGHT = 3
 
-# nrtpy's ancestor, Spike, raises these if a tensor's name, shape or dtype is not the kernel's.
+# Spike, the runtime that nrtpy comes from, raises these if a tensor's name, shape or dtype does not
+# match the kernel's.
 _MISMATCHES = (ValueError, AssertionError)
 # AWS does not say that two threads may load models at once.
 _LOADING_LOCK = threading.Lock()
@@ -134,8 +135,9 @@ class NeuronDevice:
                     self._score_tile(buffers, tile)
 
         if len(scores) > tile_rows:
-            # nrtpy's calls block, so one caller's tiles overlap only if each has a thread. Leaving
-            # the pool waits for them, even after an error: `columns` points into `values`.
+            # nrtpy's calls block, so one caller's tiles overlap only if each has a thread. The
+            # `with` block waits for the threads even after an error. It must, because `columns`
+            # points into the caller's `values`.
             with ThreadPoolExecutor(self._tiles_in_flight, "neuron") as pool:
                 list(pool.map(score_from, range(0, len(scores), tile_rows)))
         elif len(scores):

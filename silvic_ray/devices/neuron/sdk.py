@@ -11,7 +11,8 @@ from pathlib import Path
 
 from silvic_ray.errors import DeviceError
 
-# Exact versions, because PyPI has placeholders of AWS's names, and releases differ on Inf2 support.
+# Exact versions, because PyPI has placeholder packages under AWS's package names, and releases
+# differ on Inf2 support.
 # With islpy 2026.2, this neuronx-cc is reported to fail with NCC_ISMP902.
 _COMPILER_PINS = {"nki": "0.6.0", "neuronx-cc": "2.27.5334.0", "islpy": "2026.1"}
 PINS = {"nrtpy": "2.34.10", **_COMPILER_PINS}
@@ -94,7 +95,10 @@ def _compiler_options() -> dict[str, str]:
 
 
 def _compiler_environment(python: str) -> dict[str, str]:
-    """It has none of the options, so that only those in the cache's key reach the compiler."""
+    """The environment without the compiler's options.
+
+    Only those in `Compiler.options`, which are in the cache's key, may reach the compiler.
+    """
     environment = {
         name: value
         for name, value in os.environ.items()

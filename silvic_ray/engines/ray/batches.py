@@ -64,7 +64,7 @@ class BatchWork:
             rng, rows_seen = generator(self.seed, rows, rows_seen), rows_seen + rows
             drawn, _ = rows_to_verify(rng, rows, self.verify_rate, at_least)
             output = scored.table(batch.columns.select(self.keep), self.outputs)
-            # One row, which Ray never splits, so that the sample stays with the rows it is of.
+            # Ray never splits a block of one row, so the sample stays with its batch's output.
             blobs = (
                 to_stream(output),
                 encode_samples([scored.sample(drawn)]),

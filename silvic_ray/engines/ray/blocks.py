@@ -10,8 +10,8 @@ _LEAST_BYTES_A_THREAD = 64 << 20
 _MOST_BYTES_A_THREAD = 4 << 30
 _MOST_SHARDS = 256
 _BLOCKS_A_WORKER = 12
-# The cluster may grow. So there is at least one block for each worker of a 128-thread cluster. If
-# the input is large enough, there are `_BLOCKS_A_WORKER` for each worker of a 512-thread one.
+# The cluster may grow, so blocks are cut for a larger one. Each worker of a 128-thread cluster gets
+# at least one. If the input is large enough, each of a 512-thread cluster gets `_BLOCKS_A_WORKER`.
 _FEWEST_THREADS_TO_COME = 128
 _MOST_THREADS_TO_COME = 512
 

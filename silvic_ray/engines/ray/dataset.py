@@ -16,7 +16,7 @@ _ROWS_THAT_TELL_TYPES = 1024
 
 
 def schema_of(dataset: ray.data.Dataset, find: Finder) -> pa.Schema:
-    """Of a dataset of pandas blocks, only the columns that `find` picks."""
+    """The dataset's Arrow schema. With pandas blocks, it has only the columns that `find` picks."""
     schema = dataset.schema()
     if schema is not None and isinstance(schema.base_schema, pa.Schema):
         return schema.base_schema
@@ -48,7 +48,8 @@ def score_and_verify(
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=most),
         num_cpus=0,
     )
-    # So that `except CheckError` works. The copy leaves the caller's own dataset as it was.
+    # Have Ray raise our errors unwrapped, so that `except CheckError` works. That is set on a copy,
+    # to leave the caller's own dataset as it was.
     verified = ray.data.Dataset.copy(verified, _deep_copy=True)
     verified.context.raise_original_map_exception = True
     return verified

@@ -111,7 +111,10 @@ class RayEngine:
                 yield results
 
     def _present_pools(self) -> list[Pool]:
-        """If every node has been lost, wait for one with the first kind of device."""
+        """Pools for those of the job's kinds of device that the cluster still has.
+
+        If it has none, wait for a node with the first kind.
+        """
         kinds = [pool.kind for pool in self._pools]
         wait_s = max(self._wait_s, _LEAST_WAIT_FOR_LOST_NODES_S)
         return find_pools([*filter(is_in_cluster, kinds)] or kinds[:1], wait_s, self._max_workers)

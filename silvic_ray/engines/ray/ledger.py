@@ -20,10 +20,10 @@ _PEERS_COMPARED = 16
 
 
 class Patience(NamedTuple):
-    """The limits, in seconds. docs/scaling.md explains them to users."""
+    """How many seconds a round tolerates each kind of delay. docs/scaling.md explains them."""
 
     silent_s: float = 30
-    """For a process that sends no pulse."""
+    """For a process that sends no pulse, which is its regular sign of life."""
     slow_s: float = 30
     """For the time that a worker has spent beyond four times what its peers would need."""
     stuck_s: float = 600
@@ -31,7 +31,7 @@ class Patience(NamedTuple):
     idle_s: float = 30
     """For a round in which no worker has a shard."""
     start_s: float = 120
-    """The same, before its first shard."""
+    """As `idle_s`, but before any worker has claimed a shard in the round."""
     load_s: float = 3600
     """For loading the model."""
 
@@ -57,9 +57,9 @@ class Overdue(NamedTuple):
 class Review(NamedTuple):
     overdue: list[Overdue]
     is_stalled: bool
-    """Whether the round should end, as no sound worker has anything left to do."""
+    """Whether the round should end, because every worker is either idle or overdue."""
     silent_nodes: list[str]
-    """Those with a worker that sends no pulse. It may have frozen, or Ray may have ended it."""
+    """Nodes with a worker that sends no pulse. The worker may be frozen, or ended by Ray."""
 
 
 class _Timing(NamedTuple):
@@ -83,13 +83,13 @@ class _Worker:
     batches: int = 0
     is_loading: bool = True
     lag_s: float = 0.0
-    """The total time by which its finished shards overran. A quick shard lowers it, down to 0."""
+    """A running total of its finished shards' `_excess_s`. A quick shard lowers it, down to 0."""
     claims: dict[int, _Claim] = field(default_factory=dict)
     timings: deque[_Timing] = field(default_factory=lambda: deque(maxlen=_TIMINGS_A_WORKER))
 
 
 class Ledger:
-    """In every method, `batches` is how many the worker has finished so far."""
+    """In every method, `batches` is the number of batches that the worker has finished so far."""
 
     def __init__(self, patience: Patience, clock: Callable[[], float] = time.monotonic) -> None:
         self._patience, self._clock, self._clock_read = patience, clock, clock()
@@ -111,7 +111,8 @@ class Ledger:
     def claim(self, worker_id: WorkerId, batches: int, shard: int, size: int) -> int | None:
         """Record that the worker has begun the shard.
 
-        Gives how many tries in a row have crashed on it, or None if another kind of device has it.
+        Gives how many tries of the shard have crashed in a row, or None if another kind of device
+        has claimed it.
         """
         worker, role = self._made_progress(worker_id, batches), worker_id.role
         if role != VERIFIER and self._kinds.setdefault(shard, role) != role:
@@ -131,7 +132,7 @@ class Ledger:
     def release(self, worker_id: WorkerId, batches: int, shard: int) -> None:
         worker = self._made_progress(worker_id, batches)
         if claim := worker.claims.get(shard):
-            # One pause delays the shards of all its threads, and must count only once.
+            # One pause delays every shard that the worker holds, so divide it to count it once.
             excess_s = self._excess_s(worker_id, claim) / len(worker.claims)
             worker.lag_s = max(worker.lag_s + excess_s, 0)
             worker.timings.append(self._timing(worker, claim))

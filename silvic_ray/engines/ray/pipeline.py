@@ -13,8 +13,9 @@ from silvic_ray.engines.ray.shards import ShardWork
 from silvic_ray.state.records import Shard
 
 _BUSY_SHARE = 0.25
-# Calls that one verifier may have in flight. Their pool grows at `_BUSY_SHARE` of this many.
-# With fewer, a burst of short shards would start a verifier, which costs seconds.
+# The most calls that one verifier may have in flight. The pool grows when each verifier has
+# `_BUSY_SHARE` of this many. If this were lower, a burst of short shards would start another
+# verifier, which costs seconds.
 _VERIFIER_CALLS = 64
 _MANY_BLOCKS_AN_ACTOR = 32
 _MOST_VERIFIERS_TO_COME = 64
@@ -32,14 +33,14 @@ class Pipeline:
 
     def dataset(self, shards: Sequence[Shard]) -> Any:
         """Each kind of device is offered every shard. The first to claim one scores it."""
-        # Kinds start at different places, so that they seldom meet.
+        # Each kind starts at a different place in the list, so that two seldom try the same shard.
         starts = [n * len(shards) // len(self.pools) for n in range(len(self.pools))]
         first, *others = [
             self._scored([*shards[start:], *shards[:start]], pool)
             for start, pool in zip(starts, self.pools)
         ]
         scored = first.union(*others) if others else first
-        # With a CPU of its own, the verifier could wait for ever behind the scorers.
+        # Verifiers reserve no CPU. If they did, they could wait for ever for one that scorers hold.
         return self._map(scored, VerifierActor, (), self._verifiers(len(shards)), {"num_cpus": 0})
 
     def _scored(self, shards: Sequence[Shard], pool: Pool) -> Any:
@@ -52,7 +53,8 @@ class Pipeline:
         has_queue = len(blocks) > size
         # With several threads, a second call keeps them busy while the first one ends.
         calls = 2 if has_queue and threads > 1 else 1
-        # Ray Data refills a queue only a few times a second, and a block may have no rows.
+        # Queue extra blocks at each actor, so that it does not sit idle. Ray Data refills a queue
+        # only a few times a second, and a block with no rows ends at once.
         in_flight = 4 if len(blocks) >= _MANY_BLOCKS_AN_ACTOR * size else 2 if has_queue else 1
         actors = ray.data.ActorPoolStrategy(
             min_size=1,
@@ -95,8 +97,9 @@ def _configure(context: Any) -> None:
     # By default, a node that is lost while its actor starts fails the whole dataset.
     context.max_consecutive_actor_init_deaths = _MOST_FAILED_STARTS
     context.execution_no_progress_timeout_s = -1  # The ledger judges that.
-    # Ray grows a pool when its calls in flight reach this share of those it could run at once.
-    # Actors with several threads never reach the default of 1.75. A pool cannot reach even 1 while
-    # one of its actors is starting, and on a frozen node a start can take a minute.
+    # Ray grows a pool when its calls in flight, divided by the calls it could run at once, reach
+    # this threshold. Actors with several threads never reach the default of 1.75. The threshold is
+    # below 1 because a pool cannot reach 1 while one of its actors is starting, and on a frozen
+    # node a start can take a minute.
     context.autoscaling_config.actor_pool_util_upscaling_threshold = _BUSY_SHARE
     context.autoscaling_config.actor_pool_util_downscaling_threshold = _BUSY_SHARE / 2

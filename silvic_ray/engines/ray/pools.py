@@ -18,7 +18,7 @@ _CORES_FED_BY_ONE_DECODER = 2.5
 _REFERENCE_COST = 100
 # What a verifier spends on reading parts back, as a share of a core that scores them.
 _READ_BACK_COST = 0.03
-# Each takes about half a gigabyte of the device's memory.
+# Each actor takes about half a gigabyte of the device's memory.
 _MOST_ACTORS_A_DEVICE = 8
 
 log = logging.getLogger(__name__)
@@ -39,12 +39,12 @@ def is_in_cluster(kind: Kind) -> bool:
 
 
 def cores_per_device(kind: Kind, resources: dict[str, float]) -> int:
-    """A node's cores are shared out among its accelerators, to decode for them."""
+    """A node's cores divided by its devices. An accelerator's cores decode the input for it."""
     return max(int(resources.get("CPU", 0)) // max(device_count(kind, resources), 1), 1)
 
 
 def own_cores(kind: Kind) -> int:
-    """The cores that the calling actor may use: its share of those of its device."""
+    """How many cores the calling actor may use: its share of `cores_per_device`."""
     context = ray.get_runtime_context()
     node = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == context.get_node_id())
     share: float = context.get_assigned_resources().get(kind.ray_resource, 1)
@@ -72,7 +72,7 @@ class Pool:
 
     @property
     def weight(self) -> float:
-        """About how many cores' scoring the pool does, which decides how many verifiers start."""
+        """The pool's rough speed, in CPU cores. It decides how many verifiers start."""
         worth = self.kind.worth_in_cores / self.sharers
         return self.size * min(worth, _CORES_FED_BY_ONE_DECODER * self.cores)
 
@@ -113,7 +113,7 @@ def size_pool(kind: Kind, devices: int, cores: int, most: int | None) -> Pool:
 
 
 def verifier_count(pools: Sequence[Pool], share: float) -> int:
-    """Enough to keep up with this share of the rows, and no more than there are cores."""
+    """How many verifiers keep up when `share` of the rows is checked. At most one for each core."""
     cost = (share + 5e-5) * _REFERENCE_COST + _READ_BACK_COST
     needed = math.ceil(sum(pool.weight for pool in pools) * cost)
     return min(needed, sum(pool.size * pool.cores for pool in pools))
@@ -137,7 +137,7 @@ def _arrives(kind: Kind, deadline: float) -> bool:
 
 
 def nodes_to_avoid(late: Collection[str], pools: Sequence[Pool]) -> set[str]:
-    """No node is avoided if most were late, because the cause then lies elsewhere."""
+    """The late nodes. But none if most nodes were late, because the cause then lies elsewhere."""
     hosts = {
         node["NodeID"]
         for node in live_nodes()

@@ -24,7 +24,10 @@ def quiet_backend() -> Iterator[None]:
 
 @contextmanager
 def quiet_loggers() -> Iterator[None]:
-    """Users cannot act on Ray's warnings about our settings. The tests fail on them instead."""
+    """Hide Ray's Python log lines from the console.
+
+    Users cannot act on its warnings about our settings. Our tests fail on those warnings instead.
+    """
 
     def not_rays(record: logging.LogRecord) -> bool:
         return record.name.partition(".")[0] != "ray"

@@ -14,13 +14,14 @@ from silvic_ray.state.records import Shard
 
 
 class Reporter:
-    """Sends a pulse for as long as its process runs. `ledger` is the handle of the actor."""
+    """Sends pulses for as long as its process runs. `ledger` is the `Ledger` actor's handle."""
 
     def __init__(self, ledger: Any, role: str, pulse_s: float) -> None:
         self._ledger, self._pulse_s, self._batches = ledger, pulse_s, 0
         context = ray.get_runtime_context()
         self._id = WorkerId(context.get_node_id(), uuid.uuid4().hex, role)
-        # An actor's handle to itself does not keep it alive.
+        # The ledger keeps the actor's handle, so that the driver can kill it. A handle from
+        # `current_actor` does not keep the actor alive.
         ledger.join.remote(self._id, context.current_actor)
         self.is_loading = True
         threading.Thread(target=self._send_pulses, daemon=True).start()

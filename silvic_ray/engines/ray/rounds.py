@@ -32,7 +32,7 @@ _WAIT_FOR_HANDLES_S = 1.0
 _AGAIN = "then run the same command again"
 
 BuildDataset = Callable[[Sequence[Shard], Any, float, Collection[str]], Any]
-"""From the shards, the ledger's handle, the time between pulses, and the nodes that were late."""
+"""Takes the shards, the ledger's handle, the time between pulses, and the nodes that were late."""
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class Rounds:
         return new
 
     def _warn(self, overdue: Sequence[Overdue]) -> None:
-        """Once for each node and round, as a slow node is late with every shard."""
+        """Warn only once for each node in a round, as a slow node is late with every shard."""
         for late in overdue:
             if late.node not in self._warned:
                 self._warned.add(late.node)

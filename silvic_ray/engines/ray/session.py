@@ -53,7 +53,7 @@ _kept: ContextVar[_Kept | None] = ContextVar("kept", default=None)
 
 @contextmanager
 def keeping_ray() -> Iterator[None]:
-    """Within this block, the first `ray_session` lasts to its end, and later ones share it."""
+    """Keep the first `ray_session` in this block open until the block ends. Later ones reuse it."""
     with ExitStack() as stack:
         stack.callback(_kept.reset, _kept.set(_Kept(stack)))
         yield
@@ -65,7 +65,7 @@ def ray_session(address: str | None = None, **resources: Any) -> Iterator[bool]:
 
     Gives True if this started a private Ray. `resources` apply only to a private one.
     """
-    # Ray reads this as it is imported. Under `uv run` it would upload the current folder.
+    # Ray reads this at import. Without it, Ray would upload the current folder under `uv run`.
     with environment(RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"):
         import ray.data
 

@@ -65,7 +65,10 @@ def _has_ended(stream_id: str) -> bool:
 
 
 def _ender(stream_id: str) -> type:
-    """An execution callback. Ray pickles its class, which can therefore hold only the id."""
+    """A Ray Data callback class that ends the dataset once the stream's `with` block has ended.
+
+    Ray pickles the class, so it holds only the stream's id and not the stream.
+    """
 
     class Ender:
         def on_execution_step(self, _: object) -> None:

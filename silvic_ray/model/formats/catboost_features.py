@@ -19,8 +19,8 @@ from silvic_ray.model.target_statistics import (
 
 Document = dict[str, Any]
 
-# The export lists one of the empty slots of CatBoost's hash table, which has this key.
 _HASHES_OF_0_AND_1 = {-1438285038, 1121341681}
+# The export lists one of the empty slots of CatBoost's hash table, which has this key.
 _NO_KEY = 2**64 - 1
 
 
@@ -42,7 +42,7 @@ class _Counts(NamedTuple):
 
 
 class _Columns:
-    """CatBoost numbers its numeric and its categorical features apart."""
+    """The model's columns. CatBoost numbers the numeric and the categorical ones separately."""
 
     def __init__(self, described: Document) -> None:
         floats, categories = (described.get(f"{n}_features", []) for n in ("float", "categorical"))
@@ -59,7 +59,7 @@ class _Columns:
         ]
 
     def part(self, kind: str, saved: Document) -> Part:
-        """A split or an element of a projection, which name their kinds differently."""
+        """Read a split or a projection's element. The two use different names for each `kind`."""
         if kind in ("FloatFeature", "float_feature"):
             index = _item(self.floats, saved["float_feature_index"])
             border = float(np.float32(saved["border"]))
@@ -108,7 +108,8 @@ def _tests(
 ) -> list[tuple[int, float]]:
     """Each split's feature, as `TargetStatistics` numbers them, and its threshold."""
     one_hot_features = {part: len(columns.all) + i for i, part in enumerate(one_hots)}
-    # A split on a statistic has only its number among all the model's distinct tests.
+    # A split does not name the statistic (CatBoost's "ctr") that it tests. It has only
+    # `split_index`, its position among all the model's distinct tests.
     first_test = sum(len(column.get("borders") or ()) for column in columns.all) + len(one_hots)
     first_feature = len(columns.all) + len(one_hots)
     on_statistics = [

@@ -27,7 +27,7 @@ class _Peeled(NamedTuple):
 
 
 def read_composite(model: Any, read_core: Callable[[Any], Forest], is_trusted: bool) -> Forest:
-    """`read_core` reads a bare estimator or booster, which `model` may be too."""
+    """Read `model`, whether or not it is wrapped. `read_core` reads a bare estimator or booster."""
     steps, core, threshold = _peeled(model)
     is_calibrated = own_name(core) == "CalibratedClassifierCV"
     inner = [_Peeled((), core, None)]
@@ -57,7 +57,7 @@ def read_composite(model: Any, read_core: Callable[[Any], Forest], is_trusted: b
 
 
 def with_column_names(forest: Forest, names: Sequence[str]) -> Forest:
-    """For a pipeline whose first step does not record its columns. Others stay as they are."""
+    """Name the columns of a pipeline whose first step records none. Other forests are unchanged."""
     pipeline = forest.inputs.derivation
     if forest.inputs.features or not isinstance(pipeline, Pipeline):
         return forest
@@ -111,7 +111,10 @@ def _member(steps: Sequence[Any], forest: Forest) -> Member:
 
 
 def _fitted_on(member: Member, model: Any) -> tuple[str, ...] | int:
-    """The columns' names or else their number, which is 0 if the first step records neither."""
+    """The names of the columns that the member was fitted on, or else how many there were.
+
+    0 if its first step records neither.
+    """
     first = next((step for step in member.steps if not isinstance(step, str | None)), None)
     if first is None:
         features = member.inputs.features

@@ -171,7 +171,11 @@ def _link(model: Any) -> Link:
 
 
 def _start(model: Any, feature_count: int) -> Any:
-    """The model's own `_raw_predict_init` fails on trees that another version saved."""
+    """The raw scores before the first tree.
+
+    The model's own `_raw_predict_init` is not used, because it fails on trees that another version
+    of scikit-learn saved.
+    """
     from sklearn.ensemble._gb import _init_raw_predictions
 
     if model.init_ == "zero":

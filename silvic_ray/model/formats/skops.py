@@ -41,8 +41,8 @@ _SCORE_FUNCTION = re.compile(
     r"sklearn\.metrics\._(classification|ranking|regression)\.[a-z]\w+"
     r"|sklearn\.feature_selection\._(univariate_selection|mutual_info)\.[a-z]\w+"
 )
-# These load as dicts of their state. So no library parses an untrusted model, which may abort the
-# process, and a `Tree` loads whatever its version.
+# These types are loaded as plain dicts of their state. That way no library parses an untrusted
+# model, which could abort the process, and a `Tree` loads whichever version saved it.
 _LOADED_AS_STATE = re.compile(
     r"sklearn\.tree\._tree\.Tree|lightgbm\.basic\.Booster|xgboost\.core\.Booster"
     r"|(lightgbm\.sklearn\.LGBM|xgboost\.sklearn\.XGB(RF)?|catboost\.core\.CatBoost)"

@@ -1,7 +1,7 @@
 """Calibrate raw scores with scikit-learn's own calibrators.
 
 What a calibrator is given, be it a raw score, a probability or its logit, differs between versions
-of scikit-learn. So its own code makes that choice, with a stand-in for each forest.
+of scikit-learn. So we let scikit-learn's code choose, and give it a stand-in for each forest.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from silvic_ray.model.pipeline.state import digest_of
 
 
 class _StandIn:
-    """A classifier whose rows are raw scores already."""
+    """Stands in for a forest's classifier. It is given raw scores in place of rows of features."""
 
     _estimator_type = "classifier"
 
@@ -52,7 +52,10 @@ class _StandIn:
 
 
 def _as_xgboost_does(raw: Any) -> Any:
-    """Its sigmoid and softmax round at each step, and isotonic calibration magnifies that."""
+    """Sigmoid or softmax, rounded to float32 at each step as in XGBoost.
+
+    The rounding must match, because isotonic calibration magnifies it.
+    """
 
     def exp(z: Any) -> Any:
         return np.exp(np.minimum(z, np.float32(88.7)), dtype=np.float64).astype(np.float32)

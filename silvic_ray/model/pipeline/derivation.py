@@ -39,7 +39,7 @@ class Member(NamedTuple):
     inputs: Inputs
     """What the forest reads: the steps' outputs, by position."""
     absent: float
-    """As in `Transformed`."""
+    """The value that the forest's library gives to a cell that a sparse matrix leaves out."""
 
 
 class Section(NamedTuple):
@@ -61,9 +61,9 @@ class Pipeline:
     names: tuple[str, ...] | int
     """The columns that it was fitted on, or their number if that was an array."""
     positions: tuple[int, ...]
-    """Each input's place among those columns. A column that every step drops is no input."""
+    """Each input's place among those columns. A named column that no step reads is not an input."""
     forms: tuple[Form, ...]
-    """For each input. With "float64", the column's type may still make it float32."""
+    """How each input is given to the steps. `forms_for` may change "float64" to "float32"."""
     reach_code: frozenset[int]
     """The inputs that the user's own code reads. Their integers stay integers."""
     blocks: tuple[tuple[int, ...], ...]
@@ -72,7 +72,7 @@ class Pipeline:
     lanes: tuple[tuple[Lane, ...], ...]
     """For each member, a lane for each of its inputs."""
     sections: tuple[tuple[Section, ...], ...]
-    """For each member."""
+    """For each member, its steps divided into sections."""
 
     @cached_property
     def digest(self) -> str:
@@ -195,7 +195,10 @@ def _blocks(steps: Sequence[Any], count: int) -> list[list[int]]:
 
 
 def _trace(tracer: Tracer, member: Member, start: list[Lane]) -> list[Lane]:
-    """A forest that looks its inputs up among its own levels counts as one more encoder."""
+    """The lanes of the member's inputs.
+
+    If the forest stores levels for an input, looking them up is traced as one more encoder.
+    """
     lanes = tracer.trace(member.steps, start, len(member.inputs.features))
     return [
         lane
@@ -233,7 +236,10 @@ def _features(
 
 
 def _checked(lane: Lane, inner: Feature, features: Sequence[Feature]) -> Lane:
-    """An input is read in one way only, so a lane that needs it in another way is opaque."""
+    """The lane, made opaque if it needs its input in a different form from the one that is read.
+
+    Each input is read in only one form, such as numbers, levels or hashes.
+    """
     if lane.state == "opaque":
         return lane
     source = features[lane.sources[0]]
@@ -257,7 +263,11 @@ def _form(feature: Feature, null_is_none: bool) -> Form:
 def _sections(
     member: Member, lanes: Sequence[Lane], used: tuple[int, ...], index_of: Mapping[int, int]
 ) -> tuple[Section, ...]:
-    """If a lone ColumnTransformer has both known and unknown branches, they are run apart."""
+    """Divide the member's steps into sections.
+
+    If its only step is a ColumnTransformer, the fully traced branches make one section and the
+    other branches another. Otherwise all the steps make one section.
+    """
     is_traced = [lane.state != "opaque" for lane in lanes]
     if [*map(own_name, member.steps)] != ["ColumnTransformer"]:
         return (Section(member.steps, tuple(range(len(lanes))), used, all(is_traced)),)

@@ -16,7 +16,7 @@ class Change(NamedTuple):
 
 class Lane(NamedTuple):
     sources: tuple[int, ...]
-    """The inputs that it is computed from. Only an opaque lane may have other than one."""
+    """The inputs that it is computed from. There is exactly one, unless the lane is opaque."""
     state: Literal["raw", "scaled", "flag", "encoded", "opaque"] = "raw"
     """What it has been through. "raw": imputers at most. "scaled": a scaler. "flag": it says
     whether its input is missing. "encoded": an encoder. "opaque": a step that we do not know."""
@@ -24,7 +24,7 @@ class Lane(NamedTuple):
     """What each step does to it, if its input is a number."""
 
     def undo(self, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
-        """About the inputs that give these values. None unless the lane is a scaled number."""
+        """Roughly the inputs that give these values. None unless the lane is raw or scaled."""
         if self.state not in ("raw", "scaled"):
             return None
         for kind, value in reversed([change for step in self.changes for change in step]):

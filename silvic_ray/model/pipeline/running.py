@@ -15,7 +15,7 @@ class Transformed(NamedTuple):
 
     result: Any
     absent: float
-    """What the forest's library makes of a cell that a sparse matrix leaves out."""
+    """The value that the forest's library gives to a cell that a sparse matrix leaves out."""
 
     @property
     def is_sparse(self) -> bool:
@@ -59,7 +59,7 @@ def _is_whole(data_type: pa.DataType) -> bool:
 
 
 def is_nullable(column: pa.Array | pa.ChunkedArray) -> bool:
-    """Whether only one of pandas' nullable types can hold it as it is."""
+    """Whether it holds integers or booleans with nulls, and so needs a nullable pandas type."""
     return _is_whole(getattr(column.type, "value_type", column.type)) and column.null_count > 0
 
 
@@ -89,7 +89,7 @@ def in_form(column: pa.Array | pa.ChunkedArray, form: Form, keeps_type: bool = F
 
 
 def as_fitted(names: Sequence[str] | int, columns: Mapping[int, Any]) -> Any:
-    """A frame with these `names`, or an array with so many columns.
+    """A frame with these `names`, or if `names` is a number, an array with that many columns.
 
     `columns` has the series that will be read, by position. The others are filled with zeros.
     """
@@ -109,7 +109,8 @@ def run_steps(steps: Sequence[Any], data: Any, absent: float) -> Transformed:
     # A step that was fitted with `n_jobs` would start processes in each of our threads.
     with joblib.parallel_config("sequential"):
         for step in steps:
-            # Steps that were fitted under scikit-learn's global setting for frames give arrays.
+            # If the steps were fitted with scikit-learn's global option to output frames, they now
+            # output arrays, but the next step still expects a frame.
             if isinstance(data, np.ndarray) and hasattr(step, "feature_names_in_"):
                 data = pd.DataFrame(data, columns=step.feature_names_in_).infer_objects()
             data = step.transform(data)

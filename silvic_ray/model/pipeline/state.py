@@ -1,4 +1,4 @@
-"""Look through all that fitted steps hold, to identify them and to judge whether they may run."""
+"""Walk the contents of fitted steps, to hash them and to decide whether they are safe to run."""
 
 import hashlib
 import re
@@ -21,7 +21,7 @@ _LIBRARIES = ("sklearn", "numpy", "scipy", "pandas", "builtins", "silvic_ray")
 
 
 def digest_of(steps: Any) -> str:
-    """The same for fitted steps in memory and for any file that they were saved to."""
+    """A digest of fitted steps. Saving them to a file and loading them again does not change it."""
     digest = hashlib.sha256()
     for item in _contents(steps, ()):
         digest.update(b"%d:%s" % (len(spelled := _spelled(item)), spelled))
@@ -63,7 +63,7 @@ def _parts(item: Any) -> list[Any]:
         return [] if _is_a_librarys(item) else [item.__defaults__, *_captured(item)]
     if isinstance(item, str | bytes | int | float | np.generic | np.dtype | np.ufunc | type | None):
         return []
-    # A user's own code counts too, so that a change to it is not taken for the same model.
+    # Include the code of a user's own `transform`, so that editing it changes the digest.
     code = None if _is_a_librarys(type(item)) else getattr(type(item), "transform", None)
     if hasattr(item, "fit"):
         return [item.__getstate__(), getattr(code, "__wrapped__", code)]

@@ -17,7 +17,10 @@ _EXPANDERS = ("KBinsDiscretizer", "SplineTransformer")
 
 
 def own_name(step: Any) -> str | None:
-    """The name of a class of scikit-learn's own. A user's subclass may behave in any way."""
+    """The name of the step's class if it is scikit-learn's own, or else None.
+
+    A user's subclass gives None, because it may behave in any way.
+    """
     return type(step).__name__ if type(step).__module__.startswith("sklearn.") else None
 
 
@@ -45,7 +48,10 @@ def branches(step: Any) -> Iterator[tuple[str, Any, list[int]]]:
 
 
 class Tracer:
-    """Also gathers what the steps need of each input, over all that it traces."""
+    """Follows lanes through steps, and records what the steps need of each input.
+
+    That record accumulates over all calls to `trace`.
+    """
 
     def __init__(self) -> None:
         self.levels: defaultdict[int, dict[Level, None]] = defaultdict(dict)
@@ -54,7 +60,7 @@ class Tracer:
         self.unknown: set[int] = set()
         """The inputs that reach an unknown step as they are."""
         self.reach_code: set[int] = set()
-        """Those of them whose step is the user's own code."""
+        """The inputs in `unknown` for which that step is the user's own code."""
 
     def trace(self, steps: Sequence[Any], lanes: list[Lane], width: int) -> list[Lane]:
         """`width` is how many columns the last step gives."""
@@ -133,7 +139,11 @@ class Tracer:
         return result
 
     def _unknown(self, step: Any, lanes: list[Lane]) -> list[Lane]:
-        """An output belongs to the input whose name it keeps. Any other may come from them all."""
+        """Trace a step that we do not know. All its output lanes are opaque.
+
+        An output with the name of an input is taken to come from that input alone. Any other output
+        may come from all the inputs.
+        """
         self.unknown.update(lane.sources[0] for lane in lanes if lane.state == "raw")
         if own_name(step) == "FunctionTransformer" and isinstance(step.func, np.ufunc):
             return [opaque([lane]) for lane in lanes]

@@ -49,7 +49,7 @@ _EXTRAS = {
 # Reasons take little memory but much time. Counting them as this many values a row makes batches
 # small enough to finish in seconds.
 _VALUES_FOR_REASONS = 64
-# An output's value takes as much memory as this many derived ones.
+# One value of an output takes as much memory as this many values held to derive features.
 _DERIVED_IN_A_VALUE = 4
 
 
@@ -110,7 +110,11 @@ def values_out(forest: Forest, outputs: Sequence[Output]) -> int:
 def device_needs(
     forest: Forest, outputs: Sequence[Output], offset: str | None
 ) -> frozenset[Quantity]:
-    """The host adds up some raw scores from the leaves that an accelerator finds."""
+    """The quantities that a device should compute for these outputs.
+
+    Linear trees, and offsets that replace the base, also need leaves: the host may have to add up
+    their raw scores from the leaves that an accelerator finds.
+    """
     needs = frozenset(output.needs for output in outputs)
     return (
         needs | {"leaves"} if forest.linear or (offset and forest.offset_replaces_base) else needs
@@ -118,7 +122,10 @@ def device_needs(
 
 
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
-    """What is computed for every row, and compared bit for bit. Contributions need raw scores."""
+    """The quantities that are computed for every row, and compared bit for bit.
+
+    For an output that needs contributions, that quantity is the raw scores.
+    """
     return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 
 

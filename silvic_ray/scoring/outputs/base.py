@@ -28,7 +28,7 @@ class Output(Protocol):
         """Its values, from what the device gave."""
 
     def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        """One bool for each row. False makes it a bad row. Not asked if it needs contributions."""
+        """False for each bad row. Not called on an output that needs contributions."""
 
     def arrays(self, computed: Any) -> list[pa.Array]:
         """Its values as the columns `fields`."""
@@ -37,4 +37,4 @@ class Output(Protocol):
         """What should be written, from what the reference gave."""
 
     def compare(self, written: pa.Table, expected: Any) -> Difference | None:
-        """The first row in which its columns of `written` are not what `reference` gave."""
+        """The first row where this output's columns in `written` differ from `expected`, if any."""

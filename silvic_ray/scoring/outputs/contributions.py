@@ -67,7 +67,10 @@ class Contributions:
 
     @classmethod
     def in_equal_shares(cls, forest: Forest) -> Self:
-        """Even for inputs that a step mixes, whose values then mean nothing until added up."""
+        """As `of`, but also for a pipeline with a step that mixes inputs.
+
+        Such inputs get equal shares of a contribution, so only their sum has a meaning.
+        """
         forest.required_covers()
         divisor, tolerance = (
             library_divisor(forest),

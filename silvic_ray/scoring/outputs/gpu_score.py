@@ -7,7 +7,10 @@ from silvic_ray.scoring.outputs.scores import Score
 
 
 class GpuScore(Score):
-    """It takes no transforms. Its reference is the host's link, which shares nothing with it."""
+    """Applies the link on the GPU, with no transforms. A calibrated link runs on the host instead.
+
+    Its reference is the host's link, which shares no code with the GPU's.
+    """
 
     def compute(self, quantity: Any) -> Any:
         if self.link.calibration:

@@ -21,7 +21,7 @@ def rank_groups(
     ranked: Any,
     magnitudes: Any,
 ) -> None:
-    """Fill `ranked`, of shape (rows, reasons), from each row's own one of `outputs`.
+    """Fill `ranked`, of shape (rows, reasons). `outputs[row]` is the model's output to explain.
 
     A group counts if `sign` times its value is above `floors[output, group]`. Values are compared
     as they are written, in float32, and a tie goes to the earlier group. `magnitudes` gains each
@@ -38,7 +38,8 @@ def rank_groups(
         for group in range(count):
             values[group] = sign * sums[group] / divisor
             magnitudes[group] += abs(values[group])
-        # Positive floats sort as their bits do. The largest of such keys is found with no branch.
+        # A key holds a value's bits, which sort as positive floats do, and then its group. The
+        # largest of these integers can be found with no branch.
         for group in range(count):
             key = np.int64(bits[group]) << 32 | count - group
             keys[group] = key if values[group] > floor[group] else 0

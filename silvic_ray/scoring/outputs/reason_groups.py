@@ -37,7 +37,7 @@ def group_features(columns: Sequence[str], given: Mapping[str, Sequence[str]]) -
 
 
 def _find(member: str, columns: Sequence[str], group: str) -> int:
-    """As for the input's columns, an exact name wins, and otherwise just one must be alike."""
+    """Match as for input columns: the exact name, or else the only one that is equal by `fold`."""
     if member in columns:
         return columns.index(member)
     alike = [feature for feature, column in enumerate(columns) if fold(column) == fold(member)]

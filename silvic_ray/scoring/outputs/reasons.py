@@ -49,7 +49,7 @@ class Reasons:
     score: Score
     contributions: Contributions
     mixtures: tuple[tuple[int, ...], ...]
-    """As in `Derivation`."""
+    """Groups of inputs that a pipeline's step mixes, as `Derivation.mixtures` gives them."""
     columns: tuple[str, ...] = ()
     """Each feature's column. `with_columns` must set this and `groups` before any row is seen."""
     groups: tuple[Group, ...] = ()
@@ -95,7 +95,7 @@ class Reasons:
 
     @cached_property
     def _tolerance(self) -> NDArray[np.float64]:
-        """Shape (outputs, groups). A value within it of 0 may have either sign, so is no reason."""
+        """Shape (outputs, groups). A value this close to 0 is no reason: its sign is uncertain."""
         return self._by_group(self._by_class(self.contributions.tolerance[None])[0])
 
     def _by_class(self, contributions: Any) -> Any:
@@ -105,7 +105,7 @@ class Reasons:
         return sum(np.split(contributions, count, axis=1)) / count
 
     def _ranking(self, raw_scores: Any) -> Any:
-        """The largest in each row marks the class to give reasons for."""
+        """A score for each class. A row's reasons are for the class with the largest."""
         return self.score.link(raw_scores) if self.score.link.calibration else raw_scores
 
     def _by_group(self, by_feature: NDArray[np.float64]) -> NDArray[np.float64]:

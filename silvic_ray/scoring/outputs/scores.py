@@ -17,8 +17,8 @@ from silvic_ray.scoring.outputs.transforms import TRANSFORMS
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_written_difference
 
-# `exp` and its like differ between machines in the last place. Rounding to float32 hides all but
-# one unit of that, but in float64 the later steps of a link can magnify it.
+# Functions such as `exp` differ between machines in the last bit. After rounding to float32, scores
+# differ by at most one unit in the last place. In float64, later steps of a link can magnify that.
 _FLOAT64_ULPS = 1 << 12
 
 

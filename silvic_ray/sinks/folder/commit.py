@@ -1,6 +1,7 @@
 """Publish a run's staged parts in a folder. The result is valid only once `_SUCCESS` is there.
 
-A lease cannot stop a request that is already on its way. Three rules make a late one harmless:
+A run that has lost its lease may still have requests on their way to the store. Three rules make
+such a late request harmless:
 
 1. Whatever a run publishes is a copy of a file that it staged before it last checked its lease.
    The next run starts by deleting those files, so a late copy has no source.
@@ -9,7 +10,7 @@ A lease cannot stop a request that is already on its way. Three rules make a lat
 3. `_SUCCESS` holds its run's id, and is deleted only if it is still the one that was listed.
 
 Journals are deleted last, so after a crash the next run finds every part and starts again.
-docs/commit.md states the windows that remain.
+docs/commit.md lists the races that remain.
 """
 
 import logging
@@ -98,7 +99,8 @@ class FolderSink:
     def keep_result(self, contents: Contents) -> None:
         """Keep the finished result, and delete earlier runs' files so that late copies fail."""
         if contents.run_files:
-            # An earlier run's delete of `_SUCCESS` may still arrive. It cannot match a new one.
+            # An earlier run's conditional delete of `_SUCCESS` may still arrive. Write a new
+            # `_SUCCESS`, which that delete cannot match.
             success = self._stage_success()
             self._remove(contents.run_files)
             self._copy([success])
@@ -116,7 +118,7 @@ class FolderSink:
             (self._output / note.source).remove()
 
     def restore_success(self) -> None:
-        """After losing the lease, put back a `_SUCCESS` that this run may have deleted too late.
+        """After losing the lease, restore a newer run's `_SUCCESS` if our late delete removed it.
 
         Only a store with no conditional delete lets that happen.
         """
@@ -187,7 +189,7 @@ class FolderSink:
             )
 
     def _check_listing(self, sizes: Mapping[str, int]) -> None:
-        """The folder must hold these parts, at these sizes, and nothing that passes for one."""
+        """The folder must hold these parts at these sizes, and nothing else that looks like one."""
         contents = Contents(self._output, self._output.files())
         contents.refuse_foreign(overwrite=True)
         found = {name: contents.size_of(name) for name in contents.parts}

@@ -84,7 +84,7 @@ class Contents:
 
     @property
     def receipts(self) -> list[Receipt]:
-        """Those of the published result, and then those of unfinished runs."""
+        """The receipts of the published result, and then those of unfinished runs."""
         return [*(self.sound_manifest.shards if self.sound_manifest else ()), *self.journaled]
 
     @cached_property
@@ -120,7 +120,7 @@ class Contents:
 
     @cached_property
     def _is_ours(self) -> bool:
-        """Whether `_SUCCESS` and its like are ours, and not another program's of the same name."""
+        """Whether the `_RESULT_FILES` here are ours, and not another program's with those names."""
         has_report = {REPORT, PAGE} <= self.listing.keys()
         if self.manifest or self.parts or self.journaled or has_report:
             return True
@@ -186,7 +186,7 @@ class Contents:
             piece.file for receipt in manifest.shards for piece in receipt.shard.pieces
         }:
             return "a result made from other input files"
-        # A commit that was cut short leaves such parts too, but also its run's files.
+        # A commit that was cut short also leaves unlisted parts, but then `run_files` remain too.
         unlisted = self.parts - {part.name for part in (manifest.files if manifest else ())}
         if unlisted and not self.run_files:
             return f"{min(unlisted)}, a part that no manifest lists"

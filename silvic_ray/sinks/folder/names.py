@@ -32,7 +32,7 @@ PART_NAMED_BY_DIGEST = re.compile(
 
 
 def with_published_names(receipts: Sequence[Receipt], run_id: str) -> list[Receipt]:
-    """Numbers put the parts in the receipts' order. The run's id keeps each name to one result."""
+    """Number the parts in order. Each name has the run's id, so no other result can use it."""
     digits = max(6, len(str(sum(len(receipt.files) for receipt in receipts))))
     part_numbers, rejected_numbers = count(), count()
 

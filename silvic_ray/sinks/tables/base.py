@@ -28,7 +28,7 @@ class Table(Protocol):
     data_folder: str
     """Where data files go below `location`: empty, or a name and a slash."""
     omits_partition_columns: bool
-    """Whether its data files leave those out."""
+    """Whether its data files leave out the partition columns."""
 
     def read(self) -> State | None:
         """The latest version. None if the table does not exist, or has no columns yet."""
@@ -56,7 +56,7 @@ class Table(Protocol):
         removed: Collection[str],
         notes: Mapping[str, str],
     ) -> None:
-        """Change what `read` last saw, in one transaction, or raise ConflictError.
+        """Commit one transaction on the version that `read` last saw, or raise ConflictError.
 
         `added` is by path below `location`, and `removed` are URIs of the snapshot's files.
         """

@@ -135,7 +135,8 @@ class DeltaTable:
 
         table: Any = self._table
         for uri in (uri for uri in uris if self._files[uri].deleted):
-            # Its removal must name the vector, which deltalake cannot do. The file would stay.
+            # A remove action must name the file's deletion vector, or the file stays in the table.
+            # deltalake cannot write such an action.
             raise InputError(
                 f"{uri} has a deletion vector, so it cannot be replaced; compact the table first"
             )

@@ -28,7 +28,7 @@ class IcebergTable:
     def __init__(self, uri: str, storage: Mapping[str, Any], create: bool) -> None:
         """Only a catalog knows where a new table goes, so `create` makes one with no columns.
 
-        Without it, an absent table raises FileNotFoundError.
+        Without `create`, an absent table raises FileNotFoundError.
         """
         self.uri, self._storage = uri, storage
         with library_errors("iceberg", uri):

@@ -33,7 +33,10 @@ class TableSink:
     table: Table
     partition_by: tuple[str, ...]
     night_mark: str = ""
-    """Names a dated night's files, so that its rerun also replaces partitions that it has lost."""
+    """Text in the name of each file of a dated night.
+
+    A rerun uses it to remove the night's earlier files, even from partitions it no longer writes.
+    """
 
     def check(self, names: Collection[str]) -> State | None:
         """Raise unless the table can take these columns. Gives its latest version."""
@@ -51,7 +54,7 @@ class TableSink:
         return state
 
     def schema_for(self, types: Mapping[KeptTypes, str]) -> pa.Schema:
-        """The types that the parts must have. An existing table's are never changed."""
+        """The types that the parts must have. An existing table's schema is never changed."""
         ours, state = common_schema(types), self.check(next(iter(types)).schema.names)
         theirs = {c.field.name: c.field for c in state.snapshot.columns} if state else {}
         fields = []
@@ -69,7 +72,7 @@ class TableSink:
                     "write to another table, or change that column's type"
                 )
             fields.append(pa.field(field.name, wanted))
-        # A part is written again only if its bytes would differ.
+        # Keep our own type where Parquet stores both alike, so that no part is rewritten for it.
         return pa.schema(
             old.remove_metadata() if _is_stored_alike(old, new) else new
             for old, new in zip(ours, fields)
@@ -83,7 +86,10 @@ class TableSink:
         overwrite: bool,
         check_lease: CheckLease,
     ) -> None:
-        """Does nothing if the partitions hold just these rows already. `folder` holds `parts`."""
+        """Copy `parts` from `folder` into the table, and commit them.
+
+        Does nothing if their partitions already hold exactly these rows.
+        """
         table, ours = self.table, types_of(parts[0]).schema
         run = secrets.token_hex(8) + self.night_mark
         schema = pa.schema((field.name, table.stored_type(field)) for field in ours)

@@ -57,7 +57,7 @@ def with_unkeepable(schema: pa.Schema, contents: Mapping[str, str]) -> pa.Schema
 
 
 def with_unreadable(schema: pa.Schema, contents: Mapping[str, str]) -> pa.Schema:
-    """Give these columns a type that fits no feature, and whose name says what they hold."""
+    """Give these columns an opaque type that fits no feature, named after what they hold."""
     for index, name in enumerate(schema.names if contents else ()):
         if name in contents:
             opaque = pa.opaque(pa.null(), contents[name], "unreadable")

@@ -54,7 +54,8 @@ def snapshot_of(
     place, latest = Location.parse(table.location(), storage), table.metadata.current_snapshot_id
     if id is not None and not table.snapshot_by_id(id):
         raise InputError(f"{uri} has no snapshot {id}; it may have expired")
-    # A column's new name makes no new snapshot, so the latest one takes the present schema.
+    # Renaming a column makes no new snapshot, so the latest snapshot is read with the table's
+    # current schema.
     scan = table.scan(snapshot_id=None if id == latest else id)
     schema = scan.projection()
     tasks = list((scan.filter(_predicate(where, schema)) if where else scan).plan_files())
@@ -97,7 +98,7 @@ def _columns(table: Any, schema: Any) -> tuple[TableColumn, ...]:
 
 
 def _partition(file: Any, spec: Any, schema: Any) -> dict[str, Any]:
-    """Files that were imported from Hive do not hold their partition's columns."""
+    """The file's partition values, by column. Files imported from Hive lack those columns."""
     names = {field.field_id: field.name for field in schema.fields}
     return {
         names[field.source_id]: file.partition[position]
@@ -107,7 +108,7 @@ def _partition(file: Any, spec: Any, schema: Any) -> dict[str, Any]:
 
 
 def _predicate(condition: Condition, schema: Any) -> Any:
-    """It may let more rows through than `condition` does, as it only chooses files."""
+    """`condition` as a pyiceberg expression. It only chooses files, so it may match more rows."""
     from pyiceberg import expressions
     from pyiceberg.expressions.visitors import bind
 
@@ -124,7 +125,8 @@ def _predicate(condition: Condition, schema: Any) -> Any:
         bind(schema, predicate, case_sensitive=True)
     except (TypeError, ValueError):
         return expressions.AlwaysTrue()
-    # pyiceberg would take a number for a count of days, and hide the mistake.
+    # pyiceberg would read a number compared with a date as a count of days, and so hide the user's
+    # mistake. So the predicate is used only if its values suit the column's type.
     is_integer = str(schema.find_field(name).field_type) in ("int", "long")
     is_exact = all(isinstance(value, int if is_integer else str) for value in condition.values)
     return predicate if is_exact else expressions.AlwaysTrue()

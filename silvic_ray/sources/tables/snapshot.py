@@ -21,9 +21,9 @@ from silvic_ray.storage import Location
 class TableColumn(NamedTuple):
     field: pa.Field
     id: int | None
-    """If set, it finds the column in any file that numbers its columns."""
+    """The field id. If set, it identifies the column in any file that stores field ids."""
     stored_names: tuple[str, ...]
-    """What the column may be called in any other file."""
+    """The names that the column may have in a file where it cannot be found by `id`."""
     default: Any = None
     """Its value in files that were written before it was added."""
 
@@ -33,7 +33,7 @@ class TableFile(NamedTuple):
     partition: Mapping[str, Any]
     """The columns that have one value in all its rows."""
     deleted: bytes = b""
-    """As `packed` gives them."""
+    """The numbers of the deleted rows, compressed by `packed`."""
 
     @property
     def deleted_rows(self) -> NDArray[np.int64]:
@@ -57,7 +57,11 @@ class Snapshot:
     """By URI, as `location` spells it."""
 
     def input_files(self) -> list[InputFile]:
-        """A table never rewrites a file, so its version is what the metadata says of it."""
+        """The snapshot's files.
+
+        A table never rewrites a file, so a file's `version` is a digest of its partition values and
+        deleted rows.
+        """
         return sorted(
             InputFile(
                 uri, file.size, _digest([file.partition, zlib.decompress(file.deleted or _NONE)])

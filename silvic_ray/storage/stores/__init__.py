@@ -20,7 +20,7 @@ _MODULES = {
     **dict.fromkeys(_AZURE, "azure"),
     **dict.fromkeys(["http", "https"], "http"),
 }
-"""The module for each protocol. Its class and its extra have the same name."""
+"""The module for each protocol. The store's class and the pip extra are named after the module."""
 
 
 def options_for(uri: str, storage: Mapping[str, Any]) -> dict[str, Any]:

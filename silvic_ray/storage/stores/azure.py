@@ -14,7 +14,7 @@ from silvic_ray.storage.stores.base import COPY_BYTES, FOLDER, Info
 from silvic_ray.storage.stores.objects import ObjectStore, Page
 
 _ONE_TRY: dict[str, Any] = {"retry_total": 0, "read_timeout": DEADLINE_S}
-# adlfs writes this metadata too. It uses it to tell an empty file from a folder.
+# adlfs also writes `is_directory`, and reads it to tell an empty file from a folder.
 _UPLOAD: dict[str, Any] = {"retry_total": 0, "metadata": {"is_directory": "false"}}
 _FAULTS: dict[Any, Fault] = {
     "AuthenticationFailed": Fault.NO_CREDENTIALS,
@@ -127,7 +127,7 @@ class Azure(ObjectStore):
 
 
 def _describe(blob: Any) -> Info:
-    # With a hierarchical namespace, and to Hadoop and adlfs, a folder is a blob with such a mark.
+    # Hierarchical namespaces, Hadoop and adlfs store a folder as a blob with one of these marks.
     marks = {name.lower() for name, value in (blob.metadata or {}).items() if value == "true"}
     if marks & {"hdi_isfolder", "is_directory"}:
         return FOLDER

@@ -58,7 +58,7 @@ class Store:
         return dict(self._call(lambda: self.fs.find(folder, detail=True), _LISTING_BYTES))
 
     def find_with_folders(self, folder: str) -> Listing:
-        """The same, with folders too where they exist apart from their files."""
+        """As `find`, with folders too if the store has real ones rather than prefixes."""
         return self.find(folder)
 
     def glob(self, pattern: str) -> Listing:
@@ -74,10 +74,10 @@ class Store:
         return bytes(self._call(lambda: self.fs.cat_file(path, start=start, end=end), end - start))
 
     def download(self, path: str, info: Info, file: IO[bytes]) -> None:
-        """Read a file whose `info` says that it has no ranges."""
+        """Copy the whole file into `file`. Used when `info` says that ranges cannot be read."""
 
         def copy() -> None:
-            # By position, because a try that has timed out may still be writing.
+            # Write at explicit offsets, because a try that has timed out may still be writing.
             with self.fs.open(path) as source:
                 position = 0
                 while data := source.read(COPY_BYTES):
@@ -89,7 +89,7 @@ class Store:
         self._call(lambda: self.fs.pipe_file(path, data), len(data))
 
     def create(self, path: str, data: bytes) -> None:
-        """Raises FileExistsError if the file is there already. The store decides a tie."""
+        """Raises FileExistsError if the file exists. Of two writers at once, only one succeeds."""
         # fsspec's default looks for the file and then writes it, so two runs could both succeed.
         if type(self.fs).pipe_file is AbstractFileSystem.pipe_file and not self.fs.async_impl:
             raise cannot_commit("cannot create a file only if it is absent")

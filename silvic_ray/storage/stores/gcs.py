@@ -96,7 +96,7 @@ class Gcs(ObjectStore):
 
 
 def _without_retries(fs: Any) -> Any:
-    """gcsfs has no option for this. Its six tries are a decorator on one method."""
+    """Strip the decorator that tries each request six times. gcsfs has no option to turn it off."""
     fs._request = MethodType(type(fs)._request.__wrapped__, fs)
     return fs
 

@@ -18,7 +18,7 @@ from silvic_ray.storage.stores.objects import AsyncStore
 
 _EMPTY_FILE = 416
 """The answer to a request for the first byte of a file that has none."""
-# A server that states no size makes us count the bytes. This is for the deadline of that.
+# If a server states no size, we download the bytes to count them. The deadline assumes this size.
 _COUNTED_BYTES = 16 << 20
 _DEEPEST = 32
 
@@ -177,5 +177,5 @@ def _names_in(page: bytes, folder: str) -> set[str]:
 
 
 def _readable(name: str) -> str:
-    """So that `day%3D1` is a partition. A name stays as it is if decoding would change the URL."""
+    """Decode a name so that `day%3D1` is a partition, unless that would make it another URL."""
     return name if re.search(r"[%?#/]", unquote(name)) else unquote(name)

@@ -126,7 +126,7 @@ class S3(ObjectStore):
         self.fs.connect(refresh=True, timeout=DEADLINE_S)
 
     def _fault_of(self, error: BaseException) -> Fault:
-        # s3fs raises an OSError, whose cause is the store's answer.
+        # s3fs raises an OSError, whose `__cause__` holds the store's answer.
         if isinstance(answer := error.__cause__, exceptions.ClientError):
             if answer.response["Error"].get("Code") in _BAD_CREDENTIALS:
                 return Fault.NO_CREDENTIALS

@@ -1,7 +1,8 @@
 """Stream the rows of a CSV file through Arrow's reader.
 
-Arrow parses numbers as it reads, and skips most columns that are not wanted. At the first thing
-that this cannot settle, the file is read again from there with every column as text.
+At first, Arrow parses numbers as it reads, and skips most columns that are not wanted. If that
+meets an error or a blank row, the file is read again with every column as text, and the rows that
+were already given are skipped.
 """
 
 import csv
@@ -79,7 +80,7 @@ class CsvReader:
         return rows * self._size / stored_bytes
 
     def extent(self, piece: Piece) -> Extent:
-        """A CSV states no count, so this is the parser's own, less the blank rows."""
+        """A CSV states no row count, so this uses the parser's count, less the blank rows."""
         return Extent(0, 0, False) if piece.index else Extent(0, self._rows_parsed, True)
 
     def tables(
@@ -193,7 +194,10 @@ class CsvReader:
         )
 
     def _blank(self, table: pa.Table) -> pa.ChunkedArray | None:
-        """The rows of bare delimiters, if any. If every column is an input, they are data."""
+        """A mask of the blank rows, which hold only delimiters and spaces. None if there are none.
+
+        If every column is an input, such a row is data, and does not count as blank.
+        """
         if len(self._inputs) == self._width:
             return None
         blank = None

@@ -166,7 +166,10 @@ def _slices(
     first_row: int,
     rows: int,
 ) -> Iterator[tuple[int, pa.Table]]:
-    """A large record batch is handed on in copies, so that it is freed before the next is read."""
+    """Cut record batches into tables, and yield each with the number of its first row.
+
+    The slices of a large batch are copied, so that the batch is freed before the next is read.
+    """
     with classifying_errors():
         for batch in batches:
             table = named_columns(batch, names, index, first_row)

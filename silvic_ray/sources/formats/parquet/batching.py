@@ -1,7 +1,7 @@
 """Keep batches of a Parquet file small in bytes, when its kept cells are large.
 
-No metadata bounds a batch's size, as a dictionary page can make gigabytes of a tiny file. So the
-columns whose cells may be large are read in short steps, and the others are read to match.
+No metadata bounds a batch's size, as dictionary pages let a tiny file decode to gigabytes. So
+columns whose cells may be large are read in short steps, and the others in batches of equal length.
 """
 
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ class Columns(NamedTuple):
 
 
 def may_be_large(data_type: pa.DataType) -> bool:
-    """Whether its cells may be large. A dictionary's count as small, as they stay encoded."""
+    """Whether its cells may be large. A dictionary's cells count as small: they stay encoded."""
     return cell_bits(data_type) > _SMALL_CELL_BITS and not pa.types.is_null(data_type)
 
 

@@ -25,7 +25,7 @@ class BareDecimals(NamedTuple):
 
 
 def bare_decimals(reader: pq.ParquetReader, names: Collection[str]) -> BareDecimals:
-    """For those of these columns whose digits are stored in 8 bytes or fewer."""
+    """Prepare to read as bare digits those columns in `names` that take at most 8 bytes a cell."""
     metadata, types = reader.metadata, {}
     for number, path in enumerate(reader.column_paths if names else ()):
         if len(path) == 1 and path[0] in names:

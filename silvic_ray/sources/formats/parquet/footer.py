@@ -99,7 +99,10 @@ def column_descriptions(reader: pq.ParquetReader) -> dict[str, str]:
 
 
 def without_decimals(metadata: pq.FileMetaData, names: Collection[str]) -> pq.FileMetaData | None:
-    """The metadata, with these columns as integers or bytes. None unless just those changed."""
+    """The metadata, with these decimal columns retyped as integers or bytes.
+
+    None unless the edit changed the types of exactly these columns.
+    """
     stream = pa.BufferOutputStream()
     metadata.write_metadata_file(stream)
     footer = stream.getvalue().to_pybytes()[4:-8]

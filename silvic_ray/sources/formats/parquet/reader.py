@@ -160,14 +160,20 @@ class ParquetReader:
         return [name for name in texts if fold(name) not in self._kept]
 
     def _decimals(self, names: Sequence[str], piece: Piece) -> set[str]:
-        """Those that are not kept, if the piece has enough rows to repay editing the footer."""
+        """The decimal columns to read as bare digits: those in `names` that are not kept.
+
+        There are none if the piece has too few rows to repay the cost of editing the footer.
+        """
         if self.extent(piece).rows < _BARE_DECIMAL_ROWS_A_GROUP * (len(self._starts) - 1):
             return set()
         decimals = {f.name for f in self._types.schema if pa.types.is_decimal(f.type)}
         return {name for name in names if name in decimals and fold(name) not in self._kept}
 
     def _may_expand(self, groups: Sequence[int], names: Sequence[str]) -> bool:
-        """At worst, a column's stored bytes are one cell that a dictionary repeats in each row."""
+        """Whether these columns could decode to more bytes than may be read at once.
+
+        At worst, all of a column's stored bytes are one dictionary entry, which every row repeats.
+        """
         reader, most_bytes = self._footer.reader, 0
         leaves = leaf_numbers(reader, names)
         for group in map(reader.metadata.row_group, groups):
