@@ -49,19 +49,31 @@ def as_lists(numbers: NDArray[Any]) -> pa.Array:
     return column
 
 
+def decimals_as_floats(decimals: Any) -> Any:
+    """By way of text, because Arrow's direct cast often misses the nearest float64."""
+    return decimals.cast(pa.string()).cast(pa.float64())
+
+
+def text_offsets(texts: pa.Array) -> NDArray[Any]:
+    """For one of `TEXT_TYPES`: where each cell starts in the array's bytes, and the last ends."""
+    width = 8 if texts.type in (pa.large_string(), pa.large_binary()) else 4
+    stored = memoryview(texts.buffers()[1]).toreadonly()
+    return np.frombuffer(stored, f"i{width}", len(texts) + 1, width * texts.offset)
+
+
 def on_host(array: Any) -> Any:
-    return array.get() if _is_cupy(array) else array
+    return array.get() if is_cupy(array) else array
 
 
 def beside(other: Any, array: NDArray[Any]) -> Any:
     """`array` copied to the GPU of `other` if that is a CuPy array, and otherwise unchanged."""
-    if not _is_cupy(other):
+    if not is_cupy(other):
         return array
     with other.device:
         return sys.modules["cupy"].asarray(array)
 
 
-def _is_cupy(array: Any) -> bool:
+def is_cupy(array: Any) -> bool:
     return type(array).__module__.partition(".")[0] == "cupy"
 
 

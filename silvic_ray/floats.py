@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from silvic_ray.arrays import is_cupy
+
 # CuPy's own casts flush subnormal float32 numbers to zero. Inline assembly does not.
 _EXACT_CASTS = {
     ("float32", "float64"): 'asm("cvt.f64.f32 %0, %1;" : "=d"(cast) : "f"(value))',
@@ -14,7 +16,7 @@ _EXACT_CASTS = {
 
 
 def cast(array: Any, dtype: type) -> Any:
-    if type(array).__module__.partition(".")[0] == "cupy":
+    if is_cupy(array):
         names = array.dtype.name, np.dtype(dtype).name
         if names in _EXACT_CASTS:
             return _exact_cast(*names)(array, np.empty_like(array, dtype))

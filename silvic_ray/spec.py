@@ -17,13 +17,13 @@ from silvic_ray.redaction import remember
 
 _LIST_OPTIONS: tuple[str, ...] = ("keep", "outputs", "transform", "categories", "features")
 _LIST_OPTIONS += ("partition_by", "stamp", "unique", "drift_ignore", "allow")
+_REASON_OPTIONS = ("reasons", "reasons_toward", "reasons_beyond", "reason_groups")
 _MODEL_OPTIONS = (
     *("model", "trust_model", "outputs", "transform", "precision", "iterations", "missing"),
     *("features", "offset", "categories", "levels"),
-    *("reasons", "reasons_toward", "reasons_beyond", "reason_groups"),
+    *_REASON_OPTIONS,
 )
 """What each of several models may set for itself."""
-_REASON_OPTIONS = ("reasons", "reasons_toward", "reasons_beyond", "reason_groups")
 _DATE = re.compile(r"\{date([+-]\d{1,4})?(?::([^{}]+))?\}")
 
 # Each `description` below completes "it must be ...", in the message about a bad value.

@@ -78,7 +78,9 @@ KERNEL(256) total_float64(const u32* __restrict__ reached, i64 row_count,
   if (output >= output_count) return;
   const double sum = add_terms(
       start[output], terms, term_starts + output,
-      [=](Term t) { return leaf_values[u64(reached[t.tree * row_count + row]) * LEAF_WIDTH + t.k]; },
+      [=](Term t) {
+        return leaf_values[u64(reached[t.tree * row_count + row]) * LEAF_WIDTH + t.k];
+      },
       [](double a, double b) { return a + b; });
   // The intrinsic keeps the product from being fused with the addition.
   scores[row * output_count + output] = __dmul_rn(sum, scale) + shift[output];

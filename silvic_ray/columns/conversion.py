@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.arrays import as_arrow
+from silvic_ray.arrays import as_arrow, decimals_as_floats
 from silvic_ray.columns import buffers
 from silvic_ray.columns.in_place import Column, InPlaceValues
 from silvic_ray.columns.kinds import kind_of
@@ -144,8 +144,7 @@ class Converter:
             if (unscaled := buffers.unscaled(array)) is not None:
                 quotients = buffers.nulls_as_nan(array, unscaled / divisor)
                 return self._array(as_arrow(quotients), levels)
-        # Arrow's direct cast often misses the nearest float64.
-        return self._array(array.cast(pa.string()).cast(pa.float64()), levels)
+        return self._array(decimals_as_floats(array), levels)
 
 
 def missing_value(rules: InputRules) -> float:

@@ -5,12 +5,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from silvic_ray.arrays import TEXT_TYPES, text_offsets
 from silvic_ray.columns import buffers
 from silvic_ray.columns.kinds import kind_of
 from silvic_ray.sources.formats.nested import child_arrays
 
 _OF_NULL = np.uint64(0x9E3779B97F4A7C15)
-_WIDE_OFFSETS = (pa.large_string(), pa.large_binary())
 
 
 def hashes(array: pa.Array) -> NDArray[np.float64]:
@@ -29,13 +29,10 @@ def _of_texts(array: pa.Array) -> NDArray[np.uint64]:
     # Imported here, so that a job that hashes nothing does not pay for it.
     from silvic_ray.kernels.cpu.hashes import hash_texts
 
-    if array.type not in (pa.string(), pa.binary(), *_WIDE_OFFSETS):
+    if array.type not in TEXT_TYPES:
         array = array.cast(pa.large_binary())
-    found, (_, cells, texts) = np.empty(len(array), np.uint64), array.buffers()
-    width = 8 if array.type in _WIDE_OFFSETS else 4
-    stored = memoryview(cells).toreadonly()
-    offsets = np.frombuffer(stored, f"i{width}", len(array) + 1, width * array.offset)
-    hash_texts(offsets, texts.address if texts else 0, found)
+    found, texts = np.empty(len(array), np.uint64), array.buffers()[2]
+    hash_texts(text_offsets(array), texts.address if texts else 0, found)
     return found
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from silvic_ray.arrays import text_offsets
 from silvic_ray.floats import cast
 from silvic_ray.kernels.cpu.texts import (
     SLOT,
@@ -19,7 +20,6 @@ from silvic_ray.kernels.cpu.texts import (
 from silvic_ray.model.forest import Level, starts_of
 
 _VIEWS = (pa.string_view().id, pa.binary_view().id)
-_WIDE_OFFSETS = (pa.large_string().id, pa.large_binary().id)
 # A hash table of up to about this many slots is left mostly empty. That avoids collisions, and so
 # mispredicted branches, and slots that are never read take no room in the processor's cache.
 _MOST_SPARSE_SLOTS = 1 << 13
@@ -61,9 +61,7 @@ class LevelIndex:
             views = cells.address + 16 * column.offset
             find_by_views(self._table, views, spans.reshape(-1, 2), found)
         else:
-            width = 8 if column.type.id in _WIDE_OFFSETS else 4
-            stored = memoryview(cells).toreadonly()
-            offsets = np.frombuffer(stored, f"i{width}", len(column) + 1, width * column.offset)
+            offsets = text_offsets(column)
             find_by_offsets(self._table, offsets, spans[0, 0], np.zeros(8, np.uint8), found)
         return found
 

@@ -7,12 +7,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from silvic_ray.arrays import as_arrow
+from silvic_ray.arrays import as_arrow, decimals_as_floats
 from silvic_ray.columns import buffers
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.kinds import kind_of
 
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType)
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 _SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
@@ -48,8 +54,8 @@ def _items(lists: pa.Array) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """All the items end to end, and each list's length."""
     items, lengths = lists.flatten(), _whole_numbers(pc.list_value_length(lists)).clip(min=0)
     if pa.types.is_decimal(items.type):
-        items = items.cast(pa.string())  # Arrow's direct cast often misses the nearest float64.
-    if not pa.types.is_floating(items.type) and (items.null_count or kind_of(items.type) == "text"):
+        items = decimals_as_floats(items)
+    elif not pa.types.is_floating(items.type) and items.null_count:
         items = items.cast(pa.float64(), safe=False)
     return buffers.nulls_as_nan(items, buffers.numbers(items)), lengths
 

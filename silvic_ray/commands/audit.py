@@ -203,6 +203,9 @@ def _job(
         each = {name: models[name] for name in options.pop("order", ())} or {"": options}
         if isinstance(model, str):
             model = {"": model} if "" in each else dict([model.partition("=")[::2]])
+        if unknown := set(model or ()) - set(each):
+            form = "--model URI" if "" in each else f"--model NAME=URI, for {' or '.join(each)}"
+            raise ModelError(f"{place} has no model named {min(unknown)!r}; give {form}")
         for name, own in each.items():
             each[name] = own = {
                 n: v for n, v in own.items() if n not in ("extras_digest", "fingerprint")

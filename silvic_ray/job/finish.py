@@ -8,11 +8,11 @@ from itertools import groupby
 import msgspec
 import pyarrow as pa
 
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.columns.kept import conform
 from silvic_ray.errors import CheckError, InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.sinks.staging import Staging, part_stem, read_table, types_of
+from silvic_ray.sources.decoding import take_rows
 from silvic_ray.sources.pieces import Piece
 from silvic_ray.state.journal import Journal
 from silvic_ray.state.records import Part, Receipt

@@ -16,7 +16,13 @@ from silvic_ray import devices
 from silvic_ray.columns.kept import common_schema, unportable
 from silvic_ray.engines.choose import open_engine
 from silvic_ray.engines.ray.session import named_cluster
-from silvic_ray.errors import InputError, LeaseLostError, OutputRefusedError, SilvicError
+from silvic_ray.errors import (
+    DeviceTimeoutError,
+    InputError,
+    LeaseLostError,
+    OutputRefusedError,
+    SilvicError,
+)
 from silvic_ray.job import finish, plan
 from silvic_ray.job.baseline import find_baseline
 from silvic_ray.job.collect import Tally, score_shards
@@ -32,7 +38,7 @@ from silvic_ray.job.survey import no_rows
 from silvic_ray.job.unique import find_doubles
 from silvic_ray.model.forest import Forest
 from silvic_ray.report.build import build_report
-from silvic_ray.report.drift import add_comparison, can_serve
+from silvic_ray.report.drift import add_comparison, can_serve, why_no_drift
 from silvic_ray.report.schema import Inputs, Report
 from silvic_ray.report.summary import summarise
 from silvic_ray.scoring.outputs import check_names
@@ -83,8 +89,9 @@ def _run(job: Job) -> Report:
 
 
 def _note_failure(error: BaseException, sink: FolderSink) -> None:
-    if isinstance(error, SilvicError) and error.exit_code > 1:
-        # Something must be repaired first, so the next run should see the table's latest snapshot.
+    needs_repair = isinstance(error, SilvicError) and error.exit_code > 1
+    if needs_repair and not isinstance(error, DeviceTimeoutError):
+        # The repair may be to the input table, so the next run should read its latest snapshot.
         (sink.staging.output / SNAPSHOT).remove()
     if not isinstance(error, OutputRefusedError):
         sink.note_failure(describe_failure(error))
@@ -178,8 +185,7 @@ def _score_and_commit(
     for name in contents.foreign[:1]:
         log.warning("Leaving %s alone; readers of the whole folder may trip on it", folder / name)
     if job.baseline and not can_serve(baseline, instructions.models):
-        cause = "the baseline has none of these features" if baseline else "no baseline was found"
-        log.warning("Drift will not be measured: %s", cause)
+        log.warning("Drift will not be measured: %s", why_no_drift(baseline))
 
     pieces = cut_files(found.files, job.shard_mb)
     intact = plan.intact_receipts(contents, pieces, instructions.key, job.verify_rate)

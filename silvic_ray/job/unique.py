@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.columns.hashing import cell_hashes, mixed
 from silvic_ray.sinks.staging import read_table
+from silvic_ray.sources.decoding import take_rows
 from silvic_ray.state.records import Part
 from silvic_ray.storage import Location
 

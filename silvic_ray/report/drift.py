@@ -140,6 +140,10 @@ def compare(baseline: Report, report: Report, limit: float | None) -> Drift | No
     return Drift(baseline.output, limit, scores, features, rows=baseline.rows)
 
 
+def why_no_drift(baseline: Report | None) -> str:
+    return "the baseline has none of these features" if baseline else "no baseline was found"
+
+
 def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
     """Give the report its drift, its history and their warnings."""
     each, ignored, warnings = report.each_model(), set(map(fold, job.drift_ignore)), []
@@ -151,8 +155,7 @@ def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
         warnings += _new_categories(own, before)
     report.set_models(each)
     if job.baseline and not report.drift:
-        cause = "the baseline has none of these features" if baseline else "no baseline was found"
-        warnings.insert(0, f"drift was not measured: {cause}")
+        warnings.insert(0, f"drift was not measured: {why_no_drift(baseline)}")
     report.warnings[:0] = dict.fromkeys(warnings)
     if baseline and not baseline.is_of_data:
         last = PastNight(baseline.date, baseline.rows, baseline.scores[0].mean)

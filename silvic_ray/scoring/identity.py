@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_arrow, as_strings
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.columns.kept import portable
 from silvic_ray.errors import InputError
 from silvic_ray.sources.base import Batch
+from silvic_ray.sources.decoding import take_rows
 from silvic_ray.sources.partitions import key_column
 
 ORIGIN = ["source_file", "source_row"]

@@ -14,7 +14,6 @@ from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.batches import batch_offsets
 from silvic_ray.columns.binding import Binding
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.columns.derived import deriver_for
 from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.columns.values import Features
@@ -26,6 +25,7 @@ from silvic_ray.scoring.outputs import Output, exact_needs
 from silvic_ray.scoring.outputs.contributions import Contributions
 from silvic_ray.scoring.quantities import Quantities
 from silvic_ray.sources.base import Batch
+from silvic_ray.sources.decoding import take_rows
 from silvic_ray.verify.compare import spelled
 from silvic_ray.verify.reference import Offsets
 from silvic_ray.verify.sample import Sample, take_sample

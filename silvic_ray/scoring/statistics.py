@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from silvic_ray.columns.decoding import decoded_column, take_rows
 from silvic_ray.columns.hashing import hashes
 from silvic_ray.columns.values import Features, unseen_levels
 from silvic_ray.scoring.bins import SCORE_BINS, SCORE_SHIFT, Bins
 from silvic_ray.scoring.sketches import CATEGORY_POINTS, PointAdder, Points, Sketch, sketch_of
+from silvic_ray.sources.decoding import decoded_column, take_rows
 
 _MOST_OUTPUTS = 64
 _MOST_WAITING_VALUES = 1 << 20

@@ -9,13 +9,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_arrow, as_strings
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.errors import CheckError, WrongScoreError
 from silvic_ray.model.forest import Feature, Forest
 from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.scoring.explained import Explained, Rows
 from silvic_ray.scoring.identity import ORIGIN, Identity
 from silvic_ray.scoring.outputs import Output, column_names, exact_needs
+from silvic_ray.sources.decoding import take_rows
 from silvic_ray.verify import reference
 from silvic_ray.verify.compare import (
     Difference,

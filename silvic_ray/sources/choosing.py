@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_arrow
 from silvic_ray.sources.base import Batch, Request
+from silvic_ray.sources.decoding import takeable
 from silvic_ray.sources.names import find_kept, fold
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import InputFile
-from silvic_ray.sources.where import Bounds, Condition, columns_of, may_meet, meets
+from silvic_ray.sources.where import Bounds, Condition, Text, columns_of, may_meet, meets
 from silvic_ray.storage import Location
 
 # A prefix for the columns that `--where` tests. No column that a job names can start with it.
 _TESTED = "\0where "
-_WITHOUT_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def files_that_may_meet(
@@ -31,7 +31,7 @@ def files_that_may_meet(
     for name in columns_of(where):
         if all(fold(name) in keys for keys in all_keys):
             values = pa.array([keys[fold(name)] for keys in all_keys], pa.string())
-            bounds[name] = Bounds(values, values, is_exact=True, is_untyped=True)
+            bounds[name] = Bounds(values, values, is_exact=True, text=Text())
     return [file for file, may in zip(files, may_meet(where, bounds, len(files))) if may]
 
 
@@ -47,7 +47,9 @@ def _locate(request: Request, names: Sequence[str], schema: pa.Schema) -> dict[s
     return request.locate(schema) | tested
 
 
-def chosen_rows(batch: Batch, where: Condition | None, deleted: NDArray[np.int64]) -> Batch:
+def chosen_rows(
+    batch: Batch, request: Request, where: Condition | None, deleted: NDArray[np.int64]
+) -> Batch:
     """The batch's rows that meet `where` and are not deleted. It must have exactly one span.
 
     `deleted` holds row numbers in that span's file, in ascending order.
@@ -59,8 +61,13 @@ def chosen_rows(batch: Batch, where: Condition | None, deleted: NDArray[np.int64
     if where:
         names = {name: _TESTED + name for name in columns_of(where)}
         columns = {name: table[own] for name, own in names.items()}
-        marks = {name: untyped[own] for name, own in names.items() if own in untyped}
-        is_chosen &= meets(where, columns, marks).to_numpy(zero_copy_only=False)
+        numbers = set(map(fold, request.numbers))
+        texts = {
+            name: Text(untyped[own], fold(name) in numbers)
+            for name, own in names.items()
+            if own in untyped
+        }
+        is_chosen &= meets(where, columns, texts).to_numpy(zero_copy_only=False)
         table = table.drop_columns(list(names.values()))
         untyped = {name: mark for name, mark in untyped.items() if name not in names.values()}
     start, end = np.searchsorted(deleted, [span.first_row, span.first_row + span.rows])
@@ -68,7 +75,6 @@ def chosen_rows(batch: Batch, where: Condition | None, deleted: NDArray[np.int64
     if is_chosen.all():
         return Batch(table, [span], untyped)
     rows = np.flatnonzero(is_chosen)
-    # Arrow cannot take rows from a column of views.
-    taken = [c.cast(_WITHOUT_VIEW.get(c.type, c.type)).take(as_arrow(rows)) for c in table.columns]
+    taken = [takeable(column).take(as_arrow(rows)) for column in table.columns]
     chosen = span._replace(rows=len(rows), numbers=span.first_row + rows)
     return Batch(pa.Table.from_arrays(taken, table.column_names), [chosen], untyped)

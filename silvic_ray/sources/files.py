@@ -128,7 +128,7 @@ class FileSource:
                 deleted = self.snapshot.files[file.uri].deleted_rows if self.snapshot else _NO_ROWS
                 for piece in own:
                     for batch in opened.batches(piece, located, empty, rows) if has_rows else ():
-                        chosen = chosen_rows(batch, self.where, deleted)
+                        chosen = chosen_rows(batch, request, self.where, deleted)
                         note_skipped(batch.rows - chosen.rows)
                         if chosen.rows:
                             yield chosen

@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silvic_ray.errors import InputError
-from silvic_ray.sources.cells import MISSING
+from silvic_ray.sources.cells import EITHER_WAY, MISSING, DecimalMark
+from silvic_ray.sources.decoding import decoded_column
 
 Value = str | int | Decimal | bool
 
@@ -55,6 +56,14 @@ class Joined(NamedTuple):
 Condition = Test | Joined
 
 
+class Text(NamedTuple):
+    """How to read a column that has no type: one of a CSV, or a key in folders' names."""
+
+    decimal_mark: DecimalMark = "."
+    holds_numbers: bool = False
+    """Whether a model reads it as numbers. A word such as NA is then a null in every test."""
+
+
 class Bounds(NamedTuple):
     """One column's least and greatest possible value in each file. Null where that is not known."""
 
@@ -63,7 +72,7 @@ class Bounds(NamedTuple):
     is_exact: bool = False
     """Whether each file has only one value, as for a partition key. A null bound then means that
     the value is null, not that it is unknown."""
-    is_untyped: bool = False
+    text: Text | None = None
 
 
 def parse(text: str) -> Condition:
@@ -153,9 +162,9 @@ def _evaluate(condition: Condition, answer: Callable[[Test], Any]) -> Any:
     return reduce(join, (_evaluate(part, answer) for part in condition.parts))
 
 
-def meets(condition: Condition, columns: Mapping[str, Any], untyped: Mapping[str, Any]) -> Any:
-    """For each row, whether it meets the condition. `untyped` names columns that came as text."""
-    return _evaluate(condition, lambda t: _answer(t, columns[t.column], t.column in untyped))
+def meets(condition: Condition, columns: Mapping[str, Any], texts: Mapping[str, Text]) -> Any:
+    """For each row, whether it meets the condition. `texts` has the columns that have no type."""
+    return _evaluate(condition, lambda t: _answer(t, columns[t.column], texts.get(t.column)))
 
 
 def may_meet(condition: Condition, bounds: Mapping[str, Bounds], files: int) -> list[bool]:
@@ -164,12 +173,12 @@ def may_meet(condition: Condition, bounds: Mapping[str, Bounds], files: int) -> 
     def answer(test: Test) -> Any:
         known = bounds.get(test.column)
         if known and known.is_exact:
-            return _answer(test, known.least, known.is_untyped)
+            return _answer(test, known.least, known.text)
         if not known or test.kind in ("not_equal", "not_in", "is_null", "is_valid"):
             return pa.repeat(True, files)
         low, high = ([Test(test.column, k, (v,)) for v in test.values] for k in ("greater", "less"))
-        too_high = [_answer(one, known.least, False) for one in low]
-        too_low = [_answer(one, known.greatest, False) for one in high]
+        too_high = [_answer(one, known.least) for one in low]
+        too_low = [_answer(one, known.greatest) for one in high]
         outside = too_high if test.kind.startswith("less") else too_low
         if test.kind in ("equal", "in"):
             outside = list(map(pc.or_, too_high, too_low))
@@ -178,14 +187,11 @@ def may_meet(condition: Condition, bounds: Mapping[str, Bounds], files: int) -> 
     return list(_evaluate(condition, answer).to_pylist())
 
 
-def _answer(test: Test, column: Any, is_untyped: bool) -> Any:
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if column.type in (pa.string_view(), pa.binary_view()):
-        column = column.cast(pa.large_string())
+def _answer(test: Test, column: Any, text: Text | None = None) -> Any:
+    column = decoded_column(pa.chunked_array(column))
     try:
-        if is_untyped and not pa.types.is_floating(column.type):
-            column = _parsed(column, test.values)
+        if text and not pa.types.is_floating(column.type):
+            column = _parsed(column, test.values, text)
         is_there = pc.invert(pc.is_null(column, nan_is_null=True))
         if not test.values:
             return is_there if test.kind == "is_valid" else pc.invert(is_there)
@@ -196,15 +202,17 @@ def _answer(test: Test, column: Any, is_untyped: bool) -> Any:
         return pc.and_kleene(is_there, reduce(pc.or_ if test.kind == "in" else pc.and_, answers))
     except (pa.ArrowException, ValueError, OverflowError) as error:
         raise InputError(
-            f"--where: column {test.column!r} is {'text' if is_untyped else column.type}, and "
+            f"--where: column {test.column!r} is {'text' if text else column.type}, and "
             f"cannot be compared with {', '.join(map(repr, test.values))} ({error})"
         ) from None
 
 
-def _parsed(column: Any, values: tuple[Value, ...]) -> Any:
+def _parsed(column: Any, values: tuple[Value, ...], text: Text) -> Any:
     """Parse an untyped column as the type of the `values` that it is compared with."""
     column = pc.utf8_trim_whitespace(column)
-    column = pc.if_else(pc.equal(column, ""), None, column)
+    expects_numbers = not isinstance(values[0], str) if values else text.holds_numbers
+    nulls = pa.array([word.lower() for word in MISSING] if expects_numbers else [""], column.type)
+    column = pc.if_else(pc.is_in(pc.ascii_lower(column), nulls), None, column)
     if not values:
         return column
     if isinstance(value := values[0], str):
@@ -216,10 +224,14 @@ def _parsed(column: Any, values: tuple[Value, ...]) -> Any:
             if moment["time"]:
                 raise
             return column  # Dates compare correctly as text, beside folders such as `day=latest`.
-    absent = pc.is_in(column, pa.array(MISSING, column.type))
-    column = pc.if_else(absent, None, column)
     if isinstance(value, bool):
         return column.cast(pa.bool_())
+    if text.decimal_mark != ".":
+        either_way = EITHER_WAY.pattern
+        unclear = either_way if text.decimal_mark is None else either_way.replace("[.,]", r"\.")
+        if len(cells := column.filter(pc.match_substring_regex(column, f"^{unclear}$"))):
+            raise ValueError(f"the mark in {cells[0]} could stand for decimals or thousands")
+        column = pc.replace_substring(column, ",", ".")
     try:
         return column.cast(pa.decimal128(38, 12))  # Large ids would collide as floats.
     except pa.ArrowInvalid:

@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.arrays import to_stream
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.sources.base import Batch
+from silvic_ray.sources.decoding import take_rows
 
 LEAST_ROWS_A_JOB = 3000
 """If this many random rows are all right, then with 95% confidence at most 0.1% are wrong."""

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.errors import CheckError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.models import JointVerifier
 from silvic_ray.sinks.partitions import split
 from silvic_ray.sinks.staging import read_table
 from silvic_ray.sources.base import Batch, Request
+from silvic_ray.sources.decoding import take_rows
 from silvic_ray.sources.files import FileSource
 from silvic_ray.sources.pieces import Extent
 from silvic_ray.state.records import Part, Partition, Receipt

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from silvic_ray import InputError
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.columns.kept import KeptTypes, common_schema, conform, portable, unportable
 from silvic_ray.sinks.parquet import decode_part, encode_part
+from silvic_ray.sources.decoding import take_rows
 from tests.nights import Night, make_rows
 
 

@@ -43,6 +43,9 @@ def test_each_model_scores_as_it_does_alone(tmp_path, models, capsys):
             assert got[f"{name}_{column}"].equals(wanted[column])
         assert alone["model"]["fingerprint"].startswith(got[f"{name}_model_version"][0].as_py())
     assert command(capsys, "verify", tmp_path / "out")[0] == 0
+    for mistaken in ("champ=model.txt", "model.txt"):
+        code, *said = command(capsys, "verify", tmp_path / "out", "--model", mistaken)
+        assert code == 2 and "NAME=URI, for champion or challenger" in "".join(said)
 
     (agreement,) = report["agreement"]
     scores = [got[f"{name}_score"].to_numpy() for name in models]

@@ -6,6 +6,7 @@ import random
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import csv
@@ -57,6 +58,33 @@ def test_the_rows_are_those_that_sql_chooses(tmp_path, rows, layout, capsys):
                 where
             )
     assert command(capsys, "verify", tmp_path / "out")[0] == 0
+
+
+def test_decimal_commas_and_words_for_missing_are_read_as_the_model_reads_them(tmp_path):
+    lines = [
+        "id;spend;age;plan;store;rate;region",
+        "a;1,5;NA;plus;1;0,5;NA",
+        "b;2,5; 7 ;plus;1;1,5;",
+    ]
+    (tmp_path / "in").write_text("\n".join([*lines, "c;3,5;oops;plus;1;Null;EU"]))
+    for where, wanted in {"rate < 1": "a", "age IS NULL": "a", "region IS NULL": "b"}.items():
+        score(tmp_path, where, categories="plan")
+        assert pq.read_table(tmp_path / "out")["id"].to_pylist() == [wanted]
+    (tmp_path / "in").write_text("\n".join([*lines, "c;3,5;1;plus;1;1.234;EU"]))
+    with pytest.raises(InputError, match="decimals or thousands"):
+        score(tmp_path, "rate < 2", categories="plan")
+
+
+def test_rows_are_chosen_from_runs_and_nested_views(tmp_path):
+    runs = pc.run_end_encode(pa.array([7, 7, 8]))
+    rows = night(3, k=runs, tags=pa.array([["a"], ["b"], ["c"]], pa.list_(pa.string_view())))
+    with pa.ipc.new_file(tmp_path / "in", rows.schema) as writer:
+        writer.write_table(rows)
+    options = {"input": tmp_path / "in", "output": tmp_path / "out", "engine": "inline"}
+    silvic_ray.score(model=booster(), where="k = 8", keep="k,tags", **options)
+    assert pq.read_table(tmp_path / "out", columns=["k", "tags"]).to_pylist() == [
+        {"k": 8, "tags": ["c"]}
+    ]
 
 
 def test_other_partitions_are_never_opened(tmp_path, rows):

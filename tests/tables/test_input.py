@@ -5,6 +5,7 @@ import struct
 import uuid
 import zlib
 from pathlib import Path
+from unittest.mock import Mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +16,7 @@ from pyiceberg.transforms import MonthTransform
 from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
-from silvic_ray import InputError, InputNotReadyError, RunError
+from silvic_ray import DeviceTimeoutError, InputError, InputNotReadyError, RunError
 from silvic_ray.worker.score import ShardScorer
 from tests.commandline import command
 from tests.tables.lakes import Delta, Iceberg, assert_scored, day_of_rows, without
@@ -43,6 +44,10 @@ def test_a_rerun_and_an_audit_read_the_pinned_snapshot(lake, monkeypatch, capsys
     with monkeypatch.context() as patch, pytest.raises(RunError):
         patch.setattr(ShardScorer, "score", write_and_fail)
         to_folder(lake, max_workers=1)
+    with monkeypatch.context() as patch, pytest.raises(DeviceTimeoutError):
+        late = DeviceTimeoutError("no node came", device="cpu", waited_s=1)
+        patch.setattr("silvic_ray.job.run.open_engine", Mock(side_effect=late))
+        to_folder(lake)
     report, got = to_folder(lake)
     assert (report["inputs"]["snapshot"], report["inputs"]["shards_reused"]) == (pinned, 1)
     assert_scored(got, ONE, TWO)

@@ -9,9 +9,9 @@ import pytest
 
 from silvic_ray.columns.batches import batch_features
 from silvic_ray.columns.binding import name_columns
-from silvic_ray.columns.decoding import take_rows
 from silvic_ray.model.forest import Feature, InputRules
 from silvic_ray.sources.base import Batch, Span
+from silvic_ray.sources.decoding import take_rows
 from silvic_ray.verify.values import feature_values
 from tests.forests import random_forest
 

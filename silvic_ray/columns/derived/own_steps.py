@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
-from silvic_ray.columns.decoding import decoded_column
 from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.columns.values import table_values
 from silvic_ray.errors import InputError
 from silvic_ray.model.pipeline.derivation import Member, Pipeline, Section
 from silvic_ray.model.pipeline.running import Form, Transformed
+from silvic_ray.sources.decoding import decoded_column
 
 Columns = Mapping[int, pa.ChunkedArray]
 

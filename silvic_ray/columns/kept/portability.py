@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
-from silvic_ray.columns.decoding import decoded_column, is_encoded
 from silvic_ray.errors import InputError
+from silvic_ray.sources.decoding import decoded_column, is_encoded
 from silvic_ray.sources.formats.nested import (
     any_type,
     child_arrays,

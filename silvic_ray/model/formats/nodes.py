@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from silvic_ray.model.checks import check_limits, refuse_any
+from silvic_ray.model.depths import from_leaves_up
 from silvic_ray.model.forest import starts_of
 
 
@@ -31,21 +32,10 @@ class NodeMap:
 
     def sums_below_splits(self, per_leaf: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each split, the sum of `per_leaf` over its leaves. The trees must have no cycle."""
-        sizes, split_count = np.diff(self.split_starts), len(self.splits)
-        first_split = np.repeat(self.split_starts[:-1], sizes)
-        first_leaf = split_count + first_split + np.repeat(np.arange(len(sizes)), sizes)
-        # `sums` has every split and then every leaf; `left` and `right` are positions in it.
+        split_count = len(self.splits)
         sums = np.append(np.zeros(split_count), per_leaf)
-        left, right = (
-            np.where(child >= 0, first_split + child, first_leaf + ~child)
-            for child in (self.left, self.right)
-        )
-        by_depth = [self.split_starts[:-1][sizes > 0]]
-        while len(splits := by_depth[-1]):
-            children = np.append(left[splits], right[splits])
-            by_depth.append(children[children < split_count])
-        for splits in reversed(by_depth):
-            sums[splits] = sums[left[splits]] + sums[right[splits]]
+        for splits, left, right in from_leaves_up(self.split_starts, self.left, self.right):
+            sums[splits] = sums[left] + sums[right]
         return sums[:split_count].copy()
 
     def forest_arguments(self, **given: Any) -> dict[str, Any]:

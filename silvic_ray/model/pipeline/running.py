@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from silvic_ray.arrays import decimals_as_floats
+
 Form = Literal["float32", "float64", "objects", "objects_with_none", "as_it_is"]
 """How a column is given to the steps. Among "objects", a null is NaN."""
 
@@ -76,8 +78,7 @@ def in_form(column: pa.Array | pa.ChunkedArray, form: Form, keeps_type: bool = F
         column = column.cast(pa.large_binary()).cast(pa.large_string(), safe=False)
     elif pa.types.is_decimal(column.type):
         is_whole = form.startswith("objects") and column.type.scale == 0
-        # Arrow's direct cast often misses the nearest float64.
-        column = column.cast(pa.int64()) if is_whole else column.cast(pa.string()).cast("float64")
+        column = column.cast(pa.int64()) if is_whole else decimals_as_floats(column)
     if form == "as_it_is" and not pa.types.is_null(column.type):
         return column.to_pandas()
     if not form.startswith("objects"):

@@ -81,6 +81,15 @@ def _decoded_type(data_type: pa.DataType) -> pa.DataType:
     return _WITHOUT_VIEW.get(data_type.id, data_type)
 
 
+def takeable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The column, decoded only if Arrow's `take` does not support its type."""
+    return column if _can_take(column.type) else decoded_column(column)
+
+
+def _can_take(data_type: pa.DataType) -> bool:
+    return not any_type(data_type, lambda inner: inner.id in _UNTAKEABLE)
+
+
 def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
     """These rows, in this order, with no dictionaries, views, runs or schema metadata.
 
@@ -123,7 +132,7 @@ def _encodings(serialized_schema: bytes) -> tuple[list[int], bool]:
     """
     types = pa.ipc.read_schema(pa.py_buffer(serialized_schema)).types
     encoded = [index for index, data_type in enumerate(types) if is_encoded(data_type)]
-    return encoded, not any(any_type(types[i], lambda t: t.id in _UNTAKEABLE) for i in encoded)
+    return encoded, all(_can_take(types[index]) for index in encoded)
 
 
 def _excerpt(
