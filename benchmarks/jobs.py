@@ -22,7 +22,7 @@ _CHECKED_ROWS = 2000
 
 
 def time_job(
-    model: Path | None, source: Path | str, **options: Any
+    model: Path | dict[str, Path], source: Path | str, **options: Any
 ) -> tuple[float, dict[str, Any]]:
     """The wall time of `silvic_ray.score`, and its report."""
     with scratch_folder() as folder:

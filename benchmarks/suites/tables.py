@@ -81,7 +81,7 @@ def _several_models(source: Path) -> Result:
         for _, predictor in product(files, predictors):
             predictor.predict(matrix)
 
-    job = partial(time_job, None, engine="inline", models=models)
+    job = partial(time_job, models, engine="inline")
     actions = {
         "job": partial(job, source),
         "start": partial(job, tiny),
