@@ -3,6 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from decimal import Decimal
 
 import fsspec
 import lightgbm
@@ -224,3 +225,10 @@ def test_a_polars_column_that_arrow_lacks_is_ignored(count):
     frame = pl.DataFrame({f"x{i}": column for i, column in enumerate(values)})
     frame = frame.with_columns(huge=pl.lit(1, pl.Int128))
     assert_same_bits(Predictor(forest).predict(frame), reference.raw_scores(forest, values)[:, 0])
+
+
+@pytest.mark.parametrize("missing", [None, np.nan, pd.NA, Decimal("NaN")], ids=repr)
+def test_decimal_objects_score_as_their_floats_however_a_gap_is_spelled(missing):
+    predictor = Predictor(random_forest(features=1))
+    objects = pd.DataFrame({"x0": [Decimal("0.25"), missing, Decimal("-17.1")]})
+    assert_same_bits(predictor.predict(objects), predictor.predict([[0.25], [np.nan], [-17.1]]))

@@ -79,8 +79,6 @@ class CellParser:
         if self._is_any_text:
             return self._by_value(column, self._any_category, _strings)
         if self._texts:
-            if pc.all(pc.is_in(column, self._levels)).as_py():
-                return column, []
             return self._by_value(column, self._category, _strings)
         if self._is_wide:
             return self._by_value(column, lambda cell: _number(cell, mark), self._integers)
@@ -158,10 +156,6 @@ class CellParser:
         return _with_nulls(
             as_arrow(np.array([int(n) if ok else 0 for n, ok in zip(exact, fits)], dtype)), fits
         )
-
-    @cached_property
-    def _levels(self) -> pa.Array:
-        return as_strings(list(self._texts))
 
     @cached_property
     def _levels_alike(self) -> dict[str, list[str]]:

@@ -39,13 +39,21 @@ def _joined(batches: Iterable[Batch], values_out: int) -> Iterator[Batch]:
             waiting, waiting_rows, waiting_bytes = [], 0, 0
         waiting.append(batch)
         waiting_rows += batch.rows
-        waiting_bytes += batch.columns.get_total_buffer_size()
+        waiting_bytes += _bytes_to_copy(batch.columns)
         enough_rows = batch_rows(batch.columns.num_columns, values_out) // 2
         if waiting_rows >= enough_rows or waiting_bytes >= _MOST_JOINED_BYTES:
             yield _join(waiting)
             waiting, waiting_rows, waiting_bytes = [], 0, 0
     if waiting:
         yield _join(waiting)
+
+
+def _bytes_to_copy(table: pa.Table) -> int:
+    """Arrow gives small row groups as slices of large buffers, so their buffers overstate them."""
+    size: int = table.get_total_buffer_size()
+    # `nbytes` is exact, but slow for many small chunks.
+    is_large_chunk = size > _MOST_JOINED_BYTES // 8 and table.column(0).num_chunks == 1
+    return int(table.nbytes) if is_large_chunk else size
 
 
 def _alike(first: Batch, second: Batch) -> bool:

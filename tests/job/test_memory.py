@@ -17,6 +17,7 @@ from silvic_ray.sources import sizing
 from silvic_ray.sources.formats.ipc import reader as ipc
 from silvic_ray.worker import rejections
 from tests.commandline import command
+from tests.customers import booster, night
 from tests.forests import random_forest
 from tests.nights import ROOT, Night, make_rows
 
@@ -41,6 +42,15 @@ def test_many_outputs_make_batches_short(tmp_path, batches, name):
     (pq.write_table if name == "a.parquet" else csv.write_csv)(table, tmp_path / name)
     silvic_ray.score(model=forest, input=tmp_path / name, output=tmp_path / "out", engine="inline")
     assert (sum(batches), max(batches) * 1000 <= 1 << 22) == (rows, True)
+
+
+def test_small_row_groups_are_joined_into_large_batches(tmp_path, batches, monkeypatch):
+    """With a column of text, Arrow gives each row group as a slice of the whole file's buffers."""
+    monkeypatch.setattr(sizing, "_MOST_JOINED_BYTES", 100_000)
+    pq.write_table(night(10_000).drop_columns("id"), tmp_path / "in", row_group_size=100)
+    options = {"input": tmp_path / "in", "output": tmp_path / "out", "engine": "inline"}
+    silvic_ray.score(model=booster(), **options)
+    assert sum(batches) == 10_000 and len(batches) <= 4
 
 
 @pytest.mark.parametrize("form", ["plain", "dictionary", "arrow", "nested"])

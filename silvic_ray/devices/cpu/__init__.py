@@ -46,7 +46,7 @@ _WALK_NS_PER_NODE = 1.6
 # that estimate. So the limit leaves room.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
-_SCAN_ROWS_AT_ONCE = 4 * TILE_ROWS
+_SCAN_ROWS_AT_ONCE = 8 * TILE_ROWS
 _WALK_CODES_AT_ONCE = 1 << 20
 
 _Leaves = NDArray[np.int32] | None
