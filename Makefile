@@ -8,8 +8,10 @@ demo: .venv/core
 	$(BIN)/silvic-ray score --model examples/model.txt --input examples/shards \
 		--output build/demo --keep id --outputs score,class --engine ray --overwrite
 
+# Three workers keep two cores busy, as many tests wait. Sorting the files by their number of tests
+# would leave the slowest for last. Tests start many processes, so bytecode is worth keeping.
 test: .venv/dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Microsoft's emulator of Azure Storage. The tests that need it are skipped without it.
 azurite: | $(BIN)/python
