@@ -192,7 +192,11 @@ class Scorer:
         outputs: Sequence[Output],
         rounded: InPlaceValues | None = None,
     ) -> Scored:
-        """`features` are the batch's. If `SharedSearch` has rounded them, the device gets those."""
+        """Score `batch`, whose feature values are in `features`.
+
+        `rounded`, if given, holds those values as `SharedSearch` rounded them. The device then gets
+        the rounded values instead.
+        """
         for_device = features if rounded is None else features._replace(values=rounded)
         values, refused = self.derive(for_device, binding.names)
         offsets, bad_offsets = batch_offsets(binding, batch)

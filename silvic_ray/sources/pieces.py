@@ -11,7 +11,10 @@ class InputFile(Struct, frozen=True, order=True):
 
 
 class Piece(Struct, frozen=True, order=True):
-    """Share `index` of `count` of a file. Its reader decides which rows that is."""
+    """Piece number `index` of a file that is cut into `count` pieces.
+
+    The file's reader decides which rows are in each piece.
+    """
 
     file: InputFile
     index: int = 0

@@ -47,7 +47,10 @@ def install(monkeypatch):
 
 
 def environment():
-    """Variables that put a new process on this rig. Each GPU is named for its visible number."""
+    """Variables that put a new process on this rig.
+
+    Each pretended GPU's name includes the number that CUDA_VISIBLE_DEVICES lists for it.
+    """
     if has_gpu() or not find_spec("cupy"):
         return {}
     return {"PYTHONPATH": os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))}

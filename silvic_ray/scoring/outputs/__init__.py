@@ -49,7 +49,8 @@ _EXTRAS = {
 # Reasons take little memory but much time. Counting them as this many values a row makes batches
 # small enough to finish in seconds.
 _VALUES_FOR_REASONS = 64
-# One value of an output takes as much memory as this many values held to derive features.
+# Deriving features holds intermediate values. This many of them take as much memory as one value
+# of an output.
 _DERIVED_IN_A_VALUE = 4
 
 

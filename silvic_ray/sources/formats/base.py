@@ -31,7 +31,8 @@ class FileReader(Protocol):
     def extent(self, piece: Piece) -> Extent:
         """What the file's metadata says of the piece. It is called after `tables` has finished.
 
-        The verifier compares this with the rows that `tables` gave, so do not count those rows.
+        Do not work it out by counting the rows that `tables` gave, because the verifier checks
+        those rows against it.
         """
 
 
