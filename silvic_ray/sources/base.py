@@ -28,7 +28,11 @@ def input_changed(uri: str) -> InputNotReadyError:
 
 @dataclass(frozen=True)
 class Request:
-    """The columns that a job wants. A CSV has no types, so its reader parses by these names."""
+    """The columns that a job wants.
+
+    A CSV has no types, so its reader uses `inputs`, `numbers` and `kept` to decide how to parse
+    each column.
+    """
 
     inputs: tuple[str, ...]
     """The columns that scores are computed from."""

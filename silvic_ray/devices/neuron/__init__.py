@@ -72,7 +72,7 @@ class _Sum:
 
 @dataclass(frozen=True)
 class _Buffers:
-    """What one tile in flight needs to itself."""
+    """The buffers of one tile in flight. No other tile may use them at the same time."""
 
     host_planes: NDArray[np.uint8]
     """In a partial tile, the spare rows keep earlier codes. Their scores are discarded."""

@@ -125,7 +125,7 @@ def device_needs(
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
     """The quantities that are computed for every row, and compared bit for bit.
 
-    For an output that needs contributions, that quantity is the raw scores.
+    An output that needs contributions counts here as needing raw scores instead.
     """
     return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 
