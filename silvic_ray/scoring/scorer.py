@@ -202,7 +202,8 @@ class Scorer:
         offsets, bad_offsets = batch_offsets(binding, batch)
         needs = exact_needs(outputs)
         if "float64_scores" not in needs:
-            needs.add("raw_scores")  # The statistics describe a score, whatever is written.
+            # The statistics describe a score, so they need raw scores even if no output does.
+            needs.add("raw_scores")
         quantities, computed = self._exact(values, offsets, outputs, needs)
         writable = {o.name: o.is_writable(computed[o.name]) for o in outputs if o.needs in needs}
         # Check the raw sums too: a link or a class can turn an overflow into an ordinary value.

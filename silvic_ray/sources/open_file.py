@@ -17,7 +17,7 @@ _ROWS_SEARCHED_AT_ONCE = 1 << 16
 
 
 class OpenFile:
-    """In `schema`, CSV columns and partition keys have the null type, as they are only text."""
+    """CSV columns and partition keys are untyped text. `schema` marks them with the null type."""
 
     def __init__(
         self, file: InputFile, reader: FileReader, keys: dict[str, str | None], request: Request

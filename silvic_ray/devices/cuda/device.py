@@ -39,8 +39,8 @@ class CudaDevice:
             self._planes = build_planes(forest, build_codebook(forest))
             self._encoder = Encoder(self._gpu, self._planes)
             self._timings = tuning.useful(self._time_routes(), _SPARE_BYTES)
-            # CuPy's pool would keep the memory used in timing for this stream alone, and host
-            # rows are scored on other streams.
+            # Free the memory that the timing used. CuPy's pool would reuse it only on this stream,
+            # and rows from the host are scored on other streams.
             self._gpu.cupy.get_default_memory_pool().free_all_blocks()
             self._transfers = {"raw_scores": self._new_transfer("raw_scores")}
         self._routes: dict[Quantity, Route] = {}
