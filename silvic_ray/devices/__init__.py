@@ -27,8 +27,8 @@ class Kind:
     worth_in_cores: float
     """How many CPU cores one device equals. It decides how many verifiers a job starts."""
     cores_per_actor: int | None = None
-    """How many CPU cores one process can keep busy. If a device has more CPU cores than this,
-    several processes share it. None if processes cannot share a device."""
+    """How many CPU cores one process can keep busy. If a node has more CPU cores per device than
+    this, several processes share each device. None if processes cannot share a device."""
 
     @property
     def is_accelerator(self) -> bool:

@@ -80,7 +80,8 @@ def bind_models(job: Job, forests: Sequence[Forest], found: Input) -> tuple[Mode
     models = []
     for (name, own), forest in zip(job.each_model().items(), forests):
         try:
-            # A model's columns have its prefix, so they cannot clash with a kept `score`.
+            # A named model's output columns start with its name, so they cannot clash with a kept
+            # column called `score`.
             alone = msgspec.structs.replace(own, keep=(), unique=()) if name else own
             outputs = make_outputs(forest, alone)
             binding = bind_to_files(forest, own, *found)

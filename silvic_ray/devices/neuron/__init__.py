@@ -64,7 +64,7 @@ def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevic
 
 @dataclass(frozen=True)
 class _Sum:
-    """The tensors on the device for one sum: its first totals, and the trees of each launch."""
+    """The device's tensors for one sum over trees: the starting totals, and each launch's trees."""
 
     start: Any
     launches: list[dict[str, Any]]
