@@ -92,7 +92,8 @@ class FileSource:
             with self._open(file, request) as opened:
                 return None if opened.reader.rows == 0 else look(opened)
 
-        # On a thread of its own, as a signal is not seen while Arrow waits for a store.
+        # Run this on its own thread, because a thread does not notice signals while Arrow is
+        # waiting for a store.
         return self.location.map(look_into, [file])[0]
 
     def batches(

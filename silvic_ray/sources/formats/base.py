@@ -11,7 +11,10 @@ _REQUEST_BYTES = 8 << 20
 
 
 class FileReader(Protocol):
-    """Reads one file. Each row must be in exactly one piece, and all may be in piece 0."""
+    """Reads one file. Each row must be in exactly one piece.
+
+    A reader need not split the file: it may put every row in piece 0, and leave the others empty.
+    """
 
     schema: pa.Schema
     rows: int | None
