@@ -1,8 +1,9 @@
 """Search a column once, for all the forests that read it.
 
-Each value is rounded up to the next cut that any of the forests has for its column. No split can
-tell the result from the value. The result is an index into a small table, and a forest's encoder
-needs only a look-up for that, where it needs a search for a number.
+Each value is rounded up to the next cut that any of the forests has for its column. Every split
+sends the rounded value the same way as the original. The rounded value is stored as an index into a
+small table. A forest's encoder can encode such an index with one look-up, whereas a plain number
+would need a search.
 """
 
 from collections import defaultdict

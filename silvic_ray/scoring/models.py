@@ -24,7 +24,10 @@ from silvic_ray.verify.sample import Sample
 
 
 def prefix_of(name: str) -> str:
-    """What a model's columns start with. A job's only model has no name, and so no prefix."""
+    """What a model's columns start with.
+
+    If a job has only one model, that model has no name, and so no prefix.
+    """
     return name and f"{name}_"
 
 

@@ -39,9 +39,10 @@ class Verifier:
     """None if only the outputs are written."""
     outputs: Sequence[Output]
     explained_rate: float = 1.0
-    """The share of written rows whose contributions are checked. They come from the sample.
+    """The share of written rows whose contributions are checked.
 
-    A small job enlarges its sample but not this share, because the SHAP reference is slow.
+    The rows to check are chosen from the sample. A small job samples a larger share of its rows,
+    but this share stays the same, because the SHAP reference is slow.
     """
     others: OtherColumns = field(default_factory=OtherColumns)
 
