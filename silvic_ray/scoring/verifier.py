@@ -42,7 +42,7 @@ class Verifier:
     """The share of written rows whose contributions are checked.
 
     The rows to check are chosen from the sample. A small job samples a larger share of its rows,
-    but this share stays the same, because the SHAP reference is slow.
+    but its `explained_rate` is no higher, because the SHAP reference is slow.
     """
     others: OtherColumns = field(default_factory=OtherColumns)
 

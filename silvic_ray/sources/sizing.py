@@ -49,7 +49,11 @@ def _joined(batches: Iterable[Batch], values_out: int) -> Iterator[Batch]:
 
 
 def _bytes_to_copy(table: pa.Table) -> int:
-    """Arrow gives small row groups as slices of large buffers, so their buffers overstate them."""
+    """About how many bytes it takes to copy the table.
+
+    The size of its buffers can overstate that, because Arrow gives small row groups as slices of
+    large buffers.
+    """
     size: int = table.get_total_buffer_size()
     # `nbytes` is exact, but slow for many small chunks.
     is_large_chunk = size > _MOST_JOINED_BYTES // 8 and table.column(0).num_chunks == 1
@@ -71,7 +75,10 @@ def _join(batches: list[Batch]) -> Batch:
 
 
 def _split(batch: Batch, request: Request) -> Iterator[Batch]:
-    """Halve a batch for as long as it is over twice a limit, and halving helps."""
+    """Keep halving a batch while its computed values or kept bytes are over twice their limit.
+
+    Stop early if halving does not make it smaller.
+    """
     has_too_many_rows = batch.rows * request.values_out > 2 * _VALUES_OUT
     size = _decoded_bytes(batch, request.kept)
     if batch.rows > 1 and (has_too_many_rows or size > 2 * KEPT_BYTES_A_BATCH):

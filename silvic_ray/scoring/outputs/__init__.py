@@ -49,8 +49,8 @@ _EXTRAS = {
 # Reasons take little memory but much time. Counting them as this many values a row makes batches
 # small enough to finish in seconds.
 _VALUES_FOR_REASONS = 64
-# Deriving features holds intermediate values. This many of them take as much memory as one value
-# of an output.
+# Intermediate values are held while features are derived. This is how many of those values take
+# as much memory as one value of an output.
 _DERIVED_IN_A_VALUE = 4
 
 
