@@ -18,7 +18,7 @@ from silvic_ray.verify.reference import Offsets
 from silvic_ray.verify.selftest import self_test, self_test_quantity
 from silvic_ray.verify.tolerance import offset_tolerance, sum_tolerance
 
-# The contributions of derived features are held for about this many values at a time.
+# About how many contributions of derived features are held in memory at once.
 _DERIVED_VALUES_AT_ONCE = 1 << 22
 
 

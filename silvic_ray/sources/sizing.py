@@ -68,7 +68,8 @@ def _join(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     columns = pa.concat_tables([batch.columns for batch in batches])
-    # Every later step has a cost for each chunk. Some dictionaries cannot be joined.
+    # Combine the chunks, because every later step has a cost for each chunk. That fails for some
+    # dictionary columns, and the table then keeps its chunks.
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         columns = columns.combine_chunks()
     return Batch(columns, [span for batch in batches for span in batch.spans], batches[0].untyped)

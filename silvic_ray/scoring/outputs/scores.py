@@ -17,8 +17,9 @@ from silvic_ray.scoring.outputs.transforms import TRANSFORMS
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_written_difference
 
-# Functions such as `exp` differ between machines in the last bit. After rounding to float32, scores
-# differ by at most one unit in the last place. In float64, later steps of a link can magnify that.
+# Functions such as `exp` differ between machines in the last bit, and later steps of a link can
+# magnify that difference. So float64 scores may differ by this many units in the last place.
+# Scores that are rounded to float32 differ by at most one unit.
 _FLOAT64_ULPS = 1 << 12
 
 
