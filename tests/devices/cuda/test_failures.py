@@ -136,10 +136,10 @@ def test_the_rig_stops_an_endless_walk(every_route, monkeypatch):
     ("name", "barrier"),
     [
         ("many_chunks", "No thread is still walking"),
-        ("many_chunks", "The chunk is whole"),
-        ("many_chunks", "The strips are whole"),
-        ("many_bundles", "The masks are whole"),
-        ("many_bundles", "The exits are whole"),
+        ("many_chunks", "The chunk is fully copied"),
+        ("many_chunks", "The strips are fully copied"),
+        ("many_bundles", "The masks are complete"),
+        ("many_bundles", "The exits are complete"),
     ],
 )
 def test_the_rig_notices_a_missing_barrier(every_route, monkeypatch, name, barrier):
