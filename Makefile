@@ -2,15 +2,21 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: azurite demo test lint bench constraints
+.PHONY: azurite compile demo test lint bench constraints
 
 demo: .venv/core
 	$(BIN)/silvic-ray score --model examples/model.txt --input examples/shards \
 		--output build/demo --keep id --outputs score,class --engine ray --overwrite
 
+# One small job fills Numba's cache. Otherwise every process of the first tests compiles the kernels.
+compile: .venv/dev
+	rm -rf build/compile
+	$(BIN)/silvic-ray score --model examples/model.txt --input examples/shards \
+		--output build/compile --engine inline --device cpu
+
 # Three workers keep two cores busy, as many tests wait. Sorting the files by their number of tests
 # would leave the slowest for last. Tests start many processes, so bytecode is worth keeping.
-test: .venv/dev
+test: compile
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Microsoft's emulator of Azure Storage. The tests that need it are skipped without it.

@@ -62,6 +62,8 @@ def run_on(name, needs, tmp_path, *arguments):
 
 @pytest.mark.parametrize(("name", "needs"), [("haswell", "avx2"), ("skylake-avx512", "avx512bw")])
 def test_the_device_suite_passes_on_an_older_processor(name, needs, tmp_path):
+    if SHUFFLE.lanes < 64:
+        pytest.skip("this processor has no AVX-512, so the suite runs at AVX2's width already")
     run_on(
         name, needs, tmp_path, "-m", "pytest", "-q", "tests/devices/test_devices.py", "-k", "cpu_"
     )
