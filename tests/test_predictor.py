@@ -230,5 +230,9 @@ def test_a_polars_column_that_arrow_lacks_is_ignored(count):
 @pytest.mark.parametrize("missing", [None, np.nan, pd.NA, Decimal("NaN")], ids=repr)
 def test_decimal_objects_score_as_their_floats_however_a_gap_is_spelled(missing):
     predictor = Predictor(random_forest(features=1))
-    objects = pd.DataFrame({"x0": [Decimal("0.25"), missing, Decimal("-17.1")]})
-    assert_same_bits(predictor.predict(objects), predictor.predict([[0.25], [np.nan], [-17.1]]))
+    objects = pd.DataFrame(
+        {"x0": [Decimal.from_float(1e-12), missing, Decimal.from_float(-123456.7)]}
+    )
+    assert_same_bits(
+        predictor.predict(objects), predictor.predict([[1e-12], [np.nan], [-123456.7]])
+    )

@@ -6,7 +6,6 @@ values that Arrow cannot hold.
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,12 +114,13 @@ def _from_pandas(frame: Any, find: Finder, kept: Collection[str]) -> Frame:
 def _decimals_as_floats(series: Any) -> NDArray[Any]:
     """pandas holds decimals as `Decimal` objects, and Arrow is slow to choose a type for those."""
     if sys.modules["pandas"].api.types.infer_dtype(series) == "decimal":
-        # NumPy's cast is twice as fast as pandas', but fails on `pandas.NA`.
-        with suppress(TypeError):
-            floats = np.asarray(series).astype(np.float64)
-            # From 2**53 up a float may round the value, and a category must stay exact.
-            if not (np.abs(floats) >= 2**53).any():
-                return floats
+        try:
+            floats = np.asarray(series).astype(np.float64)  # Twice as fast as pandas' own cast.
+        except TypeError:  # NumPy cannot cast `pandas.NA`.
+            floats = series.to_numpy(np.float64, na_value=np.nan)
+        # From 2**53 up a float may round the value, which could be a category and must stay exact.
+        if not (np.abs(floats) >= 2**53).any():
+            return floats
     return np.asarray(series)
 
 

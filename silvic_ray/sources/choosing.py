@@ -1,6 +1,6 @@
 """Leave out the files and the rows that `--where`, or a table's deletes, rule out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -48,11 +48,12 @@ def _locate(request: Request, names: Sequence[str], schema: pa.Schema) -> dict[s
 
 
 def chosen_rows(
-    batch: Batch, request: Request, where: Condition | None, deleted: NDArray[np.int64]
+    batch: Batch, where: Condition | None, deleted: NDArray[np.int64], numbers: Collection[str]
 ) -> Batch:
     """The batch's rows that meet `where` and are not deleted. It must have exactly one span.
 
-    `deleted` holds row numbers in that span's file, in ascending order.
+    `deleted` holds row numbers in that span's file, in ascending order. `numbers` has the folded
+    names of the columns for which `Text.holds_numbers` is true.
     """
     (span,), table, untyped = batch.spans, batch.columns, batch.untyped
     if not where and not len(deleted):
@@ -61,7 +62,6 @@ def chosen_rows(
     if where:
         names = {name: _TESTED + name for name in columns_of(where)}
         columns = {name: table[own] for name, own in names.items()}
-        numbers = set(map(fold, request.numbers))
         texts = {
             name: Text(untyped[own], fold(name) in numbers)
             for name, own in names.items()

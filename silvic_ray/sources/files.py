@@ -127,9 +127,10 @@ class FileSource:
                     (located, empty), known = opened.locate(request), opened.schema
                 rows = batch_rows(len(located), request.values_out)
                 deleted = self.snapshot.files[file.uri].deleted_rows if self.snapshot else _NO_ROWS
+                numbers = opened.number_columns(request) if self.where else set()
                 for piece in own:
                     for batch in opened.batches(piece, located, empty, rows) if has_rows else ():
-                        chosen = chosen_rows(batch, request, self.where, deleted)
+                        chosen = chosen_rows(batch, self.where, deleted, numbers)
                         note_skipped(batch.rows - chosen.rows)
                         if chosen.rows:
                             yield chosen

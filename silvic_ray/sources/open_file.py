@@ -38,6 +38,10 @@ class OpenFile:
         in_csv = name not in self._keys
         return self.reader.decimal_mark if in_csv and isinstance(self.reader, CsvReader) else "."
 
+    def number_columns(self, request: Request) -> set[str]:
+        """The folded names of the file's own columns that a model reads as numbers."""
+        return set(map(fold, request.numbers)) - set(map(fold, self._keys))
+
     def field(self, name: str) -> pa.Field:
         """A column as it is read."""
         return pa.field(name, pa.string()) if self._is_untyped(name) else self.schema.field(name)

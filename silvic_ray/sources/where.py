@@ -61,7 +61,7 @@ class Text(NamedTuple):
 
     decimal_mark: DecimalMark = "."
     holds_numbers: bool = False
-    """Whether a model reads it as numbers. A word such as NA is then a null in every test."""
+    """Whether it is a CSV column that a model reads as numbers. Every test then does so too."""
 
 
 class Bounds(NamedTuple):
@@ -210,12 +210,12 @@ def _answer(test: Test, column: Any, text: Text | None = None) -> Any:
 def _parsed(column: Any, values: tuple[Value, ...], text: Text) -> Any:
     """Parse an untyped column as the type of the `values` that it is compared with."""
     column = pc.utf8_trim_whitespace(column)
-    expects_numbers = not isinstance(values[0], str) if values else text.holds_numbers
+    expects_numbers = text.holds_numbers or any(not isinstance(v, str) for v in values[:1])
     nulls = pa.array([word.lower() for word in MISSING] if expects_numbers else [""], column.type)
     column = pc.if_else(pc.is_in(pc.ascii_lower(column), nulls), None, column)
     if not values:
         return column
-    if isinstance(value := values[0], str):
+    if isinstance(value := values[0], str) and not text.holds_numbers:
         if not (moment := _MOMENT.fullmatch(value)):
             return column
         try:

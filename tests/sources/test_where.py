@@ -75,6 +75,21 @@ def test_decimal_commas_and_words_for_missing_are_read_as_the_model_reads_them(t
         score(tmp_path, "rate < 2", categories="plan")
 
 
+@pytest.mark.parametrize("gap", ["", "none"])
+def test_a_feature_is_compared_as_a_number_even_with_quoted_text(tmp_path, gap):
+    csv.write_csv(night(4, age=["1", "NA", "2.0", gap]), tmp_path / "in")
+    for where in ("age != '1'", "age = '2'"):
+        score(tmp_path, where, categories="plan")
+        assert pq.read_table(tmp_path / "out")["id"].to_pylist() == ["customer-1-2"]
+
+
+def test_skipping_files_agrees_with_filtering_their_rows(tmp_path):
+    pq.write_to_dataset(night(3, age=["1", "NA", None]), tmp_path / "in", ["age"])
+    for where in ("age IS NULL", "age IS NULL OR spend < 0"):
+        score(tmp_path, where)
+        assert pq.read_table(tmp_path / "out")["id"].to_pylist() == ["customer-1-2"]
+
+
 def test_rows_are_chosen_from_runs_and_nested_views(tmp_path):
     runs = pc.run_end_encode(pa.array([7, 7, 8]))
     rows = night(3, k=runs, tags=pa.array([["a"], ["b"], ["c"]], pa.list_(pa.string_view())))
