@@ -74,7 +74,8 @@ class Backend(Protocol):
     TAKES_CUPY: bool
     """Whether each quantity's method also takes a CuPy matrix, and then gives a CuPy array."""
     TAKES_STARTS: bool
-    """Whether `raw_scores` also takes `Starts`. Otherwise the host adds up the device's leaves."""
+    """Whether `raw_scores` also takes `Starts`. If it does not, and a job needs them, the host
+    computes the raw scores by adding up the values of the leaves that the device finds."""
 
     def describe(self) -> str:
         """Name this process's device, or raise DeviceError saying what is missing."""

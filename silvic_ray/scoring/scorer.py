@@ -65,7 +65,10 @@ class Scored:
         return table.take(as_arrow(self.good)) if self.bad else table
 
     def sample(self, positions: NDArray[np.int64], rows_before: int = 0) -> Sample:
-        """The rows at `positions` of `table`, which will be written after `rows_before` others."""
+        """A sample of the good rows: those at `positions` in the result of `self.table()`.
+
+        `rows_before` is how many other rows will be written ahead of that table.
+        """
         rows = self.good[positions]
         return take_sample(self.batch, rows, rows_before + positions, self.quantities)
 

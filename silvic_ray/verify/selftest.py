@@ -23,7 +23,8 @@ _SHORT_BATCH_ROWS = 7
 # A row's contributions involve every node, so a few rows test much, and the reference is slow.
 _CONTRIBUTION_ROWS = 7
 
-# These bound the time and memory that the rows for leaves take.
+# `leaf_rows` makes test rows that reach the forest's leaves. These limits bound the time and memory
+# that those rows take.
 _MAX_LEAVES = 500_000
 _MAX_STEPS = 1 << 26  # Rows x trees x (mean depth + leaf width).
 _MAX_CELLS = 1 << 23  # Rows x (features + outputs).
