@@ -92,8 +92,8 @@ class FileSource:
             with self._open(file, request) as opened:
                 return None if opened.reader.rows == 0 else look(opened)
 
-        # Run this on its own thread, because a thread does not notice signals while Arrow is
-        # waiting for a store.
+        # While Arrow waits for a store, the thread that called it does not notice signals. So do
+        # the reading on another thread, which leaves this one free to notice them.
         return self.location.map(look_into, [file])[0]
 
     def batches(

@@ -10,7 +10,10 @@ from silvic_ray.errors import InputError
 from silvic_ray.storage import is_storage_fault
 
 UNKEEPABLE = b"silvic-ray:unkeepable"
-"""Field metadata that marks a column which `--keep` must refuse. Its value says what it holds."""
+"""The key, in a field's metadata, that marks a column which `--keep` must refuse.
+
+The value under this key says what the column holds.
+"""
 
 # pyarrow uses the same exception types for these as for damage, so the message is matched.
 _UNSUPPORTED = re.compile(r"(en|de)crypt|(codec|compression).* not (built|supported)|Old metadata")
