@@ -55,7 +55,10 @@ def unpacked(data: bytes) -> bytes:
 
 
 def refuse_if_packed(stored: Any) -> None:
-    """Name the cause when a reader has failed on a file whose encoding the store did not tell."""
+    """Raise InputError if the file is Parquet, Arrow or a compressed file inside a gzip layer.
+
+    Call this after a reader has failed, to name the cause if the store did not report the encoding.
+    """
     if _is_packed_binary(stored):
         raise InputError(
             "the file is Parquet, Arrow or a compressed file that was then packed with gzip, "

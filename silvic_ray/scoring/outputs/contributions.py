@@ -93,7 +93,7 @@ class Contributions:
 
     @staticmethod
     def influence(computed: NDArray[np.float32], good: NDArray[np.int64]) -> Influence:
-        """A feature's absolute contributions are added over the model's outputs too."""
+        """Sum each feature's absolute contributions over the good rows and the model's outputs."""
         table = computed if len(good) == len(computed) else computed[good]
         magnitudes = np.abs(table).sum(axis=(0, 1), dtype=np.float64)[:-1]
         return Influence(len(good), magnitudes, np.zeros(0))
