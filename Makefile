@@ -14,10 +14,10 @@ compile: .venv/dev
 	$(BIN)/silvic-ray score --model examples/model.txt --input examples/shards \
 		--output build/compile --engine inline --device cpu
 
-# Three workers keep two cores busy, as many tests wait. Sorting the files by their number of tests
-# would leave the slowest for last. Tests start many processes, so bytecode is worth keeping.
+# Sorting the files by their number of tests would leave the slowest for last. Tests start many
+# processes, so bytecode is worth keeping.
 test: compile
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Microsoft's emulator of Azure Storage. The tests that need it are skipped without it.
 azurite: | $(BIN)/python

@@ -25,6 +25,8 @@ def pytest_configure(config):
     home = Path(tempfile.mkdtemp(prefix="silvic-", dir="/tmp"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     confine(home)
+    # Otherwise the tests that run beside them starve Ray's actors, and OpenMP's idle threads spin.
+    os.environ.update(RAY_worker_niceness="0", OMP_WAIT_POLICY="PASSIVE")
     # The workers of xdist inherit this, so one run compiles each kernel once.
     os.environ.setdefault("SILVIC_TEST_CACHE", str(home / "compiled"))
 

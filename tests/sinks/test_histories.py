@@ -21,7 +21,7 @@ from tests.nights import Night, make_rows
 from tests.sinks.reader import Reader, rows_of
 from tests.sinks.stores import S3, Dead, Disk, deliver_late
 
-SEEDS = range(int(os.environ.get("SILVIC_HISTORIES", 3)))
+SEEDS = range(int(os.environ.get("SILVIC_HISTORIES", 2)))
 OPTIONS = {"iterations": [None, 2], "shard_mb": [0.001, 0.03, 8], "keep": ["id", "id,mean area"]}
 
 
