@@ -201,9 +201,10 @@ def _answer(test: Test, column: Any, text: Text | None = None) -> Any:
         answers = (getattr(pc, kind)(column, _scalar(value, column.type)) for value in test.values)
         return pc.and_kleene(is_there, reduce(pc.or_ if test.kind == "in" else pc.and_, answers))
     except (pa.ArrowException, ValueError, OverflowError) as error:
+        shown = (repr(value) if isinstance(value, str) else str(value) for value in test.values)
         raise InputError(
             f"--where: column {test.column!r} is {'text' if text else column.type}, and "
-            f"cannot be compared with {', '.join(map(repr, test.values))} ({error})"
+            f"cannot be compared with {', '.join(shown)} ({error})"
         ) from None
 
 
