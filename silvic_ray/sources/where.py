@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silvic_ray.errors import InputError
-from silvic_ray.sources.cells import EITHER_WAY, MISSING, DecimalMark
+from silvic_ray.sources.cells import BOOLEANS, EITHER_WAY, MISSING, DecimalMark
 from silvic_ray.sources.decoding import decoded_column
 
 Value = str | int | Decimal | bool
@@ -225,8 +225,11 @@ def _parsed(column: Any, values: tuple[Value, ...], text: Text) -> Any:
             if moment["time"]:
                 raise
             return column  # Dates compare correctly as text, beside folders such as `day=latest`.
-    if isinstance(value, bool):
+    if str(value).lower() in BOOLEANS:
         return column.cast(pa.bool_())
+    if text.holds_numbers:
+        for word, digit in BOOLEANS.items():
+            column = pc.if_else(pc.equal(pc.ascii_lower(column), word), digit, column)
     if text.decimal_mark != ".":
         either_way = EITHER_WAY.pattern
         unclear = either_way if text.decimal_mark is None else either_way.replace("[.,]", r"\.")

@@ -147,3 +147,10 @@ def test_a_csvs_text_is_read_as_what_it_is_compared_with(tmp_path, cells, where)
     csv.write_csv(night(3, k=cells), tmp_path / "in")
     score(tmp_path, where)
     assert pq.read_table(tmp_path / "out")["id"].to_pylist() == ["customer-1-1"]
+
+
+@pytest.mark.parametrize("where", ["age", "age = true", "age = 'true'", "age = 'True'", "age = 1"])
+def test_a_feature_of_true_and_false_words(tmp_path, where):
+    csv.write_csv(night(3, age=["False", "True", "NA"]), tmp_path / "in")
+    score(tmp_path, where, categories="plan")
+    assert pq.read_table(tmp_path / "out")["id"].to_pylist() == ["customer-1-1"]
