@@ -1,22 +1,31 @@
 """Compile with Numba, and cache the machine code in a way that cannot fail a job.
 
-Numba's own cache raises if no folder is writable, and loads a damaged file unchecked. It also
-numbers its files through a shared index, so processes that start together can mix them up.
+Numba's own cache has these faults, which this one avoids:
+
+- It raises if no folder is writable, and loads a damaged file unchecked.
+- It numbers its files through a shared index, so processes that start together can mix them up.
+- It misses changes to the files that a function imports.
+- It is tied to the source's path, and `ray job submit` unpacks each job at a new path.
 """
 
 import hashlib
 import pickle
+import re
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core import caching
 from numba.core.serialize import dumps
 
 _DIGEST_BYTES = 32
+_OWN_IMPORT = re.compile(r"^from ((?:\.|silvic_ray)[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -32,10 +41,47 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
+@cache
+def _source_digest(module_name: str) -> str:
+    """A digest of a module's source, and of all of our modules that it depends on."""
+    sources, waiting = {}, [module_name]
+    while waiting:
+        module = sys.modules.get(name := waiting.pop())
+        if name in sources or not module or not module.__file__:
+            continue
+        sources[name] = Path(module.__file__).read_text("utf-8")
+        for parent, members in _OWN_IMPORT.findall(sources[name]):
+            parent = resolve_name(parent, module.__package__)
+            waiting += [parent, *(f"{parent}.{member}" for member in re.findall(r"\w+", members))]
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+
+
+class _OneSubfolder:
+    """Replaces the subfolder that Numba names after the source's path."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, _source_path: str) -> str:
+        return "silvic-ray"
+
+
+class _InNumbaCacheDir(_OneSubfolder, caching.UserProvidedCacheLocator):  # type: ignore[misc]
+    pass
+
+
+class _InHome(_OneSubfolder, caching.UserWideCacheLocator):  # type: ignore[misc]
+    pass
+
+
+class _FirstWritableFolder(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (_InNumbaCacheDir, _InHome, caching.InTreeCacheLocator)
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    _impl_class = _FirstWritableFolder
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        origin = numba.__version__, self._impl.locator.get_source_stamp()
+        origin = numba.__version__, _source_digest(function.__module__)
         self._cache_file = _CheckedFiles(Path(self.cache_path), self._impl.filename_base, origin)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -66,7 +112,7 @@ class _CheckedFiles:
             partial.unlink(missing_ok=True)
 
     def _path(self, key: object) -> Path:
-        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        name = hashlib.sha256(repr((self._origin, key)).encode()).hexdigest()[:16]
         return self._folder / f"{self._stem}.{name}.nbc"
 
     def _digest(self, key: object, data: bytes) -> bytes:

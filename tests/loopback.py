@@ -1,12 +1,15 @@
 """An environment that keeps the traffic of Ray and of the stores' clients on loopback."""
 
 import os
+from pathlib import Path
 
 
 def confine(home):
     """`home` is an empty folder with a short path."""
     # Ray's dashboard probes cloud metadata addresses unless this file exists.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # Otherwise the new home would lose the compiled kernels.
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(Path.home() / ".cache" / "numba"))
     for name in ("RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN", "SILVIC_RAY_CONFIG"):
         os.environ.pop(name, None)
     os.environ.update(

@@ -1,28 +1,60 @@
-"""A cache of compiled code that is damaged or cannot be written only costs a compilation."""
+"""The cache follows the source's content. Damage to it only costs a compilation."""
 
-import importlib.util
+import importlib
+import shutil
+import sys
 
 import numba
 import pytest
 
-SOURCE = "from silvic_ray.jit import cached_njit\n@cached_njit()\ndef double(x):\n    return 2 * x"
+from silvic_ray import jit
+
+SOURCES = {
+    "__init__.py": "",
+    "digits.py": "TWO = 2",
+    "factors.py": "from . import digits\nFACTOR = digits.TWO",
+    "multiply.py": "from silvic_ray.jit import cached_njit\nfrom .factors import FACTOR\n"
+    "@cached_njit()\ndef multiply(x):\n    return FACTOR * x",
+}
 
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    """Imports the function afresh, as a new process would."""
+    """Imports the function afresh, as a new process would, and counts its hits in the cache."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
-    (tmp_path / "doubling.py").write_text(SOURCE)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "first/sample").mkdir(parents=True)
+    for name, source in SOURCES.items():
+        (tmp_path / "first/sample" / name).write_text(source)
 
-    def load():
-        spec = importlib.util.spec_from_file_location("doubling", tmp_path / "doubling.py")
-        module = importlib.util.module_from_spec(spec)
-        monkeypatch.setitem(importlib.sys.modules, "doubling", module)
-        spec.loader.exec_module(module)
-        assert (module.double(2), module.double(0.25)) == (4, 0.5)
-        return sum(module.double.stats.cache_hits.values())
+    def load(folder="first", factor=2):
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        jit._source_digest.cache_clear()
+        try:
+            multiply = importlib.import_module("sample.multiply").multiply
+            assert (multiply(2), multiply(0.25)) == (2 * factor, 0.25 * factor)
+        finally:
+            for name in [name for name in sys.modules if name.partition(".")[0] == "sample"]:
+                del sys.modules[name]
+        return sum(multiply.stats.cache_hits.values())
 
     return load
+
+
+@pytest.mark.parametrize("is_in_home", [False, True])
+def test_a_copy_of_the_source_elsewhere_compiles_nothing(load, tmp_path, monkeypatch, is_in_home):
+    if is_in_home:
+        monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    assert (load(), load("second")) == (0, 2)
+
+
+def test_versions_that_differ_in_an_imported_file_are_kept_apart(load, tmp_path):
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    (tmp_path / "second/sample/digits.py").write_text("TWO = 3")
+    assert [load(), load("second", 3), load(), load("second", 3)] == [0, 0, 2, 2]
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "one bit", "swapped"])

@@ -11,7 +11,7 @@ from numba import njit
 from silvic_ray.jit import cached_njit
 
 from .changes import apply_changes
-from .vectors import SOURCE_DIGEST, pointer
+from .vectors import pointer
 
 CHUNK_ROWS = 512
 # Scratch memory holds a chunk of float64 values, then its rows' bits unpacked to a byte each (with
@@ -174,60 +174,53 @@ def read_doubles(column: Any, start: int, rows: int, scratch: int, values: Any) 
         _copy(source, 8, rows, values, np.float64, 8)
 
 
-def _compile(digest: str) -> tuple[Any, Any, Any]:
-    @cached_njit()
-    def copy_columns(columns: Any, start: int, count: int, targets: Any) -> None:
-        """Write `count` rows of each column, in its own `size`, to its address in `targets`."""
-        _ = digest  # Makes the digest a part of the cache's key.
-        scratch = np.empty(SCRATCH_BYTES, np.uint8)
-        for number, column in enumerate(columns):
-            for done in range(0, count, CHUNK_ROWS):
-                rows, size = min(CHUNK_ROWS, count - done), column.size
-                source = read_chunk(column, start + done, rows, size, np.int64(scratch.ctypes.data))
-                words = pointer(targets[number] + done * size, np.uint32)
-                _copy(source, 4, rows * size // 4, words, np.uint32, 4)
-
-    @cached_njit()
-    def gather_rows(columns: Any, rows: Any, result: Any) -> None:
-        """Fill `result[column, i]` from row `rows[i]`. Rows that are close are read together."""
-        _ = digest
-        scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty(CHUNK_ROWS)
-        for number, column in enumerate(columns):
-            first = 0
-            while first < len(rows):
-                start, end = rows[first], first + 1
-                while (
-                    end < len(rows)
-                    and 0 < rows[end] - rows[end - 1] <= _MOST_ROWS_SKIPPED
-                    and rows[end] < start + CHUNK_ROWS
-                ):
-                    end += 1
-                count = rows[end - 1] + 1 - start
-                read_doubles(column, start, count, np.int64(scratch.ctypes.data), values)
-                for at in range(first, end):
-                    result[number, at] = values[rows[at] - start]
-                first = end
-
-    @cached_njit()
-    def find_special(columns: Any, count: int, wants_missing: bool, found: Any) -> None:
-        """Set HAS_INFINITE in each column's item of `found`, and HAS_MISSING if it is wanted."""
-        _ = digest
-        scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty(CHUNK_ROWS)
-        for number, column in enumerate(columns):
-            missing = infinite = 0
-            is_whole = INT32 <= column.storage <= BITS and not column.changes
-            if is_whole and not wants_missing:
-                found[number] = 0
-                continue
-            for done in range(0, count, CHUNK_ROWS):
-                rows = min(CHUNK_ROWS, count - done)
-                read_doubles(column, done, rows, np.int64(scratch.ctypes.data), values)
-                for r in range(rows):
-                    missing += values[r] != values[r]
-                    infinite += abs(values[r]) == np.inf
-            found[number] = HAS_MISSING * (missing > 0) | HAS_INFINITE * (infinite > 0)
-
-    return copy_columns, gather_rows, find_special
+@cached_njit()
+def copy_columns(columns: Any, start: int, count: int, targets: Any) -> None:
+    """Write `count` rows of each column, in its own `size`, to its address in `targets`."""
+    scratch = np.empty(SCRATCH_BYTES, np.uint8)
+    for number, column in enumerate(columns):
+        for done in range(0, count, CHUNK_ROWS):
+            rows, size = min(CHUNK_ROWS, count - done), column.size
+            source = read_chunk(column, start + done, rows, size, np.int64(scratch.ctypes.data))
+            words = pointer(targets[number] + done * size, np.uint32)
+            _copy(source, 4, rows * size // 4, words, np.uint32, 4)
 
 
-copy_columns, gather_rows, find_special = _compile(SOURCE_DIGEST)
+@cached_njit()
+def gather_rows(columns: Any, rows: Any, result: Any) -> None:
+    """Fill `result[column, i]` from row `rows[i]`. Rows that are close are read together."""
+    scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty(CHUNK_ROWS)
+    for number, column in enumerate(columns):
+        first = 0
+        while first < len(rows):
+            start, end = rows[first], first + 1
+            while (
+                end < len(rows)
+                and 0 < rows[end] - rows[end - 1] <= _MOST_ROWS_SKIPPED
+                and rows[end] < start + CHUNK_ROWS
+            ):
+                end += 1
+            count = rows[end - 1] + 1 - start
+            read_doubles(column, start, count, np.int64(scratch.ctypes.data), values)
+            for at in range(first, end):
+                result[number, at] = values[rows[at] - start]
+            first = end
+
+
+@cached_njit()
+def find_special(columns: Any, count: int, wants_missing: bool, found: Any) -> None:
+    """Set HAS_INFINITE in each column's item of `found`, and HAS_MISSING if it is wanted."""
+    scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty(CHUNK_ROWS)
+    for number, column in enumerate(columns):
+        missing = infinite = 0
+        is_whole = INT32 <= column.storage <= BITS and not column.changes
+        if is_whole and not wants_missing:
+            found[number] = 0
+            continue
+        for done in range(0, count, CHUNK_ROWS):
+            rows = min(CHUNK_ROWS, count - done)
+            read_doubles(column, done, rows, np.int64(scratch.ctypes.data), values)
+            for r in range(rows):
+                missing += values[r] != values[r]
+                infinite += abs(values[r]) == np.inf
+        found[number] = HAS_MISSING * (missing > 0) | HAS_INFINITE * (infinite > 0)

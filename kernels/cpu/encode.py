@@ -39,7 +39,7 @@ from .columns import (
     spread_bits,
 )
 from .permutes import PERMUTES, SEARCH_ROWS, search_doubles, search_singles
-from .vectors import SOURCE_DIGEST, count_four_below, float_bits, pointer
+from .vectors import count_four_below, float_bits, pointer
 
 _ROW_MAJOR_ROWS = 128
 _MOST_BYTES_COUNTED = 160
@@ -202,84 +202,77 @@ def _encode_indexes(
             plane[r] *= is_valid[r]
 
 
-def _compile(digest: str) -> tuple[Any, Any]:
-    @cached_njit()
-    def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
-        """Choose for each channel the map that spreads its cuts best, and fill in its table."""
-        _ = digest  # Makes the digest a part of the cache's key.
-        for channel in channels:
-            cuts = all_cuts[channel.first_cut + 1 : channel.first_cut + 1 + channel.cut_count]
-            table = buckets[channel.first_bucket : channel.first_bucket + 2 * channel.half]
-            low, high = 1e30, -1e30
-            for cut in cuts:
-                if abs(cut) < 1e30:
-                    low, high = min(low, cut), max(high, cut)
-            low, high = (low, high) if low <= high else (0.0, 0.0)
-            median = min(max(cuts[len(cuts) // 2], low), high) if len(cuts) else 0.0
-            best = (len(cuts) + 1, 0.0, 0.0, 0.0)
-            for center in (median, low, high):
-                reach = max(high - center, center - low)
-                for knee_share in (1.0, 1 / 16, 1 / 512, 1 / 65536):
-                    if best[0] > 4:
-                        _set_map(channel, center, reach, knee_share)
-                        fullest = _count(channel, cuts, table)
-                        if fullest < best[0]:
-                            best = (fullest, center, reach, knee_share)
-            _set_map(channel, best[1], best[2], best[3])
-            _count(channel, cuts, table)
-            channel.window = 4
-            while channel.window < best[0]:
-                channel.window *= 2
-            code = 1
-            for bucket in range(1, len(table)):
-                code, table[bucket] = code + table[bucket], code
-
-    @cached_njit()
-    def encode(columns: Any, start: int, count: int, tables: SearchTables, planes: Any) -> None:
-        """Write the codes of rows `start:start + count` to `planes[:, :count]`."""
-        _ = digest  # Makes the digest a part of the cache's key.
-        buckets, stride = tables.buckets, planes.strides[0]
-        memory = np.empty(SCRATCH_BYTES + 4 * CHUNK_ROWS + count, np.uint8)
-        scratch = np.int64(memory.ctypes.data)
-        table_codes = scratch + SCRATCH_BYTES + 4 * CHUNK_ROWS
-        # Read a row-major matrix a few rows at a time, so that they stay cached for all channels.
-        rows_at_once = max(count, 1)
-        for column in columns:
-            if column.storage <= FLOAT64 and abs(column.stride) > 8:
-                rows_at_once = _ROW_MAJOR_ROWS
-        for first_row in range(0, count, rows_at_once):
-            end = min(first_row + rows_at_once, count)
-            for channel in tables.channels:
-                column, band = columns[channel.feature], channel.zero_band
-                depth, heap = channel.heap_depth, channel.first_heap
-                first = np.int64(planes.ctypes.data) + channel.first_plane * stride
-                entries = 2 if column.storage == CHOICE else column.last_index + 1
-                is_indexed = column.storage >= INDEX and not column.changes
-                if is_indexed and channel.plane_count == 1 and 2 * entries <= end - first_row:
-                    _search_table(column, channel, tables, scratch, entries, table_codes)
-                    rows, target = end - first_row, first + first_row
-                    _encode_indexes(column, table_codes, start + first_row, rows, scratch, target)
-                    continue
-                for done in range(first_row, end, CHUNK_ROWS):
-                    rows, target = min(CHUNK_ROWS, end - done), first + done
-                    size = least_size(column, start + done, rows)
-                    source = read_chunk(column, start + done, rows, size, scratch)
-                    in_registers = PERMUTES and depth > 0 and rows % SEARCH_ROWS == 0
-                    if in_registers and size == 4:
-                        heaps = tables.single_heaps.ctypes.data
-                        search_singles(source, rows, heaps + 4 * heap, depth, band, target)
-                    elif in_registers:
-                        heaps = tables.double_heaps.ctypes.data
-                        search_doubles(source, rows, heaps + 8 * heap, depth, band, target)
-                    elif size == 4:
-                        cuts, singles = tables.single_cuts, pointer(source, np.float32)
-                        _search(channel, cuts, buckets, singles, scratch, rows, target, stride)
-                    else:
-                        wide, doubles = tables.double_cuts, pointer(source, np.float64)
-                        _search(channel, wide, buckets, doubles, scratch, rows, target, stride)
-        memory[0] = 0  # Keeps `memory` alive: Numba frees an array after its last use by name.
-
-    return index_cuts, encode
+@cached_njit()
+def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
+    """Choose for each channel the map that spreads its cuts best, and fill in its table."""
+    for channel in channels:
+        cuts = all_cuts[channel.first_cut + 1 : channel.first_cut + 1 + channel.cut_count]
+        table = buckets[channel.first_bucket : channel.first_bucket + 2 * channel.half]
+        low, high = 1e30, -1e30
+        for cut in cuts:
+            if abs(cut) < 1e30:
+                low, high = min(low, cut), max(high, cut)
+        low, high = (low, high) if low <= high else (0.0, 0.0)
+        median = min(max(cuts[len(cuts) // 2], low), high) if len(cuts) else 0.0
+        best = (len(cuts) + 1, 0.0, 0.0, 0.0)
+        for center in (median, low, high):
+            reach = max(high - center, center - low)
+            for knee_share in (1.0, 1 / 16, 1 / 512, 1 / 65536):
+                if best[0] > 4:
+                    _set_map(channel, center, reach, knee_share)
+                    fullest = _count(channel, cuts, table)
+                    if fullest < best[0]:
+                        best = (fullest, center, reach, knee_share)
+        _set_map(channel, best[1], best[2], best[3])
+        _count(channel, cuts, table)
+        channel.window = 4
+        while channel.window < best[0]:
+            channel.window *= 2
+        code = 1
+        for bucket in range(1, len(table)):
+            code, table[bucket] = code + table[bucket], code
 
 
-index_cuts, encode = _compile(SOURCE_DIGEST)
+@cached_njit()
+def encode(columns: Any, start: int, count: int, tables: SearchTables, planes: Any) -> None:
+    """Write the codes of rows `start:start + count` to `planes[:, :count]`."""
+    buckets, stride = tables.buckets, planes.strides[0]
+    memory = np.empty(SCRATCH_BYTES + 4 * CHUNK_ROWS + count, np.uint8)
+    scratch = np.int64(memory.ctypes.data)
+    table_codes = scratch + SCRATCH_BYTES + 4 * CHUNK_ROWS
+    # Read a row-major matrix a few rows at a time, so that they stay cached for all channels.
+    rows_at_once = max(count, 1)
+    for column in columns:
+        if column.storage <= FLOAT64 and abs(column.stride) > 8:
+            rows_at_once = _ROW_MAJOR_ROWS
+    for first_row in range(0, count, rows_at_once):
+        end = min(first_row + rows_at_once, count)
+        for channel in tables.channels:
+            column, band = columns[channel.feature], channel.zero_band
+            depth, heap = channel.heap_depth, channel.first_heap
+            first = np.int64(planes.ctypes.data) + channel.first_plane * stride
+            entries = 2 if column.storage == CHOICE else column.last_index + 1
+            is_indexed = column.storage >= INDEX and not column.changes
+            if is_indexed and channel.plane_count == 1 and 2 * entries <= end - first_row:
+                _search_table(column, channel, tables, scratch, entries, table_codes)
+                rows, target = end - first_row, first + first_row
+                _encode_indexes(column, table_codes, start + first_row, rows, scratch, target)
+                continue
+            for done in range(first_row, end, CHUNK_ROWS):
+                rows, target = min(CHUNK_ROWS, end - done), first + done
+                size = least_size(column, start + done, rows)
+                source = read_chunk(column, start + done, rows, size, scratch)
+                in_registers = PERMUTES and depth > 0 and rows % SEARCH_ROWS == 0
+                if in_registers and size == 4:
+                    heaps = tables.single_heaps.ctypes.data
+                    search_singles(source, rows, heaps + 4 * heap, depth, band, target)
+                elif in_registers:
+                    heaps = tables.double_heaps.ctypes.data
+                    search_doubles(source, rows, heaps + 8 * heap, depth, band, target)
+                elif size == 4:
+                    cuts, singles = tables.single_cuts, pointer(source, np.float32)
+                    _search(channel, cuts, buckets, singles, scratch, rows, target, stride)
+                else:
+                    wide, doubles = tables.double_cuts, pointer(source, np.float64)
+                    _search(channel, wide, buckets, doubles, scratch, rows, target, stride)
+    memory[0] = 0  # Keeps `memory` alive: Numba frees an array after its last use by name.

@@ -37,7 +37,7 @@ from .lanes import (
     spread,
     store_floats,
 )
-from .vectors import LINE_BYTES, SOURCE_DIGEST, pointer
+from .vectors import LINE_BYTES, pointer
 
 EXPLAIN_ROWS = 512
 """The rows in a tile of this kernel, whose masks each take one cache line."""
@@ -312,53 +312,46 @@ def _visit_splits(
             _visit(split, False, visit >= 0, (left < 0, right < 0), values, target)
 
 
-def _compile(digest: str) -> Any:
-    @cached_njit()
-    def explain(
-        planes: Any, rows: int, program: ExplainProgram, trees: Any, tables: Any, sums: Any
-    ) -> None:
-        """Add to `sums` what the trees `trees[0]:trees[1]` contribute to the first `rows` rows.
+@cached_njit()
+def explain(
+    planes: Any, rows: int, program: ExplainProgram, trees: Any, tables: Any, sums: Any
+) -> None:
+    """Add to `sums` what the trees `trees[0]:trees[1]` contribute to the first `rows` rows.
 
-        `tables` has those trees' cells. `sums` has shape (outputs, features or more, tile). The
-        tile of `sums` and `planes` is a multiple of WORD_ROWS, and at most EXPLAIN_ROWS. Its spare
-        rows must hold valid codes.
-        """
-        _ = digest  # Makes the digest a part of the cache's key.
-        starts, point_counts = program.split_starts, program.point_counts
-        most_splits = most_frame_points = 0
-        for tree in range(trees[0], trees[1]):
-            most_splits = max(most_splits, starts[tree + 1] - starts[tree])
-            for frame in program.frame[starts[tree] : starts[tree + 1]]:
-                most_frame_points = max(most_frame_points, (frame + 1) * point_counts[tree])
-        mask_bytes = (2 * most_splits + 1) * _MASK_BYTES
-        frame_bytes = 4 * PASS_ROWS * most_frame_points
-        scratch = np.empty(LINE_BYTES + ANSWER_BYTES + mask_bytes + frame_bytes, np.uint8)
-        answers = np.int64(scratch.ctypes.data) + LINE_BYTES - 1 & -LINE_BYTES
-        masks, frames = answers + ANSWER_BYTES, answers + ANSWER_BYTES + mask_bytes
-        for word in range(_MASK_BYTES // 8):
-            pointer(_mask_of(masks, -1), np.int64)[word] = -1
+    `tables` has those trees' cells. `sums` has shape (outputs, features or more, tile). The
+    tile of `sums` and `planes` is a multiple of WORD_ROWS, and at most EXPLAIN_ROWS. Its spare
+    rows must hold valid codes.
+    """
+    starts, point_counts = program.split_starts, program.point_counts
+    most_splits = most_frame_points = 0
+    for tree in range(trees[0], trees[1]):
+        most_splits = max(most_splits, starts[tree + 1] - starts[tree])
+        for frame in program.frame[starts[tree] : starts[tree + 1]]:
+            most_frame_points = max(most_frame_points, (frame + 1) * point_counts[tree])
+    mask_bytes = (2 * most_splits + 1) * _MASK_BYTES
+    frame_bytes = 4 * PASS_ROWS * most_frame_points
+    scratch = np.empty(LINE_BYTES + ANSWER_BYTES + mask_bytes + frame_bytes, np.uint8)
+    answers = np.int64(scratch.ctypes.data) + LINE_BYTES - 1 & -LINE_BYTES
+    masks, frames = answers + ANSWER_BYTES, answers + ANSWER_BYTES + mask_bytes
+    for word in range(_MASK_BYTES // 8):
+        pointer(_mask_of(masks, -1), np.int64)[word] = -1
 
-        numbers, whole_words = np.int64(tables.ctypes.data), rows + WORD_ROWS - 1 & -WORD_ROWS
-        for tree in range(trees[0], trees[1]):
-            _mark_tree(program, tree, planes, whole_words, answers, masks)
-            for column in range(program.leaf_values.shape[1]):
-                output = program.tree_output[tree] + column
-                for row in range(0, rows, PASS_ROWS):
-                    _visit_splits(
-                        program,
-                        tree,
-                        column,
-                        numbers,
-                        masks + row // 8,
-                        frames,
-                        min(PASS_ROWS, rows - row),
-                        np.int64(sums.ctypes.data) + output * sums.strides[0] + 4 * row,
-                        sums.strides[1],
-                    )
-            numbers += 4 * _CELL_NUMBERS * point_counts[tree] * (starts[tree + 1] - starts[tree])
-        scratch[0] = 0  # Keeps `scratch` alive: Numba frees an array after its last use by name.
-
-    return explain
-
-
-explain = _compile(SOURCE_DIGEST)
+    numbers, whole_words = np.int64(tables.ctypes.data), rows + WORD_ROWS - 1 & -WORD_ROWS
+    for tree in range(trees[0], trees[1]):
+        _mark_tree(program, tree, planes, whole_words, answers, masks)
+        for column in range(program.leaf_values.shape[1]):
+            output = program.tree_output[tree] + column
+            for row in range(0, rows, PASS_ROWS):
+                _visit_splits(
+                    program,
+                    tree,
+                    column,
+                    numbers,
+                    masks + row // 8,
+                    frames,
+                    min(PASS_ROWS, rows - row),
+                    np.int64(sums.ctypes.data) + output * sums.strides[0] + 4 * row,
+                    sums.strides[1],
+                )
+        numbers += 4 * _CELL_NUMBERS * point_counts[tree] * (starts[tree + 1] - starts[tree])
+    scratch[0] = 0  # Keeps `scratch` alive: Numba frees an array after its last use by name.

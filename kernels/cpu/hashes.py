@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from silvic_ray.jit import cached_njit
 
 from .columns import CHUNK_ROWS, SCRATCH_BYTES, read_doubles
-from .vectors import SOURCE_DIGEST, pointer
+from .vectors import pointer
 
 _K0, _K1 = np.uint64(0xC3A5C85C97CB3127), np.uint64(0xB492B66FBE98F273)
 _K2, _K3 = np.uint64(0x9AE16A3B2F90404F), np.uint64(0xC949D7C7509E6557)
@@ -186,38 +186,31 @@ def _find_direct(
         target[r] = numbers[slots[r]]
 
 
-def _compile(digest: str) -> tuple[Any, Any]:
-    @cached_njit(_nrt=False)
-    def hash_texts(offsets: Any, data: int, hashes: Any) -> None:
-        """For Arrow's strings and bytes. `hashes` is an array of uint64."""
-        _ = digest  # Makes the digest a part of the cache's key.
-        for row in range(len(hashes)):
-            length = np.int64(offsets[row + 1] - offsets[row])
-            hashes[row] = _of_text(data + offsets[row], length)
-
-    @cached_njit()
-    def find_keys(columns: Any, tables: KeyTables, found: Any) -> None:
-        """Fill `found`, of shape (projections, rows), with the number of each row's key."""
-        _ = digest
-        memory = np.empty(max(SCRATCH_BYTES, 8 * _ROWS_AT_ONCE), np.uint8)
-        values = np.empty((len(columns), _ROWS_AT_ONCE))
-        for start in range(0, found.shape[1], _ROWS_AT_ONCE):
-            rows, scratch = min(_ROWS_AT_ONCE, found.shape[1] - start), np.int64(memory.ctypes.data)
-            for number, column in enumerate(columns):
-                for done in range(0, rows, CHUNK_ROWS):
-                    count = min(CHUNK_ROWS, rows - done)
-                    read_doubles(column, start + done, count, scratch, values[number, done:])
-            first_part = 0
-            for projection in tables.projections:
-                parts = tables.parts[first_part : projection.end_part]
-                if projection.shift:
-                    own = found[projection.row, start : start + rows]
-                    _find_hashed(tables, projection, parts, values, scratch, own)
-                else:
-                    _find_direct(tables, projection, parts, values, scratch, found[:, start:], rows)
-                first_part = projection.end_part
-
-    return hash_texts, find_keys
+@cached_njit(_nrt=False)
+def hash_texts(offsets: Any, data: int, hashes: Any) -> None:
+    """For Arrow's strings and bytes. `hashes` is an array of uint64."""
+    for row in range(len(hashes)):
+        length = np.int64(offsets[row + 1] - offsets[row])
+        hashes[row] = _of_text(data + offsets[row], length)
 
 
-hash_texts, find_keys = _compile(SOURCE_DIGEST)
+@cached_njit()
+def find_keys(columns: Any, tables: KeyTables, found: Any) -> None:
+    """Fill `found`, of shape (projections, rows), with the number of each row's key."""
+    memory = np.empty(max(SCRATCH_BYTES, 8 * _ROWS_AT_ONCE), np.uint8)
+    values = np.empty((len(columns), _ROWS_AT_ONCE))
+    for start in range(0, found.shape[1], _ROWS_AT_ONCE):
+        rows, scratch = min(_ROWS_AT_ONCE, found.shape[1] - start), np.int64(memory.ctypes.data)
+        for number, column in enumerate(columns):
+            for done in range(0, rows, CHUNK_ROWS):
+                count = min(CHUNK_ROWS, rows - done)
+                read_doubles(column, start + done, count, scratch, values[number, done:])
+        first_part = 0
+        for projection in tables.projections:
+            parts = tables.parts[first_part : projection.end_part]
+            if projection.shift:
+                own = found[projection.row, start : start + rows]
+                _find_hashed(tables, projection, parts, values, scratch, own)
+            else:
+                _find_direct(tables, projection, parts, values, scratch, found[:, start:], rows)
+            first_part = projection.end_part

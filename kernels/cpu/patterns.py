@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from silvic_ray.jit import cached_njit
 
 from .explain import ANSWER_BYTES, ExplainProgram, answer_test, locate_test
-from .vectors import SOURCE_DIGEST, pointer
+from .vectors import pointer
 
 
 class PatternTables(NamedTuple):
@@ -27,32 +27,25 @@ class PatternTables(NamedTuple):
     """Tree after tree, each in shape (leaf width, levels, patterns)."""
 
 
-def _compile(digest: str) -> Any:
-    @cached_njit()
-    def look_up(
-        planes: Any, rows: int, program: ExplainProgram, tables: PatternTables, sums: Any
-    ) -> None:
-        """Add every tree's contributions to `sums`. The other arguments are as in `explain`."""
-        _ = digest  # Makes the digest a part of the cache's key.
-        answers, patterns = np.empty(ANSWER_BYTES, np.uint8), np.empty(rows, np.uint16)
-        values, goes_right = np.int64(tables.values.ctypes.data), program.goes_right.ctypes.data
-        for tree, output in enumerate(program.tree_output):
-            splits = tables.splits[tables.level_starts[tree] : tables.level_starts[tree + 1]]
-            patterns[:] = 0
-            for depth, split in enumerate(splits):
-                test = locate_test(program, split, planes)
-                answer_test(test, np.int64(goes_right), rows, np.int64(answers.ctypes.data))
+@cached_njit()
+def look_up(
+    planes: Any, rows: int, program: ExplainProgram, tables: PatternTables, sums: Any
+) -> None:
+    """Add every tree's contributions to `sums`. The other arguments are as in `explain`."""
+    answers, patterns = np.empty(ANSWER_BYTES, np.uint8), np.empty(rows, np.uint16)
+    values, goes_right = np.int64(tables.values.ctypes.data), program.goes_right.ctypes.data
+    for tree, output in enumerate(program.tree_output):
+        splits = tables.splits[tables.level_starts[tree] : tables.level_starts[tree + 1]]
+        patterns[:] = 0
+        for depth, split in enumerate(splits):
+            test = locate_test(program, split, planes)
+            answer_test(test, np.int64(goes_right), rows, np.int64(answers.ctypes.data))
+            for row in range(rows):
+                patterns[row] |= np.uint16(answers[row]) << np.uint16(depth)
+        for column in range(program.leaf_values.shape[1]):
+            for split in splits:
+                table = pointer(values, np.float32)
+                total = sums[output + column, program.feature[split]]
                 for row in range(rows):
-                    patterns[row] |= np.uint16(answers[row]) << np.uint16(depth)
-            for column in range(program.leaf_values.shape[1]):
-                for split in splits:
-                    table = pointer(values, np.float32)
-                    total = sums[output + column, program.feature[split]]
-                    for row in range(rows):
-                        total[row] += table[patterns[row]]
-                    values += 4 << len(splits)
-
-    return look_up
-
-
-look_up = _compile(SOURCE_DIGEST)
+                    total[row] += table[patterns[row]]
+                values += 4 << len(splits)

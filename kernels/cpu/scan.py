@@ -42,7 +42,6 @@ from .total import add_float64
 from .vectors import (
     LINE_BYTES,
     MASK_BYTES,
-    SOURCE_DIGEST,
     TILE_ROWS,
     add_shuffled,
     load_line,
@@ -319,78 +318,71 @@ def _add_recent(exact: ScanSums, trees: Any, tree: int, found: int, first_row: i
         first = end
 
 
-def _compile(digest: str) -> Any:
-    @cached_njit()
-    def scan(
-        planes: Any,
-        program: ScanProgram,
-        scratch: Any,
-        sums: Any,
-        scores: Any,
-        leaves: ScanLeaves | None,
-        exact: ScanSums | None,
-    ) -> None:
-        """Add the trees to `scores`. Each plane's length must be a multiple of TILE_ROWS.
+@cached_njit()
+def scan(
+    planes: Any,
+    program: ScanProgram,
+    scratch: Any,
+    sums: Any,
+    scores: Any,
+    leaves: ScanLeaves | None,
+    exact: ScanSums | None,
+) -> None:
+    """Add the trees to `scores`. Each plane's length must be a multiple of TILE_ROWS.
 
-        `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
-        `leaves` and `exact` may each be None. Numba compiles each combination separately, so plain
-        scoring pays for neither.
-        """
-        _ = digest  # Makes the digest a part of the cache's key.
-        test_steps, missing_tests = program.test_steps, program.missing_tests
-        answers, values = np.int64(program.set_answers.ctypes.data), program.leaf_values
-        slots, stride = np.int64(scratch.ctypes.data), planes.strides[0]
-        store(slots + NONE * MASK_BYTES, load_mask(slots) & 0)
-        store(slots + ALL * MASK_BYTES, load_mask(slots) | -1)
-        for start in range(0, len(scores), TILE_ROWS):
-            codes = np.int64(planes.ctypes.data) + start
-            for plane in range(len(planes)):
-                transpose_bytes(
-                    codes + plane * stride, slots + (program.first_bit + 8 * plane) * MASK_BYTES
+    `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
+    `leaves` and `exact` may each be None. Numba compiles each combination separately, so plain
+    scoring pays for neither.
+    """
+    test_steps, missing_tests = program.test_steps, program.missing_tests
+    answers, values = np.int64(program.set_answers.ctypes.data), program.leaf_values
+    slots, stride = np.int64(scratch.ctypes.data), planes.strides[0]
+    store(slots + NONE * MASK_BYTES, load_mask(slots) & 0)
+    store(slots + ALL * MASK_BYTES, load_mask(slots) | -1)
+    for start in range(0, len(scores), TILE_ROWS):
+        codes = np.int64(planes.ctypes.data) + start
+        for plane in range(len(planes)):
+            transpose_bytes(
+                codes + plane * stride, slots + (program.first_bit + 8 * plane) * MASK_BYTES
+            )
+        for i in range(len(test_steps)):
+            test = test_steps[i]
+            _step(
+                slots,
+                np.int64(test[0]),
+                np.int64(test[1]),
+                np.int64(test[2]),
+                np.int64(test[3]),
+            )
+        for i in range(len(missing_tests)):
+            missing = load_mask(slots + missing_tests[i, 2]) ^ -1
+            store(slots + missing_tests[i, 0], load_mask(slots + missing_tests[i, 1]) | missing)
+        for output in range(len(sums)):
+            for row in range(min(TILE_ROWS, len(scores) - start)):
+                sums[output, row] = scores[start + row, output]
+        group = step = 0
+        for index, tree in enumerate(program.trees):
+            while group < tree.end_group:
+                _test_sets(program.set_groups[group], answers, codes, stride, slots)
+                group += 1
+            _run_steps(program.tree_steps, step, tree.end_step, slots)
+            step, leaf_count = tree.end_step, tree.leaf_count
+            if tree.index_bits:
+                _read_leaves(tree.index_bits, tree.first_reach, slots)
+            else:
+                _find_leaves(leaf_count, tree.first_reach, slots)
+            if leaves is not None:
+                _note_leaves(leaves, index, slots + LEAF_INDEX * MASK_BYTES, start)
+            if exact is not None:
+                _add_recent(exact, program.trees, index, slots + LEAF_INDEX * MASK_BYTES, start)
+                continue
+            for k in range(len(values)):
+                _add_leaves(
+                    leaf_count,
+                    np.int64(values.ctypes.data) + k * values.strides[0] + 4 * tree.first_value,
+                    slots + LEAF_INDEX * MASK_BYTES,
+                    np.int64(sums.ctypes.data) + 4 * TILE_ROWS * (tree.output + k),
                 )
-            for i in range(len(test_steps)):
-                test = test_steps[i]
-                _step(
-                    slots,
-                    np.int64(test[0]),
-                    np.int64(test[1]),
-                    np.int64(test[2]),
-                    np.int64(test[3]),
-                )
-            for i in range(len(missing_tests)):
-                missing = load_mask(slots + missing_tests[i, 2]) ^ -1
-                store(slots + missing_tests[i, 0], load_mask(slots + missing_tests[i, 1]) | missing)
-            for output in range(len(sums)):
-                for row in range(min(TILE_ROWS, len(scores) - start)):
-                    sums[output, row] = scores[start + row, output]
-            group = step = 0
-            for index, tree in enumerate(program.trees):
-                while group < tree.end_group:
-                    _test_sets(program.set_groups[group], answers, codes, stride, slots)
-                    group += 1
-                _run_steps(program.tree_steps, step, tree.end_step, slots)
-                step, leaf_count = tree.end_step, tree.leaf_count
-                if tree.index_bits:
-                    _read_leaves(tree.index_bits, tree.first_reach, slots)
-                else:
-                    _find_leaves(leaf_count, tree.first_reach, slots)
-                if leaves is not None:
-                    _note_leaves(leaves, index, slots + LEAF_INDEX * MASK_BYTES, start)
-                if exact is not None:
-                    _add_recent(exact, program.trees, index, slots + LEAF_INDEX * MASK_BYTES, start)
-                    continue
-                for k in range(len(values)):
-                    _add_leaves(
-                        leaf_count,
-                        np.int64(values.ctypes.data) + k * values.strides[0] + 4 * tree.first_value,
-                        slots + LEAF_INDEX * MASK_BYTES,
-                        np.int64(sums.ctypes.data) + 4 * TILE_ROWS * (tree.output + k),
-                    )
-            for output in range(len(sums)):
-                for row in range(min(TILE_ROWS, len(scores) - start)):
-                    scores[start + row, output] = sums[output, row]
-
-    return scan
-
-
-scan = _compile(SOURCE_DIGEST)
+        for output in range(len(sums)):
+            for row in range(min(TILE_ROWS, len(scores) - start)):
+                scores[start + row, output] = sums[output, row]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 
-from .vectors import SOURCE_DIGEST, pointer
+from .vectors import pointer
 
 # An empty slot has a length of -1 and a position of NaN. `start` is the text's place in `texts`.
 SLOT = np.dtype(
@@ -74,53 +74,46 @@ def _find(slots: Any, texts: int, address: int, length: int) -> Any:
     return place, head, tail
 
 
-def _compile(digest: str) -> tuple[Any, Any, Any]:
-    @cached_njit()
-    def fill_table(table: TextTable, starts: Any, positions: Any) -> None:
-        _ = digest  # Makes the digest a part of the cache's key.
-        slots, texts = table.slots, np.int64(table.texts.ctypes.data)
-        for number, position in enumerate(positions):
-            start, length = starts[number], starts[number + 1] - starts[number]
-            place, head, tail = _find(slots, texts, texts + start, length)
-            slot = slots[place]
-            slot.head, slot.tail, slot.length = head, tail, length
-            slot.position, slot.start = position, start
-
-    # Without Numba's runtime, which would count references to the table for each row.
-    @cached_njit(_nrt=False)
-    def find_by_offsets(table: TextTable, offsets: Any, data: int, padded: Any, found: Any) -> None:
-        """For Arrow's strings and bytes. `found` gets each row's position, or NaN.
-
-        `padded` has room for 8 bytes.
-        """
-        _ = digest
-        slots, texts = table.slots, np.int64(table.texts.ctypes.data)
-        copy, end = np.int64(padded.ctypes.data), offsets[-1]
-        for row in range(len(found)):
-            address, length = data + offsets[row], np.int64(offsets[row + 1] - offsets[row])
-            if offsets[row] + 8 > end:
-                for at in range(length):
-                    padded[at] = pointer(address, np.uint8)[at]
-                address = copy
-            found[row] = slots[_find(slots, texts, address, length)[0]].position
-
-    @cached_njit(_nrt=False)
-    def find_by_views(table: TextTable, views: int, buffers: Any, found: Any) -> None:
-        """For Arrow's views. `buffers` has the address and the size of each buffer of text."""
-        _ = digest
-        slots, texts = table.slots, np.int64(table.texts.ctypes.data)
-        for row in range(len(found)):
-            view = pointer(views + 16 * row, np.uint32)
-            address, length = views + 16 * row + 4, np.int64(view[0])
-            if length > _INLINE_BYTES:
-                # A null row's view may hold anything.
-                if view[2] < len(buffers) and view[3] + length <= buffers[view[2], 1]:
-                    address = buffers[view[2], 0] + view[3]
-                else:
-                    length = np.int64(0)
-            found[row] = slots[_find(slots, texts, address, length)[0]].position
-
-    return fill_table, find_by_offsets, find_by_views
+@cached_njit()
+def fill_table(table: TextTable, starts: Any, positions: Any) -> None:
+    slots, texts = table.slots, np.int64(table.texts.ctypes.data)
+    for number, position in enumerate(positions):
+        start, length = starts[number], starts[number + 1] - starts[number]
+        place, head, tail = _find(slots, texts, texts + start, length)
+        slot = slots[place]
+        slot.head, slot.tail, slot.length = head, tail, length
+        slot.position, slot.start = position, start
 
 
-fill_table, find_by_offsets, find_by_views = _compile(SOURCE_DIGEST)
+# Without Numba's runtime, which would count references to the table for each row.
+@cached_njit(_nrt=False)
+def find_by_offsets(table: TextTable, offsets: Any, data: int, padded: Any, found: Any) -> None:
+    """For Arrow's strings and bytes. `found` gets each row's position, or NaN.
+
+    `padded` has room for 8 bytes.
+    """
+    slots, texts = table.slots, np.int64(table.texts.ctypes.data)
+    copy, end = np.int64(padded.ctypes.data), offsets[-1]
+    for row in range(len(found)):
+        address, length = data + offsets[row], np.int64(offsets[row + 1] - offsets[row])
+        if offsets[row] + 8 > end:
+            for at in range(length):
+                padded[at] = pointer(address, np.uint8)[at]
+            address = copy
+        found[row] = slots[_find(slots, texts, address, length)[0]].position
+
+
+@cached_njit(_nrt=False)
+def find_by_views(table: TextTable, views: int, buffers: Any, found: Any) -> None:
+    """For Arrow's views. `buffers` has the address and the size of each buffer of text."""
+    slots, texts = table.slots, np.int64(table.texts.ctypes.data)
+    for row in range(len(found)):
+        view = pointer(views + 16 * row, np.uint32)
+        address, length = views + 16 * row + 4, np.int64(view[0])
+        if length > _INLINE_BYTES:
+            # A null row's view may hold anything.
+            if view[2] < len(buffers) and view[3] + length <= buffers[view[2], 1]:
+                address = buffers[view[2], 0] + view[3]
+            else:
+                length = np.int64(0)
+        found[row] = slots[_find(slots, texts, address, length)[0]].position

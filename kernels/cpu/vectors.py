@@ -4,10 +4,8 @@ LLVM lowers the generic vectors to AVX-512, AVX2 or NEON. Only `_shuffle_bytes` 
 instruction. Addresses are plain integers, and nothing here checks bounds.
 """
 
-import hashlib
 import operator
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -16,12 +14,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from .processor import SHUFFLE
-
-# Numba's disk cache notices changes only to a kernel's own file, but its key includes the values
-# that the kernel closes over. So each kernel closes over this digest of the whole folder.
-SOURCE_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-).hexdigest()
 
 MASK_BYTES = 128
 TILE_ROWS = 8 * MASK_BYTES

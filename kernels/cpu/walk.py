@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 
-from .vectors import LINE_BYTES, SOURCE_DIGEST, pointer, prefetch
+from .vectors import LINE_BYTES, pointer, prefetch
 
 PAIRS_AT_ONCE = 256
 _DESCENTS_AT_ONCE = 4
@@ -66,72 +66,65 @@ def _drop_arrived(count: int, at: Any, row_start: Any, pair: Any, reached: Any) 
     return kept
 
 
-def _compile(digest: str) -> Any:
-    @cached_njit()
-    def walk(planes: Any, program: WalkProgram, scratch: Any, scores: Any, leaves: Any) -> None:
-        """Add the trees to `scores`, for the first `len(scores)` rows of the encoder's byte planes.
+@cached_njit()
+def walk(planes: Any, program: WalkProgram, scratch: Any, scores: Any, leaves: Any) -> None:
+    """Add the trees to `scores`, for the first `len(scores)` rows of the encoder's byte planes.
 
-        `scratch` has an int32 for each row and channel, and 4 * PAIRS_AT_ONCE more. `leaves` is
-        None, or gets each row's leaf in each tree. Numba compiles the two cases separately.
-        """
-        _ = digest  # Makes the digest a part of the cache's key.
-        plane_starts, split_starts = program.plane_starts, program.split_starts
-        tree_output, leaf_values = program.tree_output, program.leaf_values
-        width, outputs, leaf_width = len(plane_starts) - 1, scores.shape[1], leaf_values.shape[1]
-        # Pointers avoid Numba's check for negative indexes.
-        first_node = np.int64(program.nodes.ctypes.data) + _NODE_BYTES
-        nodes, sums = pointer(first_node, np.int32), pointer(scores.ctypes.data, np.float32)
-        values = pointer(leaf_values.ctypes.data, np.float32)
-        goes_right = pointer(program.goes_right.ctypes.data, np.uint8)
-        start = np.int64(scratch.ctypes.data)
-        # For each pair still walking: its node, its row's first code, and its place in `reached`.
-        at, row_start = pointer(start, np.int32), pointer(start + 4 * PAIRS_AT_ONCE, np.int32)
-        pair = pointer(start + 8 * PAIRS_AT_ONCE, np.int32)
-        reached = pointer(start + 12 * PAIRS_AT_ONCE, np.int32)
-        codes = pointer(start + 16 * PAIRS_AT_ONCE, np.uint32)
-        for row in range(len(scores)):
-            for channel in range(width):
-                code = 0
-                for plane in range(plane_starts[channel + 1] - 1, plane_starts[channel] - 1, -1):
-                    code = code << 8 | planes[plane, row]
-                codes[row * width + channel] = code
+    `scratch` has an int32 for each row and channel, and 4 * PAIRS_AT_ONCE more. `leaves` is
+    None, or gets each row's leaf in each tree. Numba compiles the two cases separately.
+    """
+    plane_starts, split_starts = program.plane_starts, program.split_starts
+    tree_output, leaf_values = program.tree_output, program.leaf_values
+    width, outputs, leaf_width = len(plane_starts) - 1, scores.shape[1], leaf_values.shape[1]
+    # Pointers avoid Numba's check for negative indexes.
+    first_node = np.int64(program.nodes.ctypes.data) + _NODE_BYTES
+    nodes, sums = pointer(first_node, np.int32), pointer(scores.ctypes.data, np.float32)
+    values = pointer(leaf_values.ctypes.data, np.float32)
+    goes_right = pointer(program.goes_right.ctypes.data, np.uint8)
+    start = np.int64(scratch.ctypes.data)
+    # For each pair still walking: its node, its row's first code, and its place in `reached`.
+    at, row_start = pointer(start, np.int32), pointer(start + 4 * PAIRS_AT_ONCE, np.int32)
+    pair = pointer(start + 8 * PAIRS_AT_ONCE, np.int32)
+    reached = pointer(start + 12 * PAIRS_AT_ONCE, np.int32)
+    codes = pointer(start + 16 * PAIRS_AT_ONCE, np.uint32)
+    for row in range(len(scores)):
+        for channel in range(width):
+            code = 0
+            for plane in range(plane_starts[channel + 1] - 1, plane_starts[channel] - 1, -1):
+                code = code << 8 | planes[plane, row]
+            codes[row * width + channel] = code
 
-        group = max(1, PAIRS_AT_ONCE // len(scores))
-        for first in range(0, len(tree_output), group):
-            trees = min(group, len(tree_output) - first)
-            low, high = split_starts[first], split_starts[first + trees]
-            if high - low <= _SPLITS_A_ROW_TO_PREFETCH * len(scores) and group == 1:
-                for offset in range(_NODE_BYTES * low, _NODE_BYTES * high, LINE_BYTES):
-                    prefetch(first_node + offset)
-            for first_row in range(0, len(scores), PAIRS_AT_ONCE):
-                rows, count = min(PAIRS_AT_ONCE, len(scores) - first_row), 0
-                for tree in range(first, first + trees):
-                    root = split_starts[tree]
-                    root = root if split_starts[tree + 1] > root else ~(root + tree)
-                    for row in range(first_row, first_row + rows):
-                        at[count], row_start[count], pair[count] = root, row * width, count
-                        count += 1
-                # `_drop_arrived` stores to addresses that depend on loads, and that delays later
-                # loads. So it runs only once for several descents.
+    group = max(1, PAIRS_AT_ONCE // len(scores))
+    for first in range(0, len(tree_output), group):
+        trees = min(group, len(tree_output) - first)
+        low, high = split_starts[first], split_starts[first + trees]
+        if high - low <= _SPLITS_A_ROW_TO_PREFETCH * len(scores) and group == 1:
+            for offset in range(_NODE_BYTES * low, _NODE_BYTES * high, LINE_BYTES):
+                prefetch(first_node + offset)
+        for first_row in range(0, len(scores), PAIRS_AT_ONCE):
+            rows, count = min(PAIRS_AT_ONCE, len(scores) - first_row), 0
+            for tree in range(first, first + trees):
+                root = split_starts[tree]
+                root = root if split_starts[tree + 1] > root else ~(root + tree)
+                for row in range(first_row, first_row + rows):
+                    at[count], row_start[count], pair[count] = root, row * width, count
+                    count += 1
+            # `_drop_arrived` stores to addresses that depend on loads, and that delays later
+            # loads. So it runs only once for several descents.
+            count = _drop_arrived(count, at, row_start, pair, reached)
+            while count:
+                for _descent in range(_DESCENTS_AT_ONCE):
+                    _descend(count, at, row_start, codes, nodes, goes_right)
                 count = _drop_arrived(count, at, row_start, pair, reached)
-                while count:
-                    for _descent in range(_DESCENTS_AT_ONCE):
-                        _descend(count, at, row_start, codes, nodes, goes_right)
-                    count = _drop_arrived(count, at, row_start, pair, reached)
-                if leaves is not None:
-                    for t in range(trees):
-                        first_leaf = split_starts[first + t] + first + t
-                        for row in range(rows):
-                            leaf = ~reached[t * rows + row]
-                            leaves[first_row + row, first + t] = leaf - first_leaf
+            if leaves is not None:
                 for t in range(trees):
-                    for k in range(leaf_width):
-                        output = first_row * outputs + tree_output[first + t] + k
-                        for row in range(rows):
-                            leaf = ~reached[t * rows + row]
-                            sums[output + row * outputs] += values[leaf * leaf_width + k]
-
-    return walk
-
-
-walk = _compile(SOURCE_DIGEST)
+                    first_leaf = split_starts[first + t] + first + t
+                    for row in range(rows):
+                        leaf = ~reached[t * rows + row]
+                        leaves[first_row + row, first + t] = leaf - first_leaf
+            for t in range(trees):
+                for k in range(leaf_width):
+                    output = first_row * outputs + tree_output[first + t] + k
+                    for row in range(rows):
+                        leaf = ~reached[t * rows + row]
+                        sums[output + row * outputs] += values[leaf * leaf_width + k]
