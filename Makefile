@@ -1,6 +1,8 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Few of the installed modules are ever imported, so Python compiles each one on first use instead.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: azurite compile demo test lint bench constraints
 
@@ -14,10 +16,9 @@ compile: .venv/dev
 	$(BIN)/silvic-ray score --model examples/model.txt --input examples/shards \
 		--output build/compile --engine inline --device cpu
 
-# Sorting the files by their number of tests would leave the slowest for last. Tests start many
-# processes, so bytecode is worth keeping.
+# xdist would otherwise start with the files that have the most tests, and leave slow ones for last.
 test: compile
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Microsoft's emulator of Azure Storage. The tests that need it are skipped without it.
 azurite: | $(BIN)/python
