@@ -166,7 +166,7 @@ def commands() -> None:
 def score(job_file: dict[str, Any], **flags: Any) -> None:
     """Score files into a folder of verified Parquet. Run it again to resume."""
     from silvic_ray.job.backfill import nights_of, run_nights
-    from silvic_ray.job.run import plan_job
+    from silvic_ray.job.dry_run import plan_job
     from silvic_ray.spec import over_job_file
 
     jobs = nights_of(over_job_file(job_file, {n: v for n, v in flags.items() if v is not None}))

@@ -86,12 +86,10 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if getattr(self, "models", None):
             return  # Each model's own options are checked instead.
-        written = [*self.keep, *self.outputs]
-        if twice := [name for name in written if written.count(name) > 1]:
-            raise ValueError(f"the output would have two columns named {twice[0]!r}; drop one")
         if self.transform and "score" not in self.outputs:
             raise ValueError("a transform changes only `score`; add that to the outputs")
-        for name in () if "reasons" in self.outputs else self.reason_options:
+        if self.reason_options and "reasons" not in self.outputs:
+            name = next(iter(self.reason_options))
             raise ValueError(f"option `{name}` changes only `reasons`; add that to the outputs")
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ from silvic_ray.model.forest import Feature, Forest, InputRules
 from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.model.pipeline.derivation import Pipeline
 from silvic_ray.sources.base import ColumnTypeError
-from silvic_ray.sources.names import find_kept, fold
+from silvic_ray.sources.names import find_kept, name_key
 
 ColumnNames = Sequence[str] | Mapping[str, str]
 """One of: a list of every feature's column, in model order; a list of the one column that holds all
@@ -126,10 +126,10 @@ class Binding:
         spare = defaultdict(list)
         for position, name in enumerate(names):
             if position not in taken:
-                spare[fold(name)].append(position)
+                spare[name_key(name)].append(position)
         # Made-up names such as f0 say too little to be matched loosely.
         seekers = {
-            index: fold(feature.name)
+            index: name_key(feature.name)
             for index, feature in enumerate(self.features)
             if not found[index] and (self.named or feature.name in self.given)
         }

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_column
 from silvic_ray.errors import InputError
-from silvic_ray.sources.names import find_kept, fold
+from silvic_ray.sources.names import find_kept, name_key
 
 Finder = Callable[[Sequence[str]], Iterable[int]]
 """Gives the positions of the wanted columns among a frame's names."""
@@ -104,8 +104,8 @@ def _from_pandas(frame: Any, find: Finder, kept: Collection[str]) -> Frame:
             names.append(str(name))
             series.append(frame.index.get_level_values(position).to_series())
     positions = sorted(set(find(names)))
-    exact = set(map(fold, kept))
-    arrays = [_array(names[at], series[at], fold(names[at]) in exact) for at in positions]
+    exact = set(map(name_key, kept))
+    arrays = [_array(names[at], series[at], name_key(names[at]) in exact) for at in positions]
     names = [names[position] for position in positions]
     declared = frozenset(n for n, a in zip(names, arrays) if pa.types.is_dictionary(a.type))
     return Frame(pa.Table.from_arrays(arrays, names), declared)

@@ -9,7 +9,7 @@ import msgspec
 
 from silvic_ray.errors import hiding_secrets
 from silvic_ray.job.backfill import nights_of, run_nights
-from silvic_ray.job.run import plan_job
+from silvic_ray.job.dry_run import plan_job
 from silvic_ray.spec import with_job_file
 
 Place = str | os.PathLike[str]

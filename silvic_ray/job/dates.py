@@ -6,7 +6,7 @@ import time
 
 import msgspec
 
-from silvic_ray.job.output import output_of
+from silvic_ray.job.output import destination_of
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.folder.names import STARTED, SUCCESS
 from silvic_ray.spec import Job
@@ -28,7 +28,7 @@ def choose_date(job: Job) -> dt.date | None:
     now = time.time()
     today = dt.datetime.fromtimestamp(now, dt.UTC).date()
     yesterday = today - dt.timedelta(1)
-    note = output_of(job, yesterday).folder / STARTED
+    note = destination_of(job, yesterday).folder / STARTED
     try:
         first_try = msgspec.json.decode(note.read(), type=_FirstTry)
     except (FileNotFoundError, NotADirectoryError):

@@ -12,7 +12,7 @@ from silvic_ray.report import words
 from silvic_ray.report.drift import paired
 from silvic_ray.report.schema import Check, Report, over
 from silvic_ray.report.summary import list_moved, list_new_values
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 from silvic_ray.spec import Job
 from silvic_ray.state.records import sha256
 
@@ -85,11 +85,11 @@ def _is_repeat(report: Report, baseline: Report) -> bool:
             and math.isclose(a.mean or 0, b.mean or 0, rel_tol=1e-11)
             for a, b in zip(now.scores, before.scores)
         ) and any(scores.min != scores.max for scores in now.scores)
-    old = {fold(feature.name): feature.first_rows for feature in before.features}
+    old = {name_key(feature.name): feature.first_rows for feature in before.features}
     same = [
-        old[fold(f.name)] == f.first_rows
+        old[name_key(f.name)] == f.first_rows
         for f in now.features
-        if f.first_rows and old.get(fold(f.name))
+        if f.first_rows and old.get(name_key(f.name))
     ]
     return bool(same) and all(same) and report.inputs.bytes == baseline.inputs.bytes
 
@@ -122,8 +122,8 @@ def _drift(job: Job, report: Report) -> Iterator[Check]:
 
 def _categories(job: Job, report: Report) -> Iterator[Check]:
     listing = [feature for feature in report.features if feature.unseen_rate is not None]
-    ignored = set(map(fold, job.drift_ignore))
-    rates = {f.name: f.unseen_rate or 0 for f in listing if fold(f.name) not in ignored}
+    ignored = set(map(name_key, job.drift_ignore))
+    rates = {f.name: f.unseen_rate or 0 for f in listing if name_key(f.name) not in ignored}
     if job.max_unseen is not None and rates:
         names = dict(over(rates, job.max_unseen))
         finding = words.listed([list_new_values(f) for f in listing if f.name in names])

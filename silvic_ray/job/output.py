@@ -22,27 +22,32 @@ NIGHTS = "_silvic"
 _UNDATED = "undated"
 
 
-class Output(NamedTuple):
+class Destination(NamedTuple):
     folder: Location
     table: TableSink | None = None
+    """None if the output is a plain folder."""
 
 
 def open_table(kind: str, uri: str, storage: Mapping[str, Any], create: bool = False) -> Table:
     return DeltaTable(uri, storage) if kind == "delta" else IcebergTable(uri, storage, create)
 
 
-def output_of(job: Job, date: dt.date | None, create: bool = False) -> Output:
-    """The output for `date`. `job` must still have its `{date}` unfilled. Only `create` writes."""
+def destination_of(job: Job, date: dt.date | None, create: bool = False) -> Destination:
+    """Where the night of `date` goes. `job` must still have its `{date}` unfilled.
+
+    With `create`, an absent Iceberg table is made. Otherwise nothing is written.
+    """
     uri = job.with_date(date).output
     if not job.table_format:
-        return Output(Location.parse(uri, job.storage))
+        return Destination(Location.parse(uri, job.storage))
     try:
         table = open_table(job.table_format, uri, job.storage, create)
     except FileNotFoundError:
-        return Output(Location.parse(f"memory://absent/{sha256(uri.encode())}"))
+        # The table does not exist yet, so an empty folder stands in for its night.
+        return Destination(Location.parse(f"memory://absent/{sha256(uri.encode())}"))
     folder = table.location / f"{NIGHTS}/{date or _UNDATED}/{job_name(job)}"
     mark = f"-{date:%Y%m%d}{job_name(job)}" if date else ""
-    return Output(folder, TableSink(table, job.partition_by, mark))
+    return Destination(folder, TableSink(table, job.partition_by, mark))
 
 
 def job_name(job: Job) -> str:

@@ -7,15 +7,11 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from silvic_ray import devices
 from silvic_ray.columns.kept import common_schema, unportable
 from silvic_ray.engines.choose import open_engine
-from silvic_ray.engines.ray.session import named_cluster
 from silvic_ray.errors import (
     DeviceTimeoutError,
     InputError,
@@ -26,13 +22,14 @@ from silvic_ray.errors import (
 from silvic_ray.job import finish, plan
 from silvic_ray.job.baseline import find_baseline
 from silvic_ray.job.collect import Tally, score_shards
-from silvic_ray.job.dates import choose_date, note_first_try
+from silvic_ray.job.dates import note_first_try
 from silvic_ray.job.failure import describe_failure
 from silvic_ray.job.finished import finished_report
 from silvic_ray.job.gate import gate_key, reason_to_hold, run_checks
-from silvic_ray.job.input import Input, await_input, find_input, input_uri, pinned_snapshot
-from silvic_ray.job.output import Output, output_of, refuse_other_files
-from silvic_ray.job.prepare import instructions_for, joint_fingerprint, load_models, stored_options
+from silvic_ray.job.input import Input, await_input, find_input
+from silvic_ray.job.manifest import make_manifest
+from silvic_ray.job.opening import open_output, refuse_other_result, scan_output
+from silvic_ray.job.prepare import instructions_for, load_models
 from silvic_ray.job.publish import Night, hold, publish, publish_in_table
 from silvic_ray.job.survey import no_rows
 from silvic_ray.job.unique import find_doubles
@@ -41,20 +38,16 @@ from silvic_ray.report.build import build_report
 from silvic_ray.report.drift import add_comparison, can_serve, why_no_drift
 from silvic_ray.report.schema import Inputs, Report
 from silvic_ray.report.summary import summarise
-from silvic_ray.scoring.outputs import check_names
 from silvic_ray.sinks.folder.commit import FolderSink, new_staging
-from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.folder.names import PAGE, SNAPSHOT, STAGING
 from silvic_ray.sinks.tables.publishing import TableSink
-from silvic_ray.sources import where
 from silvic_ray.sources.base import input_changed
 from silvic_ray.sources.cutting import cut_files
 from silvic_ray.sources.files import FileSource
 from silvic_ray.sources.pieces import Piece
-from silvic_ray.sources.tables.iceberg import SCHEME
 from silvic_ray.spec import Job
 from silvic_ray.state.lease import leased
-from silvic_ray.state.records import MANIFEST_VERSION, Manifest, Receipt
+from silvic_ray.state.records import Receipt
 from silvic_ray.storage import Location
 from silvic_ray.storage.cutoff import cleaning_up
 from silvic_ray.worker import rejections
@@ -71,7 +64,7 @@ def run_job(job: Job) -> Report:
 
 def _run(job: Job) -> Report:
     started = time.time()
-    job, (folder, table), _ = _open_output(job, create=True)
+    job, (folder, table), _ = open_output(job, create=True)
     try:
         with leased(folder) as check_lease:
             staging = new_staging(folder, not table or table.table.omits_partition_columns)
@@ -97,102 +90,28 @@ def _note_failure(error: BaseException, sink: FolderSink) -> None:
         sink.note_failure(describe_failure(error))
 
 
-def plan_job(job: Job) -> dict[str, Any]:
-    """Check all that a run would before it scores, and say what it would do. Writes nothing."""
-    job, (folder, table), contents = _open_output(job, create=False)
-    forests = load_models(job).forests
-    find_baseline(job, folder, partial(_describe_data, job))
-    found = find_input(job, folder, pinned_snapshot(job, contents))
-    instructions = instructions_for(job, forests, found, new_staging(folder))
-    _refuse_other_result(job, contents, table, instructions, found)
-    pieces = cut_files(found.files, job.shard_mb)
-    reused = plan.intact_receipts(contents, pieces, instructions.key, job.verify_rate)
-    shards = plan.shards_to_score(pieces, reused, job.shard_mb)
-    with open_engine(job, forests, instructions, shards) as engine:
-        workers = engine.describe()
-    snapshot = found.source.snapshot
-    return {
-        "model": "; ".join(f"{f.format} {f.objective}, {f.tree_count:,} trees" for f in forests),
-        "input": found.source.uri + (f", snapshot {snapshot.id}" if snapshot else ""),
-        "files": len(found.files),
-        "bytes": sum(file.size for file in found.files),
-        "shards_to_score": len(shards),
-        "shards_reused": len(reused),
-        "workers": workers,
-        "output": table.table.uri if table else job.output if job.table_format else str(folder),
-        "columns": instructions.columns,
-    }
-
-
-def _open_output(template: Job, create: bool) -> tuple[Job, Output, Contents]:
-    """Fill in the date and scan the output. An error here writes no `_failure.json`."""
-    for own in template.each_model().values():
-        check_names(own.outputs)
-    for name in template.devices:
-        devices.kind_named(name)
-    date = choose_date(template)
-    job = template.with_date(date)
-    if job.where:
-        where.parse(job.where)
-    if (
-        "://" not in job.output
-        and not Path(job.output).expanduser().is_absolute()
-        and named_cluster(job.address)
-    ):
-        raise InputError(
-            f"the output {job.output!r} is a relative path, which on a cluster lands in Ray's "
-            "temporary folder; give a URI or an absolute path"
-        )
-    output = output_of(template, date, create)
-    target, source = output.table.table.uri if output.table else str(output.folder), input_uri(job)
-    if f"{target}/".startswith(f"{source}/") or source.startswith(f"{target}/"):
-        raise InputError(f"the output {target} and the input {source} overlap; keep them apart")
-    contents = _scan(job, output.folder)
-    if not output.table and any(name.startswith("_delta_log/") for name in contents.listing):
-        raise OutputRefusedError(f"{target} is a Delta table; give --output-format delta")
-    contents.refuse_foreign(job.overwrite)
-    if output.table:
-        refuse_other_files(output.table)
-    return job, output, contents
-
-
-def _scan(job: Job, folder: Location) -> Contents:
-    contents = Contents.scan(folder)
-    is_named = job.input.startswith(SCHEME)
-    return contents if is_named else contents.with_uris_of(Location.parse(job.input, job.storage))
-
-
-def _refuse_other_result(
-    job: Job, contents: Contents, table: TableSink | None, instructions: Instructions, found: Input
-) -> None:
-    if not job.overwrite:
-        contents.refuse_other_job(instructions.key, found.files)
-    if table:
-        table.check(instructions.columns)
-
-
 def _score_and_commit(
     job: Job, sink: FolderSink, table: TableSink | None, started: float
 ) -> Report:
     folder = sink.staging.output
-    contents = _scan(job, folder)
+    contents = scan_output(job, folder)
     note_first_try(job, contents)
     forests, gains = load_models(job)
-    baseline = find_baseline(job, folder, partial(_describe_data, job))
+    baseline = find_baseline(job, folder, partial(describe_data, job))
     found = await_input(job, contents)
     instructions = instructions_for(job, forests, found, sink.staging)
-    _refuse_other_result(job, contents, table, instructions, found)
-    for name in contents.foreign[:1]:
-        log.warning("Leaving %s alone; readers of the whole folder may trip on it", folder / name)
+    refuse_other_result(job, contents, table, instructions, found)
+    if contents.foreign:
+        example = folder / contents.foreign[0]
+        log.warning("Leaving %s alone; readers of the whole folder may trip on it", example)
     if job.baseline and not can_serve(baseline, instructions.models):
         log.warning("Drift will not be measured: %s", why_no_drift(baseline))
 
     pieces = cut_files(found.files, job.shard_mb)
     intact = plan.intact_receipts(contents, pieces, instructions.key, job.verify_rate)
-    if (
-        report := finished_report(job, contents, pieces, intact, baseline, found.source)
-    ) and contents.manifest:
-        Tally(folder, job.max_bad_rows).add(intact)
+    report = finished_report(job, contents, pieces, intact, baseline, found.source)
+    if report and contents.manifest:
+        Tally(folder, job.max_bad_rows).add(intact)  # Raises if they hold too many bad rows.
         if table:
             publish_in_table(contents.manifest, sink, table, job.overwrite)
         log.info("Nothing to do: this job has finished before")
@@ -210,21 +129,19 @@ def _score_and_commit(
     receipts = finish.with_one_schema(receipts, schema, sink.staging)
 
     snapshot, size = found.source.snapshot, sum(file.size for file in found.files)
-    counts = len(found.files), size, len(receipts), len(reused)
     inputs = Inputs(
-        found.source.uri, *counts, snapshot=snapshot.id if snapshot else None, where=job.where
+        found.source.uri,
+        len(found.files),
+        size,
+        len(receipts),
+        len(reused),
+        snapshot=snapshot.id if snapshot else None,
+        where=job.where,
     )
     report = build_report(job, forests, gains, instructions, inputs, receipts, engine_name, started)
     report.table = table.table.uri if table else None
     report.warnings += unportable(schema)
-    manifest = Manifest(
-        format_version=MANIFEST_VERSION,
-        key=instructions.key,
-        model_fingerprint=joint_fingerprint(forests),
-        options=stored_options(job, forests, instructions, table),
-        rows=report.rows,
-        shards=receipts,
-    )
+    manifest = make_manifest(job, forests, instructions, table, receipts)
     night = Night(manifest, report, baseline)
     _pass_gate(job, night, sink)
     publish(night, sink, table, job.overwrite)
@@ -252,9 +169,9 @@ def _score(
 
 def _refuse_changed_input(job: Job, found: Input, folder: Location) -> None:
     """Raise if the input's files changed during the run. A table's snapshot cannot change."""
-    if not found.source.snapshot and (
-        difference := set(found.files) ^ set(find_input(job, folder).files)
-    ):
+    if found.source.snapshot:
+        return
+    if difference := set(found.files) ^ set(find_input(job, folder).files):
         raise input_changed(min(difference).uri)
 
 
@@ -273,23 +190,21 @@ def _pass_gate(job: Job, night: Night, sink: FolderSink) -> None:
     add_comparison(report, baseline, job)
     parts = [part for receipt in night.manifest.shards for part in receipt.parts]
     doubles = find_doubles(folder, parts, job.unique) if job.unique else None
-    report.checks, report.gate_key = (
-        run_checks(job, report, baseline, doubles),
-        gate_key(job, baseline),
-    )
+    report.checks = run_checks(job, report, baseline, doubles)
+    report.gate_key = gate_key(job, baseline)
     if held := reason_to_hold(report, str(folder / STAGING / PAGE)):
         hold(night, sink)
         raise held
 
 
-def _describe_data(job: Job, uri: str) -> Report:
+def describe_data(job: Job, uri: str) -> Report:
     """Score a baseline that is data, in this process, and keep only its report."""
     log.info("Scoring the baseline %s", uri)
     scoring = ("model", "trust_model", "transform", "iterations", "missing", "features", "offset")
     models = {
-        name: {key: getattr(own, key) for key in (*scoring, "categories", "levels")}
-        | {"outputs": "score" if own.transform else "raw_score"}
-        for name, own in job.each_model().items()
+        name: {key: getattr(single, key) for key in (*scoring, "categories", "levels")}
+        | {"outputs": "score" if single.transform else "raw_score"}
+        for name, single in job.each_model().items()
     }
     options = {"models": models} if job.models else models[""]
     options |= {"input": uri, "storage": job.storage, "device": "cpu", "engine": "inline"}

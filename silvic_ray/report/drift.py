@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from silvic_ray.report.schema import Drift, Feature, PastNight, Report, Scores
 from silvic_ray.report.summary import list_new_values
 from silvic_ray.scoring.models import Model
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 from silvic_ray.spec import Job
 
 _LEAST_SHARE = 1e-4
@@ -118,19 +118,19 @@ def paired(name: str, report: Report, baseline: Report) -> Report:
 def can_serve(baseline: Report | None, models: Sequence[Model]) -> bool:
     """Whether the baseline has one of the features of these models."""
     reports = baseline.each_model().values() if baseline else ()
-    described = {fold(feature.name) for report in reports for feature in report.features}
-    return any(fold(m.binding.names[i]) in described for m in models for i in m.binding.used)
+    described = {name_key(feature.name) for report in reports for feature in report.features}
+    return any(name_key(m.binding.names[i]) in described for m in models for i in m.binding.used)
 
 
 def compare(baseline: Report, report: Report, limit: float | None) -> Drift | None:
     """The drift of one model. Scores are compared only if the model and transform are the same."""
     rows = min(baseline.rows_profiled, report.rows_profiled)
-    old = {fold(feature.name): feature for feature in baseline.features}
+    old = {name_key(feature.name): feature for feature in baseline.features}
     is_same_model = baseline.model.fingerprint == report.model.fingerprint
     features = {
         now.name: index
         for now in report.features
-        if (before := old.get(fold(now.name)))
+        if (before := old.get(name_key(now.name)))
         and (index := _feature_drift(before, now, rows, is_same_model)) is not None
     }
     pairs = zip(baseline.scores, report.scores) if report.scores_as(baseline) else ()
@@ -146,12 +146,12 @@ def why_no_drift(baseline: Report | None) -> str:
 
 def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
     """Give the report its drift, its history and their warnings."""
-    each, ignored, warnings = report.each_model(), set(map(fold, job.drift_ignore)), []
+    each, ignored, warnings = report.each_model(), set(map(name_key, job.drift_ignore)), []
     for name, own in each.items():
         before = baseline and paired(name, own, baseline)
         own.drift = compare(before, own, job.max_drift) if before else None
         if own.drift:
-            own.drift.ignored = [name for name in own.drift.features if fold(name) in ignored]
+            own.drift.ignored = [name for name in own.drift.features if name_key(name) in ignored]
         warnings += _new_categories(own, before)
     report.set_models(each)
     if job.baseline and not report.drift:
@@ -163,11 +163,11 @@ def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
 
 
 def _new_categories(report: Report, baseline: Report | None) -> list[str]:
-    old = {fold(f.name): f.unseen_rate or 0 for f in baseline.features} if baseline else {}
+    old = {name_key(f.name): f.unseen_rate or 0 for f in baseline.features} if baseline else {}
     rows = min(report.rows_profiled, (baseline or report).rows_profiled)
 
     def has_risen(feature: Feature) -> bool:
-        before = old.get(fold(feature.name), 0)
+        before = old.get(name_key(feature.name), 0)
         noise = 3 * math.sqrt(2 * abs(before * (1 - before)) / rows)
         return (feature.unseen_rate or 0) - before >= max(_NOTABLE_UNSEEN_RISE, noise)
 

@@ -8,7 +8,7 @@ from silvic_ray.columns.binding import Binding
 from silvic_ray.report.schema import Explanation, Factor, Report
 from silvic_ray.scoring.explained import Influence
 from silvic_ray.scoring.outputs import Output, reasons_among
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 
 
 class Compared(NamedTuple):
@@ -50,4 +50,4 @@ def beside_baseline(report: Report, baseline: Report | None) -> list[Compared]:
 
 
 def _rules(explanation: Explanation) -> tuple[object, ...]:
-    return explanation.toward, explanation.beyond, [fold(f.name) for f in explanation.factors]
+    return explanation.toward, explanation.beyond, [name_key(f.name) for f in explanation.factors]

@@ -11,7 +11,7 @@ from silvic_ray.report import charts, words
 from silvic_ray.report.drift import paired
 from silvic_ray.report.explanation import beside_baseline
 from silvic_ray.report.schema import Feature, PastNight, Report, Scores
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 
 _MOST_FEATURE_CHARTS = 9
 _MOST_EMPTY_CHARTS = 3
@@ -39,10 +39,10 @@ class _Entry[T: (Feature, Scores)]:
 def _features(report: Report, baseline: Report | None) -> list[_Entry[Feature]]:
     """Those that moved most come first; with no baseline, those that lack the most values."""
     drift = report.drift.features if report.drift else {}
-    old = {fold(feature.name): feature for feature in baseline.features} if baseline else {}
+    old = {name_key(feature.name): feature for feature in baseline.features} if baseline else {}
 
     def entry(now: Feature) -> _Entry[Feature]:
-        before = old.get(fold(now.name))
+        before = old.get(name_key(now.name))
         return _Entry(now, before and charts.in_bins_of(now, before), drift.get(now.name))
 
     entries = map(entry, report.features)

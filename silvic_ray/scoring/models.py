@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import get_args
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 from silvic_ray.columns.batches import batch_features, request_for
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.values import Codes
+from silvic_ray.devices.base import Quantity
 from silvic_ray.devices.shared_search import SharedSearch
 from silvic_ray.errors import CheckError, InputError
 from silvic_ray.model.forest import Forest
@@ -28,7 +30,7 @@ def prefix_of(name: str) -> str:
 
     If a job has only one model, that model has no name, and so no prefix.
     """
-    return name and f"{name}_"
+    return f"{name}_" if name else ""
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,14 @@ class Model:
             return batch
         binding, offset = self.binding, self.binding.others.offset
         names = [binding.vector or binding.names[index] for index in binding.used]
-        columns = batch.columns.select(list(dict.fromkeys([*names, *filter(None, [offset])])))
-        return replace(batch, columns=columns)
+        if offset:
+            names.append(offset)
+        return replace(batch, columns=batch.columns.select(list(dict.fromkeys(names))))
+
+
+def joint_columns(identity: Sequence[str], models: Sequence[Model]) -> list[str]:
+    """The names of all the columns that are written, in order."""
+    return [*identity, *(name for model in models for name in model.columns)]
 
 
 def joint_request(
@@ -60,12 +68,13 @@ def joint_request(
 ) -> Request:
     """Asks once for each column that any model reads."""
     widths = [values_out(forest, model.outputs) for model, forest in zip(models, forests)]
-    own = [request_for(model.binding, keep, sum(widths)) for model in models]
-    if len(own) == 1:
-        return own[0]
-    inputs = tuple(dict.fromkeys(name for request in own for name in request.inputs))
-    texts = {name for request in own for name in set(request.inputs) - request.numbers}
-    return Request(inputs, frozenset(inputs) - texts, keep, partial(_locate_all, own), sum(widths))
+    requests = [request_for(model.binding, keep, sum(widths)) for model in models]
+    if len(requests) == 1:
+        return requests[0]
+    inputs = tuple(dict.fromkeys(name for request in requests for name in request.inputs))
+    texts = {name for request in requests for name in set(request.inputs) - request.numbers}
+    locate = partial(_locate_all, requests)
+    return Request(inputs, frozenset(inputs) - texts, keep, locate, sum(widths))
 
 
 def _locate_all(requests: Sequence[Request], schema: pa.Schema) -> dict[str, str]:
@@ -98,17 +107,17 @@ class JointScorer:
         codes: Codes = {} if len(models) > 1 else None
         views = [model.view(batch) for model in models]
         features = [batch_features(m.binding, view, codes) for m, view in zip(models, views)]
-        rounded = self._search.rounded([own.values for own in features])
-        each = [
+        rounded = self._search.rounded([model_features.values for model_features in features])
+        results = [
             scorer.score(views[n], features[n], model.binding, model.outputs, rounded[n])
             for n, (model, scorer) in enumerate(zip(models, self._scorers))
         ]
-        if len(each) == 1:
-            return each
-        bad = [replace(cells, model=m.name) for m, s in zip(models, each) for cells in s.bad]
+        if len(results) == 1:
+            return results
+        bad = [replace(cells, model=m.name) for m, s in zip(models, results) for cells in s.bad]
         bad_rows = np.concatenate([[], *(cells.rows for cells in bad)]).astype(int)
         good = np.delete(np.arange(batch.rows), bad_rows)
-        return [replace(scored, batch=batch, bad=bad, good=good) for scored in each]
+        return [replace(scored, batch=batch, bad=bad, good=good) for scored in results]
 
 
 def _number_keys(binding: Binding) -> dict[int, Hashable]:
@@ -123,27 +132,27 @@ def _number_keys(binding: Binding) -> dict[int, Hashable]:
     }
 
 
-def joint_table(identity: pa.Table, models: Sequence[Model], each: Sequence[Scored]) -> pa.Table:
+def joint_table(identity: pa.Table, models: Sequence[Model], results: Sequence[Scored]) -> pa.Table:
     """The good rows: the columns of `identity`, then each model's."""
-    table = each[0].table(identity, models[0].outputs)
+    table = results[0].table(identity, models[0].outputs)
     if len(models) == 1:
         return table
-    others = (s.table(identity.select([]), m.outputs) for m, s in zip(models[1:], each[1:]))
+    others = (s.table(identity.select([]), m.outputs) for m, s in zip(models[1:], results[1:]))
     fields, columns = list(table.schema), table.columns
     for other in others:
         fields, columns = [*fields, *other.schema], [*columns, *other.columns]
-    names = [*identity.column_names, *(name for model in models for name in model.columns)]
+    names = joint_columns(identity.column_names, models)
     return pa.Table.from_arrays(columns, schema=pa.schema(map(pa.Field.with_name, fields, names)))
 
 
-def with_joint_quantities(models: Sequence[Model], each: Sequence[Scored]) -> Scored:
+def with_joint_quantities(models: Sequence[Model], results: Sequence[Scored]) -> Scored:
     """The first model's result, with every model's quantities under its prefix."""
     quantities = {
         prefix_of(model.name) + name: quantity
-        for model, scored in zip(models, each)
+        for model, scored in zip(models, results)
         for name, quantity in scored.quantities.items()
     }
-    return replace(each[0], quantities=quantities)
+    return replace(results[0], quantities=quantities)
 
 
 @dataclass(frozen=True)
@@ -160,13 +169,13 @@ class JointVerifier:
         verifiers = [
             Verifier(
                 forest,
-                m.binding.features,
-                None if i else identity,
-                m.outputs,
+                model.binding.features,
+                identity if number == 0 else None,
+                model.outputs,
                 rate,
-                m.binding.others,
+                model.binding.others,
             )
-            for i, (m, forest) in enumerate(zip(models, forests))
+            for number, (model, forest) in enumerate(zip(models, forests))
         ]
         return cls(models, identity, verifiers)
 
@@ -176,23 +185,21 @@ class JointVerifier:
     def check(self, sample: Sample, written: pa.Table, device: str) -> None:
         if len(self.models) == 1:
             return self.verifiers[0].check(sample, written, device)
-        names = [*self.identity.names, *(name for model in self.models for name in model.columns)]
-        if written.column_names != names:
+        if written.column_names != joint_columns(self.identity.names, self.models):
             found = ", ".join(written.column_names)
             raise CheckError(f"the output has other columns than it should: {found}")
         for model, verifier in zip(self.models, self.verifiers):
-            identity, prefix = (
-                self.identity.names if verifier.identity else [],
-                prefix_of(model.name),
-            )
-            own = written.select([*identity, *model.columns])
-            own = own.rename_columns([*identity, *column_names(model.outputs)])
-            needs = ("raw_scores", "float64_scores", "leaves")
+            identity = self.identity.names if verifier.identity else []
+            columns = written.select([*identity, *model.columns])
+            columns = columns.rename_columns([*identity, *column_names(model.outputs)])
             quantities = {
-                n: q for n in needs if (q := sample.quantities.get(prefix + n)) is not None
+                name: sample.quantities[key]
+                for name in get_args(Quantity)
+                if (key := prefix_of(model.name) + name) in sample.quantities
             }
+            model_sample = msgspec.structs.replace(sample, quantities=quantities)
             try:
-                verifier.check(msgspec.structs.replace(sample, quantities=quantities), own, device)
+                verifier.check(model_sample, columns, device)
             except CheckError as error:
                 raise error.reworded(f"model {model.name!r}: {error}") from None
         return None

@@ -53,9 +53,10 @@ class Verifier:
     def check(self, sample: Sample, written: pa.Table, device: str) -> None:
         """Raise CheckError unless the sampled rows of `written` match the reference."""
         identity = self.identity.names if self.identity else []
-        fields = [field for output in self.outputs for field in output.fields]
-        if written.column_names != [*identity, *column_names(self.outputs)] or any(
-            written.schema.field(field.name).type != field.type for field in fields
+        types = [field.type for output in self.outputs for field in output.fields]
+        if (
+            written.column_names != [*identity, *column_names(self.outputs)]
+            or written.schema.types[len(identity) :] != types
         ):
             found = ", ".join(f"{field.name} ({field.type})" for field in written.schema)
             raise CheckError(f"the output has other columns than it should: {found}")
@@ -81,7 +82,7 @@ class Verifier:
     def _comparisons(
         self, sample: Sample, written: pa.Table, explained_share: float
     ) -> Iterator[tuple[str, str, Difference | None]]:
-        """Each thing to check: its name, how a message calls it, and its first wrong row."""
+        """For each check: the column, its name in a message, and the first wrong row, if any."""
         forest, count = self.forest, len(sample.positions)
         values, offsets = self.values_of(sample)
         needs = exact_needs(self.outputs)
@@ -113,8 +114,10 @@ class Verifier:
                 read = pa.Table.from_arrays(origins, ORIGIN)
             read = identity.stamped(read, count)
             for name in identity.names:
-                difference = first_changed_value(written[name], read[name])
+                difference = first_changed_value(written.column(0), read[name])
                 yield name, f"the written column {name!r}", difference
+                # An output may have the same name, once its model's prefix is taken off.
+                written = written.remove_column(0)
         for output in self.outputs:
             difference = output.compare(written, output.reference(expected[output.needs]))
             yield output.name, f"the written {output.name}", difference

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_arrow
 from silvic_ray.sources.base import Batch, Request
 from silvic_ray.sources.decoding import takeable
-from silvic_ray.sources.names import find_kept, fold
+from silvic_ray.sources.names import find_kept, name_key
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import InputFile
 from silvic_ray.sources.where import Bounds, Condition, Text, columns_of, may_meet, meets
@@ -26,11 +26,11 @@ def files_that_may_meet(
 ) -> list[InputFile]:
     """The files whose partition keys, such as `day=2027-01-04`, do not rule out `where`."""
     all_keys = [partition_keys(location.of_uri(file.uri).path) for file in files]
-    all_keys = [{fold(key): value for key, value in keys.items()} for keys in all_keys]
+    all_keys = [{name_key(key): value for key, value in keys.items()} for keys in all_keys]
     bounds = {}
     for name in columns_of(where):
-        if all(fold(name) in keys for keys in all_keys):
-            values = pa.array([keys[fold(name)] for keys in all_keys], pa.string())
+        if all(name_key(name) in keys for keys in all_keys):
+            values = pa.array([keys[name_key(name)] for keys in all_keys], pa.string())
             bounds[name] = Bounds(values, values, is_exact=True, text=Text())
     return [file for file, may in zip(files, may_meet(where, bounds, len(files))) if may]
 
@@ -52,8 +52,8 @@ def chosen_rows(
 ) -> Batch:
     """The batch's rows that meet `where` and are not deleted. It must have exactly one span.
 
-    `deleted` holds row numbers in that span's file, in ascending order. `numbers` has the folded
-    names of the columns for which `Text.holds_numbers` is true.
+    `deleted` holds row numbers in that span's file, in ascending order. `numbers` has the
+    `name_key`s of the columns for which `Text.holds_numbers` is true.
     """
     (span,), table, untyped = batch.spans, batch.columns, batch.untyped
     if not where and not len(deleted):
@@ -63,7 +63,7 @@ def chosen_rows(
         names = {name: _TESTED + name for name in columns_of(where)}
         columns = {name: table[own] for name, own in names.items()}
         texts = {
-            name: Text(untyped[own], fold(name) in numbers)
+            name: Text(untyped[own], name_key(name) in numbers)
             for name, own in names.items()
             if own in untyped
         }

@@ -15,7 +15,7 @@ from silvic_ray.errors import InputError
 from silvic_ray.sources.base import Batch, Request, input_changed
 from silvic_ray.sources.choosing import chosen_rows, with_tested_columns
 from silvic_ray.sources.formats.detect import open_reader
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 from silvic_ray.sources.open_file import OpenFile, with_null_types
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import Extent, InputFile, Piece
@@ -63,8 +63,8 @@ class FileSource:
         """
 
         def look(opened: OpenFile) -> pa.Schema:
-            inputs = set(map(fold, request.inputs if find_empty else ()))
-            empty = [n for n in opened.schema.names if fold(n) in inputs and opened.is_empty(n)]
+            inputs = set(map(name_key, request.inputs if find_empty else ()))
+            empty = [n for n in opened.schema.names if name_key(n) in inputs and opened.is_empty(n)]
             return with_null_types(opened.apparent_schema(), empty)
 
         return self._look_into(file, request, look)

@@ -8,14 +8,15 @@ from silvic_ray.errors import InputError
 
 
 @lru_cache(1 << 14)
-def fold(name: str) -> str:
-    """Normalise a name, so that letter case, spacing, and a space in place of `_` do not matter."""
+def name_key(name: str) -> str:
+    """One key for all spellings of a name: `Mean Area` and `mean_area` have the same key."""
     return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def find_kept(name: str, columns: Sequence[str], flag: str = "--keep") -> str:
-    """The column that `name` means: an exact match, or else the only one with the same `fold`."""
-    found = [name] * columns.count(name) or [c for c in columns if fold(c) == fold(name)]
+    """The column named exactly `name`, or else the only one with the same `name_key`."""
+    exact = [column for column in columns if column == name]
+    found = exact or [column for column in columns if name_key(column) == name_key(name)]
     role = "to keep" if flag == "--keep" else f"for {flag}"
     if not found:
         raise InputError(f"the column {name!r} {role} is absent; check {flag}")

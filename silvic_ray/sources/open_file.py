@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 from silvic_ray.sources.base import Batch, ColumnTypeError, Request, Span, select_as
 from silvic_ray.sources.cells import DecimalMark, apparent_type
 from silvic_ray.sources.formats.base import FileReader
-from silvic_ray.sources.formats.csv.reader import CsvReader
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 from silvic_ray.sources.partitions import key_column
 from silvic_ray.sources.pieces import InputFile, Piece
 
@@ -23,24 +22,26 @@ class OpenFile:
         self, file: InputFile, reader: FileReader, keys: dict[str, str | None], request: Request
     ) -> None:
         self._file, self.reader, self.schema = file, reader, reader.schema
-        # A column hides a partition key of the same name. It also hides a key that is only
-        # spelled alike, unless the job asks for that column by its exact name.
-        own = set(reader.schema.names) if keys else set()
-        alike = set(map(fold, own.difference(request.inputs, request.kept)))
-        self._keys = {k: v for k, v in keys.items() if k not in own and fold(k) not in alike}
+        # The file's column `day` hides the partition key `day`. Its column `Day` does so too,
+        # unless the job asks for exactly `Day`. Then `day` can only mean the key.
+        stored = set(reader.schema.names) if keys else set()
+        unasked = set(map(name_key, stored.difference(request.inputs, request.kept)))
+        self._keys = {
+            k: v for k, v in keys.items() if k not in stored and name_key(k) not in unasked
+        }
         for name in self._keys:
             self.schema = self.schema.append(pa.field(name, pa.null()))
 
     def _is_untyped(self, name: str) -> bool:
-        return name in self._keys or isinstance(self.reader, CsvReader)
+        return name in self._keys or self.reader.untyped is not None
 
     def _decimal_mark(self, name: str) -> DecimalMark:
-        in_csv = name not in self._keys
-        return self.reader.decimal_mark if in_csv and isinstance(self.reader, CsvReader) else "."
+        cells = self.reader.untyped
+        return cells.decimal_mark if cells and name not in self._keys else "."
 
     def number_columns(self, request: Request) -> set[str]:
-        """The folded names of the file's own columns that a model reads as numbers."""
-        return set(map(fold, request.numbers)) - set(map(fold, self._keys))
+        """The `name_key`s of the file's own columns that a model reads as numbers."""
+        return set(map(name_key, request.numbers)) - set(map(name_key, self._keys))
 
     def field(self, name: str) -> pa.Field:
         """A column as it is read."""
@@ -48,8 +49,8 @@ class OpenFile:
 
     def apparent_schema(self) -> pa.Schema:
         schema = self.reader.schema
-        if isinstance(reader := self.reader, CsvReader):
-            schema = pa.schema([(n, apparent_type(reader.first_cells(n))) for n in schema.names])
+        if cells := self.reader.untyped:
+            schema = pa.schema([(n, apparent_type(cells.first_cells(n))) for n in schema.names])
         for name, value in self._keys.items():
             schema = schema.append(pa.field(name, apparent_type([value or ""])))
         return schema
@@ -88,7 +89,7 @@ class OpenFile:
         stored = [name for name in wanted if name not in self._keys and name not in empty]
         keys = [name for name in self._keys if name in wanted]
         untyped = {}
-        if keys or isinstance(self.reader, CsvReader):
+        if keys or self.reader.untyped:
             untyped = {n: self._decimal_mark(o) for n, o in located.items() if self._is_untyped(o)}
         # With no column to read, one is read all the same, to count the rows.
         for first_row, table in self.reader.tables(stored or self.schema.names[:1], piece, rows):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from silvic_ray.devices.base import Quantity
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.models import JointVerifier, Model, joint_request
+from silvic_ray.scoring.models import JointVerifier, Model, joint_columns, joint_request
 from silvic_ray.sinks.staging import Staging
 from silvic_ray.sources.base import Request
 from silvic_ray.sources.files import FileSource
@@ -33,7 +33,7 @@ class Instructions:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.identity.names, *(name for model in self.models for name in model.columns)]
+        return joint_columns(self.identity.names, self.models)
 
     def request(self, forests: Sequence[Forest]) -> Request:
         return joint_request(self.models, forests, self.identity.keep)

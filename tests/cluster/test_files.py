@@ -23,7 +23,7 @@ from ray.scripts.scripts import start as ray_start
 
 from silvic_ray import cli
 from silvic_ray.devices import KINDS
-from silvic_ray.job import backfill, run
+from silvic_ray.job import backfill, dry_run
 
 ROOT = Path(__file__).parents[2]
 KUBERAY = ROOT / "cluster/kuberay"
@@ -39,7 +39,7 @@ def job_of(command):
     flags = words[words.index("jobs/score.py") + 1 :]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
-        for module, name in ((backfill, "run_job"), (run, "plan_job")):
+        for module, name in ((backfill, "run_job"), (dry_run, "plan_job")):
             patch.setattr(module, name, lambda job: jobs.append(job) or {})
         cli.commands.main(["score", *flags], standalone_mode=False, obj={})
     return jobs[0]

@@ -139,3 +139,10 @@ def test_a_models_mistake_names_it(tmp_path, models, change, cause):
     models["challenger"] |= change
     with pytest.raises(InputError, match=cause):
         run(tmp_path, night(), model=None, models=models)
+
+
+def test_a_kept_column_may_be_named_like_an_output(tmp_path, models, capsys):
+    earlier = np.linspace(0, 1, len(night()))
+    run(tmp_path, night(score=earlier), model=None, models=models, keep="score")
+    assert pq.read_table(tmp_path / "out")["score"].to_pylist() == earlier.tolist()
+    assert command(capsys, "verify", tmp_path / "out")[0] == 0

@@ -1,6 +1,7 @@
-"""The outputs by name. A new one is a class that is a `base.Output`, and a line in `OUTPUTS`."""
+"""The outputs by name. To add one, subclass `base.Output` and list the class in `OUTPUTS`."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
@@ -25,32 +26,17 @@ __all__ = [
     "extras_for",
     "make_outputs",
     "reasons_among",
+    "refuse_repeated",
     "require_link",
     "values_out",
     "with_columns",
 ]
 
-OUTPUTS: dict[str, Callable[[Forest, Scoring], Output]] = {
-    Score.name: Score.of,
-    RawScore.name: RawScore.of,
-    Class.name: Class.of,
-    Reasons.name: Reasons.of,
-    Contributions.name: Contributions.of,
-    Leaves.name: Leaves.of,
+OUTPUTS: dict[str, type[Output]] = {
+    output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
-"""Each makes its output for a model, or raises InputError if the model has no such thing."""
 
-_SHAP_EXTRAS = (*precision.EXTRAS, "split_covers", "leaf_covers")
-_EXTRAS = {
-    Reasons.name: _SHAP_EXTRAS,
-    Contributions.name: _SHAP_EXTRAS,
-    Leaves.name: ("leaf_numbers",),
-}
-# Reasons take little memory but much time. Counting them as this many values a row makes batches
-# small enough to finish in seconds.
-_VALUES_FOR_REASONS = 64
-# Intermediate values are held while features are derived. This is how many of those values take
-# as much memory as one value of an output.
+# While features are derived, each value takes about a quarter of the memory of an output's value.
 _DERIVED_IN_A_VALUE = 4
 
 
@@ -65,10 +51,14 @@ def make_outputs(forest: Forest, options: Scoring) -> tuple[Output, ...]:
     check_names(options.outputs)
     if Score.name in options.outputs or options.reasons_beyond is not None:
         require_link(forest)
-    outputs = tuple(OUTPUTS[name](forest, options) for name in options.outputs)
-    if twice := set(options.keep) & set(column_names(outputs)):
-        raise InputError(f"the output would have two columns named {min(twice)!r}; drop one")
+    outputs = tuple(OUTPUTS[name].of(forest, options) for name in options.outputs)
+    refuse_repeated([*options.keep, *column_names(outputs)])
     return outputs
+
+
+def refuse_repeated(columns: Sequence[str]) -> None:
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
+        raise InputError(f"the output would have two columns named {repeated[0]!r}; drop one")
 
 
 def require_link(forest: Forest) -> None:
@@ -80,8 +70,7 @@ def require_link(forest: Forest) -> None:
 
 
 def with_columns(outputs: Sequence[Output], columns: Sequence[str]) -> tuple[Output, ...]:
-    """The outputs, with reasons that name each feature by its column in the input."""
-    return tuple(o.with_columns(columns) if isinstance(o, Reasons) else o for o in outputs)
+    return tuple(output.with_columns(columns) for output in outputs)
 
 
 def reasons_among(outputs: Sequence[Output]) -> Reasons | None:
@@ -90,22 +79,17 @@ def reasons_among(outputs: Sequence[Output]) -> Reasons | None:
 
 def extras_for(forest: Forest, options: Scoring) -> set[str]:
     """The forest's extras that the outputs read."""
-    extras = {extra for name in options.outputs for extra in _EXTRAS.get(name, ())}
+    check_names(options.outputs)
+    extras = {extra for name in options.outputs for extra in OUTPUTS[name].extras}
     is_exact = options.precision == "library" or precision.is_float64(forest, options.precision)
     return extras.union(precision.EXTRAS) if is_exact else extras
 
 
 def values_out(forest: Forest, outputs: Sequence[Output]) -> int:
     """About how many values are held for each row of a batch."""
-    reasons = reasons_among(outputs)
-    widths = {
-        Reasons.name: max(_VALUES_FOR_REASONS, reasons.count if reasons else 0),
-        Contributions.name: forest.output_count * (len(forest.inputs.features) + 1),
-        Leaves.name: forest.tree_count,
-    }
     derivation = forest.inputs.derivation
     derived = derivation.values_held // _DERIVED_IN_A_VALUE if derivation else 0
-    return max(forest.output_count, derived, sum(widths.get(output.name, 0) for output in outputs))
+    return max(forest.output_count, derived, sum(output.values_per_row for output in outputs))
 
 
 def device_needs(
@@ -117,15 +101,16 @@ def device_needs(
     their raw scores from the leaves that an accelerator finds.
     """
     needs = frozenset(output.needs for output in outputs)
-    return (
-        needs | {"leaves"} if forest.linear or (offset and forest.offset_replaces_base) else needs
-    )
+    if forest.linear or (offset and forest.offset_replaces_base):
+        return needs | {"leaves"}
+    return needs
 
 
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
     """The quantities that are computed for every row, and compared bit for bit.
 
-    An output that needs contributions counts here as needing raw scores instead.
+    Contributions are not among them. An output that needs contributions needs raw scores too,
+    because each row's contributions are checked against its raw score.
     """
     return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 

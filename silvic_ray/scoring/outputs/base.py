@@ -1,40 +1,72 @@
-"""What an output is: one choice of `--outputs`."""
+"""What an output is: one choice of `--outputs`.
 
-from typing import Any, Protocol
+The scorer calls `compute`, `is_writable` and `arrays`. The verifier calls `reference` and
+`compare`. `leaves.py` is a short example.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.devices.base import Quantity
+from silvic_ray.model.forest import Forest
+from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference
 
 
-class Output(Protocol):
-    """It pickles, and many threads may use it at once. Its arrays have a row for each input row."""
+class Output(ABC):
+    """An output must pickle, and be safe to share between threads."""
+
+    name: ClassVar[str]
+    """What users write in `--outputs`."""
+    extras: ClassVar[tuple[str, ...]] = ()
+    """The forest's extras that it reads. Workers get a forest without the others."""
+    needs: Quantity
+    """What the device must compute for it."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, forest: Forest, options: Scoring) -> Self:
+        """The output for this model. Raises InputError if the model cannot give it."""
+
+    def with_columns(self, columns: Sequence[str]) -> Self:
+        """Override this to learn each feature's column in the input, which `of` cannot know."""
+        return self
 
     @property
-    def name(self) -> str: ...
-
-    @property
+    @abstractmethod
     def fields(self) -> list[pa.Field]:
         """The columns that it writes."""
 
     @property
-    def needs(self) -> Quantity:
-        """What the device must give it. Contributions come as an `Explained`."""
+    def values_per_row(self) -> int:
+        """Override this if a row has many more values than raw scores. Batches then shrink."""
+        return 0
 
+    @abstractmethod
     def compute(self, quantity: Any) -> Any:
-        """Its values, from what the device gave."""
+        """Its values for each row of a batch, from the quantity that it needs.
+
+        The quantity is an array with a row for each row of the batch. Contributions are the
+        exception: they come as an `Explained`, which computes them on demand.
+        """
 
     def is_writable(self, computed: Any) -> NDArray[np.bool_]:
         """False for each bad row. Not called on an output that needs contributions."""
+        return np.ones(len(computed), np.bool_)
 
+    @abstractmethod
     def arrays(self, computed: Any) -> list[pa.Array]:
-        """Its values as the columns `fields`."""
+        """The result of `compute` as Arrow arrays, one for each of `fields`."""
 
+    @abstractmethod
     def reference(self, quantity: Any) -> Any:
-        """What should be written, from what the reference gave."""
+        """What the sampled rows should hold, from the quantity as the reference computed it."""
 
+    @abstractmethod
     def compare(self, written: pa.Table, expected: Any) -> Difference | None:
-        """The first row where this output's columns in `written` differ from `expected`, if any."""
+        """The first row of `written` that differs from the result of `reference`, if any."""

@@ -1,25 +1,25 @@
 """The output `class`: the label of the most likely class."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_arrow
 from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest, Level
 from silvic_ray.model.links import Link, Threshold
+from silvic_ray.scoring.outputs.base import Output
 from silvic_ray.scoring.outputs.scores import raw_quantity
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference
 
 
 @dataclass(frozen=True)
-class Class:
-    name: ClassVar[str] = "class"
+class Class(Output):
+    name = "class"
     needs: Quantity
     labels: pa.Array
     link: Link
@@ -47,7 +47,7 @@ class Class:
         return self._is_second(scores[:, 0]).astype(np.int64)
 
     def _scores(self, raw: Any) -> Any:
-        """What the classes are chosen by."""
+        """The scores that choose the class: raw scores if they suffice, or else linked ones."""
         keeps_order = raw.shape[1] > 1 and not self.link.calibration
         is_raw = keeps_order or (self.threshold and self.threshold.of_raw_score)
         return raw.astype(np.float64) if is_raw else self.link(raw)
@@ -58,9 +58,6 @@ class Class:
         if threshold.positive:
             return score >= threshold.least
         return (-score if threshold.of_raw_score else 1 - score) < threshold.least
-
-    def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        return np.ones(len(computed), np.bool_)
 
     def arrays(self, computed: Any) -> list[pa.Array]:
         return [self.labels.take(as_arrow(computed))]

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_lists
-from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
+from silvic_ray.model import precision
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.explained import Explained, Influence
+from silvic_ray.scoring.outputs.base import Output
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_beyond, first_wrong_sum, written_lists
 from silvic_ray.verify.tolerance import (
@@ -29,7 +30,9 @@ def library_divisor(forest: Forest) -> int:
 
 
 def mixed_columns(names: Sequence[str]) -> InputError:
-    listed = ", ".join(map(repr, names[:8])) + " and more" * (len(names) > 8)
+    listed = ", ".join(map(repr, names[:8]))
+    if len(names) > 8:
+        listed += " and more"
     return InputError(
         f"a step of the pipeline may mix the columns {listed}, so none has a contribution of its "
         "own; ask for reasons, with those columns in one of `reason_groups`"
@@ -47,11 +50,12 @@ class _Expected(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Contributions:
+class Contributions(Output):
     """A list of float32, or one such list for each of the model's outputs."""
 
-    name: ClassVar[str] = "contributions"
-    needs: ClassVar[Quantity] = "contributions"
+    name = "contributions"
+    needs = "contributions"
+    extras = (*precision.EXTRAS, "split_covers", "leaf_covers")
     divisor: int
     tolerance: NDArray[np.float64]
     """Shape (outputs, features + 1)."""
@@ -61,7 +65,8 @@ class Contributions:
     @classmethod
     def of(cls, forest: Forest, options: Scoring) -> Self:
         inputs = forest.inputs
-        for mixed in inputs.derivation.mixtures if inputs.derivation else ():
+        if inputs.derivation and inputs.derivation.mixtures:
+            mixed = inputs.derivation.mixtures[0]
             raise mixed_columns([inputs.features[index].name for index in mixed])
         return cls.in_equal_shares(forest)
 
@@ -72,10 +77,8 @@ class Contributions:
         Such inputs get equal shares of a contribution, so only their sum has a meaning.
         """
         forest.required_covers()
-        divisor, tolerance = (
-            library_divisor(forest),
-            of_inputs(forest, contribution_tolerance(forest)),
-        )
+        divisor = library_divisor(forest)
+        tolerance = of_inputs(forest, contribution_tolerance(forest))
         return cls(divisor, tolerance / divisor, sum_tolerance(forest) / divisor, forest.tree_count)
 
     @property
@@ -86,6 +89,10 @@ class Contributions:
     def fields(self) -> list[pa.Field]:
         one = pa.list_(pa.float32())
         return [pa.field(self.name, pa.list_(one) if len(self.tolerance) > 1 else one)]
+
+    @property
+    def values_per_row(self) -> int:
+        return self.tolerance.size
 
     def compute(self, quantity: Explained) -> Any:
         table = quantity.of_all()
@@ -98,17 +105,14 @@ class Contributions:
         magnitudes = np.abs(table).sum(axis=(0, 1), dtype=np.float64)[:-1]
         return Influence(len(good), magnitudes, np.zeros(0))
 
-    def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        return np.ones(len(computed), np.bool_)
-
     def arrays(self, computed: Any) -> list[pa.Array]:
         return [as_lists(computed.reshape(len(computed), *self._row_shape))]
 
     def reference(self, quantity: Explained) -> _Expected:
         sums = quantity.raw_scores.astype(np.float64) / self.divisor
         rows = quantity.rows_to_check(quantity.good)
-        more = np.zeros_like(sums) + offset_tolerance(self.tree_count, quantity.offsets)
-        return _Expected(sums, rows, quantity.of(rows) / self.divisor, more)
+        for_offsets = np.zeros_like(sums) + offset_tolerance(self.tree_count, quantity.offsets)
+        return _Expected(sums, rows, quantity.of(rows) / self.divisor, for_offsets)
 
     def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:
         got = written_lists(written[self.name], self._row_shape)

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from silvic_ray.errors import InputError
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 
 
 class Group(NamedTuple):
@@ -25,8 +25,8 @@ def group_features(columns: Sequence[str], given: Mapping[str, Sequence[str]]) -
                     f"{name!r}; leave it in one"
                 )
     alone = [feature for feature in range(len(columns)) if feature not in owners]
-    taken = {fold(columns[feature]) for feature in alone}
-    if clashing := [name for name in given if fold(name) in taken]:
+    taken = {name_key(columns[feature]) for feature in alone}
+    if clashing := [name for name in given if name_key(name) in taken]:
         raise InputError(
             f"the reason group {clashing[0]!r} has the name of a column that is not in it; "
             "add that column, or rename the group"
@@ -37,10 +37,12 @@ def group_features(columns: Sequence[str], given: Mapping[str, Sequence[str]]) -
 
 
 def _find(member: str, columns: Sequence[str], group: str) -> int:
-    """Match as for input columns: the exact name, or else the only one that is equal by `fold`."""
+    """The column named exactly `member`, or else the only one with the same `name_key`."""
     if member in columns:
         return columns.index(member)
-    alike = [feature for feature, column in enumerate(columns) if fold(column) == fold(member)]
+    alike = [
+        feature for feature, column in enumerate(columns) if name_key(column) == name_key(member)
+    ]
     if len(alike) != 1:
         close = get_close_matches(member, columns, n=1)
         hint = f"is {close[0]!r} meant?" if close else "see `silvic-ray inspect`"

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_nullable, as_strings, on_host
-from silvic_ray.devices.base import Quantity
 from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.explained import Explained, Influence
+from silvic_ray.scoring.outputs.base import Output
 from silvic_ray.scoring.outputs.contributions import Contributions, mixed_columns
 from silvic_ray.scoring.outputs.ranking import NO_GROUP, RANKED, rank_groups
 from silvic_ray.scoring.outputs.reason_groups import Group, group_features
@@ -27,6 +27,9 @@ _DEFAULT_COUNT = 4
 # tile is rounded down to a multiple of `_TILE_STEP_ROWS` rows, to fill the kernels' own tiles.
 _TILE_VALUES = 1 << 21
 _TILE_STEP_ROWS = 512
+# Reasons take little memory but much time. Claiming this many values makes batches small enough to
+# finish in seconds.
+_LEAST_VALUES_PER_ROW = 64
 
 
 class _Expected(NamedTuple):
@@ -37,11 +40,12 @@ class _Expected(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Reasons:
+class Reasons(Output):
     """The columns `reason_1`, `reason_1_value`, `reason_2` and so on."""
 
-    name: ClassVar[str] = "reasons"
-    needs: ClassVar[Quantity] = "contributions"
+    name = "reasons"
+    needs = "contributions"
+    extras = Contributions.extras
     count: int
     toward: str
     beyond: float | None
@@ -131,6 +135,10 @@ class Reasons:
             scores = np.nextafter(scores, np.float32(shift_ulps * np.inf))
         return np.asarray(scores.astype(np.float64) > self._sign * self.beyond)
 
+    @property
+    def values_per_row(self) -> int:
+        return max(self.count, _LEAST_VALUES_PER_ROW)
+
     def compute(self, quantity: Explained) -> NDArray[Any]:
         """Shape (rows, count), of the type RANKED."""
         raw_scores = on_host(quantity.raw_scores)
@@ -154,9 +162,6 @@ class Reasons:
         firsts = np.bincount(ranked["group"][:, 0] - NO_GROUP, minlength=len(self.groups) + 1)
         quantity.influence = Influence(len(rows), magnitudes, firsts[1:])
         return ranked
-
-    def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        return np.ones(len(computed), np.bool_)
 
     def arrays(self, computed: Any) -> list[pa.Array]:
         names, arrays = as_strings(self.names), []

@@ -1,7 +1,7 @@
 """The outputs `raw_score` and `score`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.links import Link
 from silvic_ray.model.precision import is_float64
+from silvic_ray.scoring.outputs.base import Output
 from silvic_ray.scoring.outputs.transforms import TRANSFORMS
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_written_difference
@@ -28,10 +29,10 @@ def raw_quantity(forest: Forest, options: Scoring) -> Quantity:
 
 
 @dataclass(frozen=True)
-class RawScore:
+class RawScore(Output):
     """A float, or a list with one for each of the model's outputs."""
 
-    name: ClassVar[str] = "raw_score"
+    name = "raw_score"
     needs: Quantity
     width: int
 
@@ -73,7 +74,7 @@ class RawScore:
 class Score(RawScore):
     """The raw score through the link and the transforms, in float64, and rounded once."""
 
-    name: ClassVar[str] = "score"
+    name = "score"
     link: Link
     transform: tuple[str, ...] = ()
 

@@ -5,9 +5,20 @@ from typing import Protocol
 
 import pyarrow as pa
 
+from silvic_ray.sources.cells import DecimalMark
 from silvic_ray.sources.pieces import Extent, Piece
 
 _REQUEST_BYTES = 8 << 20
+
+
+class UntypedCells(Protocol):
+    """What is known of a file whose cells are all text, such as a CSV."""
+
+    @property
+    def decimal_mark(self) -> DecimalMark: ...
+
+    def first_cells(self, name: str) -> list[str]:
+        """The start of a column, from which to tell whether it holds words or numbers."""
 
 
 class FileReader(Protocol):
@@ -19,6 +30,10 @@ class FileReader(Protocol):
     schema: pa.Schema
     rows: int | None
     """None unless the file says how many it has."""
+
+    @property
+    def untyped(self) -> UntypedCells | None:
+        """None if the format gives its columns types. Otherwise `schema` has only null types."""
 
     def estimate_rows(self) -> float:
         """About how many rows the file has, found without reading it all."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from silvic_ray.errors import InputError
 from silvic_ray.sources.formats.base import FileReader
 from silvic_ray.sources.formats.nested import any_type, child_fields
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 from silvic_ray.sources.pieces import InputFile, Piece
 from silvic_ray.storage import Location
 
@@ -71,8 +71,8 @@ class Snapshot:
 
     def meaning_of(self, names: Collection[str]) -> str:
         """A digest that changes if one of these names comes to mean another column."""
-        wanted = set(map(fold, names))
-        own = (column for column in self.columns if fold(column.field.name) in wanted)
+        wanted = set(map(name_key, names))
+        own = (column for column in self.columns if name_key(column.field.name) in wanted)
         return _digest([(c.field.name, str(c.field.type), *c[1:]) for c in own])
 
 
@@ -85,6 +85,8 @@ def _digest(facts: object) -> str:
 
 class TableReader:
     """A `FileReader` that shows a data file with the table's columns, under their present names."""
+
+    untyped = None
 
     def __init__(self, reader: FileReader, snapshot: Snapshot, file: TableFile) -> None:
         self._reader, self.rows = reader, reader.rows

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from silvic_ray.errors import InputError
 from silvic_ray.sources.cells import is_number
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 
 HEAD_BYTES = 1 << 20
 _DELIMITERS = "\t;,|"
@@ -47,7 +47,7 @@ def read_head(stream: pa.NativeFile, wanted_names: Iterable[str]) -> CsvHead:
     text, is_whole = head.decode(encoding, "replace"), len(head) < HEAD_BYTES
     lines = io.StringIO(text, newline="").readlines()
     lines = lines if is_whole else lines[:-1]
-    wanted = set(map(fold, wanted_names))
+    wanted = set(map(name_key, wanted_names))
     start, found = _find_header(lines, wanted)
     delimiter, padded = _dialect(lines[start] if lines else "")
     rows = _rows(lines[start:], delimiter)
@@ -105,7 +105,7 @@ def _find_header(lines: list[str], wanted: set[str]) -> tuple[int, int]:
     best, most = next((at for at, line in enumerate(lines) if line.strip()), 0), 0
     for at, line in enumerate(lines[:_LINES_SEARCHED]):
         _, cells = next(_rows(lines[at : at + _LINES_SEARCHED], _dialect(line)[0]), (0, []))
-        if (found := len(wanted.intersection(map(fold, cells)))) > most:
+        if (found := len(wanted.intersection(map(name_key, cells)))) > most:
             best, most = at, found
         if most == len(wanted):
             break

@@ -20,9 +20,10 @@ from pyarrow import csv as arrow_csv
 from silvic_ray.errors import InputError
 from silvic_ray.sources import cells
 from silvic_ray.sources.base import Request
+from silvic_ray.sources.formats.base import UntypedCells
 from silvic_ray.sources.formats.csv.head import HEAD_BYTES, CsvHead
 from silvic_ray.sources.formats.csv.totals import refuse_totals
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 from silvic_ray.sources.pieces import Extent, Piece
 
 _MOST_TABLE_BYTES = 32 << 20
@@ -56,8 +57,12 @@ class CsvReader:
         self.rows: int | None = 0 if head.is_empty else None
 
     def _named(self, names: Iterable[str]) -> set[int]:
-        folded = set(map(fold, names))
-        return {at for at, name in enumerate(self._head.header) if fold(name) in folded}
+        keys = set(map(name_key, names))
+        return {at for at, name in enumerate(self._head.header) if name_key(name) in keys}
+
+    @property
+    def untyped(self) -> UntypedCells:
+        return self
 
     def first_cells(self, name: str) -> list[str]:
         return [row[self._positions[name]] for row in self._head.first_rows]

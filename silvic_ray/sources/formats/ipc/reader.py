@@ -31,6 +31,8 @@ _NO_ROWS = Extent(0, 0, False)
 
 
 class IpcFileReader:
+    untyped = None
+
     @classifying_errors()
     def __init__(self, file: pa.NativeFile, remote: bool) -> None:
         self._file, footer, self._unreadable = open_ipc(file, is_stream=False)
@@ -106,6 +108,8 @@ class IpcFileReader:
 
 
 class IpcStreamReader:
+    untyped = None
+
     @classifying_errors()
     def __init__(self, file: pa.NativeFile, remote: bool) -> None:
         self._file, header, self._unreadable = open_ipc(file, is_stream=True)

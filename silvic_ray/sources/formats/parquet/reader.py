@@ -26,7 +26,7 @@ from silvic_ray.sources.formats.refusals import (
     refuse_unreadable,
     unsupported,
 )
-from silvic_ray.sources.names import fold
+from silvic_ray.sources.names import name_key
 from silvic_ray.sources.pieces import Extent, Piece
 from silvic_ray.storage.read_ahead import Wanted
 from silvic_ray.storage.remote_file import RemoteFile
@@ -41,10 +41,12 @@ _STRING_TYPES = (pa.string(), pa.large_string())
 class ParquetReader:
     """Reads INT96 timestamps as microseconds, or as nanoseconds in a batch that needs them."""
 
+    untyped = None
+
     def __init__(self, file: Any, kept: Collection[str] = ()) -> None:
         if isinstance(file, RemoteFile) and file.whole is not None:
             file = pa.BufferReader(file.whole)
-        self._file, self._kept = file, set(map(fold, kept))
+        self._file, self._kept = file, set(map(name_key, kept))
         self._footer = footer = open_footer(file)
         metadata = footer.reader.metadata
         counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
@@ -157,7 +159,7 @@ class ParquetReader:
         """Text that is not kept is read as a dictionary, which saves decoding and hashing it."""
         wanted = set(names) - self._types.corrected
         texts = [f.name for f in self._types.schema if f.type in _STRING_TYPES and f.name in wanted]
-        return [name for name in texts if fold(name) not in self._kept]
+        return [name for name in texts if name_key(name) not in self._kept]
 
     def _decimals(self, names: Sequence[str], piece: Piece) -> set[str]:
         """The decimal columns to read as bare digits: those in `names` that are not kept.
@@ -167,7 +169,7 @@ class ParquetReader:
         if self.extent(piece).rows < _BARE_DECIMAL_ROWS_A_GROUP * (len(self._starts) - 1):
             return set()
         decimals = {f.name for f in self._types.schema if pa.types.is_decimal(f.type)}
-        return {name for name in names if name in decimals and fold(name) not in self._kept}
+        return {name for name in names if name in decimals and name_key(name) not in self._kept}
 
     def _may_expand(self, groups: Sequence[int], names: Sequence[str]) -> bool:
         """Whether these columns could decode to more bytes than may be read at once.
@@ -183,7 +185,7 @@ class ParquetReader:
 
     def _large_columns(self, names: Sequence[str]) -> list[str]:
         schema = self._types.schema
-        kept = [name for name in names if fold(name) in self._kept and name in schema.names]
+        kept = [name for name in names if name_key(name) in self._kept and name in schema.names]
         return [name for name in kept if may_be_large(schema.field(name).type)]
 
     def _name_unsupported(self, names: Sequence[str], piece: Piece, error: Exception) -> InputError:
