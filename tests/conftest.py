@@ -25,8 +25,10 @@ def pytest_configure(config):
     home = Path(tempfile.mkdtemp(prefix="silvic-", dir="/tmp"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     confine(home)
-    # Otherwise the tests that run beside them starve Ray's actors, and OpenMP's idle threads spin.
-    os.environ.update(RAY_worker_niceness="0", OMP_WAIT_POLICY="PASSIVE")
+    # Otherwise the tests that run beside them starve Ray's actors.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+    # Idle threads of these two libraries spin, which slows every test when the cores are shared.
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
     # The workers of xdist inherit this, so one run compiles each kernel once.
     os.environ.setdefault("SILVIC_TEST_CACHE", str(home / "compiled"))
 
