@@ -13,9 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from silvic_ray import InputError, Predictor
-from tests.rigs import neuron
 
-MOST_STAND_IN_MODEL_BYTES = 400_000
 FOLDER = os.environ.get("SILVIC_CASES")
 CASES = sorted(path.parent for path in Path(FOLDER).glob("*/case.json")) if FOLDER else []
 
@@ -23,9 +21,6 @@ CASES = sorted(path.parent for path in Path(FOLDER).glob("*/case.json")) if FOLD
 @pytest.mark.parametrize("folder", CASES, ids=[folder.name for folder in CASES])
 def test_case(device, folder):
     case = json.loads((folder / "case.json").read_text())
-    is_large = (folder / case["model"]).stat().st_size > MOST_STAND_IN_MODEL_BYTES
-    if is_large and device == "neuron" and not neuron.ON_HARDWARE:
-        pytest.skip("Neuron's stand-in is too slow for so large a model")
     rows = pq.read_table(folder / "rows.parquet")
     if case.get("refuse") == "linear":  # These now score, and the case has no scores of its own.
         booster = lightgbm.Booster(model_file=folder / case["model"])
