@@ -113,7 +113,8 @@ class Scoring(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for value in given.values():
             remember(value if isinstance(value, str) else "")
         remember(options={"storage": given.get("storage")})
-        for name in given.keys() - cls.__struct_fields__:
+        if unknown := given.keys() - cls.__struct_fields__:
+            name = min(unknown)
             close = get_close_matches(name, cls.__struct_fields__, n=1)
             hint = f"is `{close[0]}` meant?" if close else "see `silvic-ray score --help`"
             raise InputError(f"there is no option `{name}`; {hint}")
@@ -180,7 +181,8 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("max_drift", "max_score_drift", "max_row_change", "require_baseline"):
-            is_given = (value := getattr(self, name)) is not None and value is not False
+            value = getattr(self, name)
+            is_given = value is not None and value is not False  # A limit of 0 counts as given.
             if is_given and self.baseline is None:
                 raise ValueError(f"--{name.replace('_', '-')} needs a --baseline to compare with")
         if absent := [name for name in self.unique if name not in self.keep]:
@@ -212,17 +214,17 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """For each model, this job as if it had only that one. A lone model's name is empty."""
         jobs = {}
         for name, given in self.models.items():
-            own = {key.replace("-", "_"): value for key, value in given.items()}
-            if unknown := sorted(own.keys() - set(_MODEL_OPTIONS)):
+            options = {key.replace("-", "_"): value for key, value in given.items()}
+            if unknown := sorted(options.keys() - set(_MODEL_OPTIONS)):
                 raise InputError(
                     f"[models.{name}] cannot set `{unknown[0]}`, which is the whole job's"
                 )
             shared = msgspec.structs.asdict(self)
             shared.update(model=None, models={})
-            if "reasons" not in own.get("outputs", self.outputs):
+            if "reasons" not in options.get("outputs", self.outputs):
                 shared |= dict.fromkeys(_REASON_OPTIONS)
             try:
-                jobs[name] = self.parse(shared | own)
+                jobs[name] = self.parse(shared | options)
             except InputError as error:
                 raise error.reworded(f"model {name!r}: {error}") from None
         return jobs or {"": self}
@@ -248,9 +250,9 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 name: _fill(text, date) for name, text in texts.items() if isinstance(text, str)
             }
 
-        own = filled(msgspec.structs.asdict(self), "model", "input", "output", "where")
+        dated = filled(msgspec.structs.asdict(self), "model", "input", "output", "where")
         models = {name: given | filled(given, "model") for name, given in self.models.items()}
-        return msgspec.structs.replace(self, date=date, models=models, **own)
+        return msgspec.structs.replace(self, date=date, models=models, **dated)
 
     def baselines(self, days: int) -> list[str]:
         """The baseline's distinct URIs over `days` dates, going back from this job's date."""
@@ -295,9 +297,12 @@ def with_job_file(
 
 def over_job_file(job_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Override the job file's options with `given`. A given model replaces all of the file's."""
-    is_one = "model" in given and not isinstance(given["model"], Mapping)
-    replaced = "models" if is_one else "model" if "models" in given else None
-    return {name: value for name, value in job_file.items() if name != replaced} | dict(given)
+    options = dict(job_file)
+    if "model" in given and not isinstance(given["model"], Mapping):
+        options.pop("models", None)
+    elif "models" in given:
+        options.pop("model", None)
+    return options | dict(given)
 
 
 def read_job_file(path: str | os.PathLike[str]) -> dict[str, Any]:

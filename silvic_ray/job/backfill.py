@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 def nights_of(options: Mapping[str, Any]) -> list[Job]:
     """A job for each date, oldest first. There is just one unless `date` is a range."""
-    if not (isinstance(dates := options.get("date"), str) and ".." in dates):
+    dates = options.get("date")
+    if not isinstance(dates, str) or ".." not in dates:
         return [Job.parse(options)]
     jobs = [Job.parse({**options, "date": date}) for date in dates.split("..", 1)]
     first, last = (job.date or dt.date.min for job in jobs)
@@ -47,7 +48,8 @@ def run_nights(jobs: list[Job]) -> Report:
             try:
                 report = run_job(job)
             except HeldError as error:
-                log.warning("Held: %s", held.setdefault(str(job.date), error))
+                held[str(job.date)] = error
+                log.warning("Held: %s", error)
     if held:
         first = next(iter(held.values()))
         raise first.reworded(f"the nights {', '.join(held)} were held. In the first, {first}")

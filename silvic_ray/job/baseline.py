@@ -14,8 +14,10 @@ from silvic_ray.storage import Location
 _DAYS_SEARCHED = 31
 
 
-def find_baseline(job: Job, own: Location, describe_data: Callable[[str], Report]) -> Report | None:
-    """`own` is the job's folder. `describe_data` makes a report of a file or a table of rows.
+def find_baseline(
+    job: Job, folder: Location, describe_data: Callable[[str], Report]
+) -> Report | None:
+    """`folder` is where the job writes. `describe_data` makes a report from a URI of raw data.
 
     If the baseline has a date in its path, or is a table of nights, search back for the latest
     finished night, and give None if there is none. Without that search, the night after a held one
@@ -24,14 +26,14 @@ def find_baseline(job: Job, own: Location, describe_data: Callable[[str], Report
     if job.baseline is None:
         return None
     uris = job.baselines(_DAYS_SEARCHED)
-    if uris != [job.baseline]:
-        return next(
-            filter(None, (_finished(Location.parse(uri, job.storage)) for uri in uris)), None
-        )
+    is_dated = uris != [job.baseline]
+    if is_dated:
+        reports = (_finished(Location.parse(uri, job.storage)) for uri in uris)
+        return next(filter(None, reports), None)
     if nights := nights_in(job.baseline, job.storage):
-        return next(_earlier_nights(nights, job.date, own), None)
+        return next(_earlier_nights(nights, job.date, folder), None)
     if job.table_format and job.baseline == job.output:
-        return None
+        return None  # This is the table's first night.
     if format_of(job.baseline, job.storage):
         return describe_data(job.baseline)
     place = Location.parse(job.baseline, job.storage)
@@ -52,18 +54,17 @@ def _finished(place: Location) -> Report | None:
     return report
 
 
-def _earlier_nights(nights: Location, date: dt.date | None, own: Location) -> Iterator[Report]:
+def _earlier_nights(nights: Location, date: dt.date | None, folder: Location) -> Iterator[Report]:
     """The reports of earlier finished nights, the latest first.
 
     In the table that this job writes to, other jobs' nights are skipped, as they hold other rows.
     """
-    is_own_table, name = own.path.startswith(nights.path), own.path.rpartition("/")[2]
+    is_own_table = folder.path.startswith(nights.path)
+    job_name = folder.path.rpartition("/")[2]
     days = [date - dt.timedelta(back + 1) for back in range(_DAYS_SEARCHED)] if date else [None]
     for day in days:
-        found = [
-            n
-            for n in nights_with(nights, day, SUCCESS)
-            if not is_own_table or n.path.endswith(name)
-        ]
+        found = nights_with(nights, day, SUCCESS)
+        if is_own_table:
+            found = [night for night in found if night.path.endswith(job_name)]
         reports = filter(None, map(_finished, found))
         yield from sorted(reports, key=lambda report: report.finished_at, reverse=True)

@@ -24,11 +24,12 @@ class Tally:
     """The receipts so far. Adding one raises as soon as they can no longer make a result."""
 
     def __init__(self, output: Location, max_bad_rows: int) -> None:
-        self._output, self._max_bad_rows, self._rejected = output, max_bad_rows, 0
+        self._output, self._max_bad_rows = output, max_bad_rows
+        self._rejected = 0
         self._partitions: set[Partition] = set()
         self.receipts: list[Receipt] = []
         self.types: dict[KeptTypes, str] = {}
-        """The types that parts have, each with the first input that gave it."""
+        """Each distinct set of column types among the parts, and the first shard that had it."""
 
     @property
     def in_order(self) -> list[Receipt]:
@@ -47,7 +48,7 @@ class Tally:
         if self._rejected > self._max_bad_rows:
             raise too_many_bad_rows(self._max_bad_rows, self.first_rejection())
         if len(self.types) > known:
-            common_schema(self.types)
+            common_schema(self.types)  # Raises if the types clash.
 
     def first_rejection(self) -> Rejection:
         part = next(receipt.rejected for receipt in self.receipts if receipt.rejected)

@@ -13,7 +13,7 @@ from silvic_ray.errors import CheckError, InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.sinks.staging import Staging, part_stem, read_table, types_of
 from silvic_ray.sources.decoding import take_rows
-from silvic_ray.sources.pieces import Piece
+from silvic_ray.sources.pieces import Extent, Piece
 from silvic_ray.state.journal import Journal
 from silvic_ray.state.records import Part, Receipt
 from silvic_ray.verify.compare import first_changed_value
@@ -36,12 +36,17 @@ def check_complete(pieces: Sequence[Piece], receipts: Sequence[Receipt]) -> None
         check_row_counts(receipt)
     extents = (pair for receipt in receipts for pair in zip(receipt.shard.pieces, receipt.extents))
     for file, pairs in groupby(extents, lambda pair: pair[0].file):
-        end, is_whole, has_gap = 0, False, False
-        for _, extent in pairs:
-            has_gap |= extent.rows > 0 and extent.first_row != end
-            end, is_whole = end + extent.rows, is_whole or extent.is_last
-        if has_gap or not is_whole:
+        if not _cover_file([extent for _, extent in pairs]):
             raise CheckError(f"the pieces of {file.uri} do not add up to it. {NOTHING_PUBLISHED}")
+
+
+def _cover_file(extents: Sequence[Extent]) -> bool:
+    end = 0
+    for extent in extents:
+        if extent.rows and extent.first_row != end:
+            return False
+        end += extent.rows
+    return any(extent.is_last for extent in extents)
 
 
 def with_one_schema(

@@ -34,24 +34,34 @@ def finished_report(
         return None
     if manifest.options.get("snapshot") != (source.snapshot and source.snapshot.id):
         return None
-    in_order = [part.name.rpartition("/")[2] for receipt in intact for part in receipt.parts]
-    if not (
+    if not _is_published_as_is(intact, pieces, manifest, contents):
+        return None
+    report = _read_report(contents, manifest)
+    return report if report and _passed_this_gate(report, job, baseline) else None
+
+
+def _is_published_as_is(
+    intact: Sequence[Receipt], pieces: Sequence[Piece], manifest: Manifest, contents: Contents
+) -> bool:
+    """Whether the receipts cover the input, and their parts are exactly those in the folder."""
+    names = [part.name.rpartition("/")[2] for receipt in intact for part in receipt.parts]
+    return (
         [piece for receipt in intact for piece in receipt.shard.pieces] == list(pieces)
         and [part for receipt in intact for part in receipt.files] == manifest.files
         and {part.name for part in manifest.files} == contents.parts
-        and in_order == sorted(set(in_order))
-        and (report := _read_report(contents, manifest))
-    ):
-        return None
-    # Release 0.1.0 stored no `gate_key`. Its gate checked only drift, so compare those settings.
-    compared = (report.drift.baseline, report.drift.limit) if report.drift else None
-    was_alike = not baseline or compared == (baseline.output, job.max_drift)
-    is_alike = report.gate_key == gate_key(job, baseline) if report.gate_key else was_alike
-    # A job with no baseline, `--unique` or `--max-unseen` accepts a published night, even if that
-    # night was gated under other options.
-    return (
-        report if is_alike or not (baseline or job.unique or job.max_unseen is not None) else None
+        # Readers take the parts in the order of their names, which must be the input's order.
+        and names == sorted(set(names))
     )
+
+
+def _passed_this_gate(report: Report, job: Job, baseline: Report | None) -> bool:
+    if not (baseline or job.unique or job.max_unseen is not None):
+        return True  # The job asks for no check beyond the default ones.
+    if report.gate_key:
+        return report.gate_key == gate_key(job, baseline)
+    # Release 0.1.0 stored no `gate_key`, and its gate checked only drift.
+    compared = (report.drift.baseline, report.drift.limit) if report.drift else None
+    return not baseline or compared == (baseline.output, job.max_drift)
 
 
 def _read_report(contents: Contents, manifest: Manifest) -> Report | None:

@@ -27,7 +27,10 @@ _OPTIONS = (
 
 def gate_key(job: Job, baseline: Report | None) -> str:
     """Equal for two runs that would judge the same scores in the same way."""
-    facts = [baseline and baseline.output, *(repr(getattr(job, name)) for name in _OPTIONS)]
+    facts = [
+        baseline.output if baseline else None,
+        *(repr(getattr(job, name)) for name in _OPTIONS),
+    ]
     return sha256(msgspec.json.encode(facts))[:16]
 
 
@@ -51,9 +54,9 @@ def run_checks(
         checks.append(
             Check("doubled keys", not doubles.keys, doubles.keys, 0, finding, "drop --unique")
         )
-    for name, own in report.each_model().items():
-        own_checks = (*_drift(job, own), *_categories(job, own), *_constant(job, own))
-        checks += [msgspec.structs.replace(check, model=name or None) for check in own_checks]
+    for name, single in report.each_model().items():
+        for check in (*_drift(job, single), *_categories(job, single), *_constant(job, single)):
+            checks.append(msgspec.structs.replace(check, model=name or None))
     return checks
 
 
@@ -76,61 +79,70 @@ def _against_last_night(job: Job, report: Report, baseline: Report) -> Iterator[
 def _is_repeat(report: Report, baseline: Report) -> bool:
     if report.rows + report.rows_rejected != baseline.rows + baseline.rows_rejected:
         return False
-    now = next(iter(report.each_model().values()))
-    before = paired(next(iter(report.each_model())), now, baseline)
+    first_model, now = next(iter(report.each_model().items()))
+    before = paired(first_model, now, baseline)
     if now.scores_as(before):
-        # The order of the rows changes only the last digits of a mean.
-        return all(
-            (a.min, a.max) == (b.min, b.max)
-            and math.isclose(a.mean or 0, b.mean or 0, rel_tol=1e-11)
-            for a, b in zip(now.scores, before.scores)
-        ) and any(scores.min != scores.max for scores in now.scores)
-    old = {name_key(feature.name): feature.first_rows for feature in before.features}
-    same = [
-        old[name_key(f.name)] == f.first_rows
-        for f in now.features
-        if f.first_rows and old.get(name_key(f.name))
+        return _has_same_scores(now, before)
+    return _has_same_first_rows(now, before) and report.inputs.bytes == baseline.inputs.bytes
+
+
+def _has_same_scores(now: Report, before: Report) -> bool:
+    if all(scores.min == scores.max for scores in now.scores):
+        return False  # Constant scores say nothing about the rows.
+    # The order of the rows changes only the last digits of a mean.
+    return all(
+        (a.min, a.max) == (b.min, b.max) and math.isclose(a.mean or 0, b.mean or 0, rel_tol=1e-11)
+        for a, b in zip(now.scores, before.scores)
+    )
+
+
+def _has_same_first_rows(now: Report, before: Report) -> bool:
+    """Compare the checksums of the first rows, for each feature that both reports have."""
+    checksums = {name_key(feature.name): feature.first_rows for feature in before.features}
+    matches = [
+        feature.first_rows == earlier
+        for feature in now.features
+        if feature.first_rows and (earlier := checksums.get(name_key(feature.name)))
     ]
-    return bool(same) and all(same) and report.inputs.bytes == baseline.inputs.bytes
+    return bool(matches) and all(matches)
 
 
 def _drift(job: Job, report: Report) -> Iterator[Check]:
     if not (drift := report.drift):
         return
-    on_scores = ("--max-drift", job.max_drift)
-    if job.max_score_drift is not None:
-        on_scores = "--max-score-drift", job.max_score_drift
-    elif any(drift.features[name] > (job.max_drift or 0) for name in drift.ignored):
-        # An ignored feature has shifted, so the scores are expected to shift too and get no limit.
-        # The other features are still checked.
-        on_scores = "--max-drift", None
-    for name, indexes, (flag, limit) in (
-        ("score drift", drift.scores, on_scores),
-        ("feature drift", drift.gated_features, ("--max-drift", job.max_drift)),
-    ):
-        if limit is None or not indexes:
-            continue
-        moved, remedy = over(indexes, limit), f"raise {flag}"
-        if name == "feature drift":
-            names = shlex.quote(",".join([*drift.ignored, *(name for name, _ in moved[:10])]))
-            remedy = f"give --drift-ignore {words.printable(names)}, or {remedy}"
-        finding = (
-            f"the drift from {drift.baseline} is over {limit:g} for {list_moved(moved, report)}"
-        )
-        yield Check(name, not moved, max(indexes.values()), limit, finding, remedy)
+
+    def check(name: str, indexes: dict[str, float], limit: float, remedy: str) -> Check:
+        moved = over(indexes, limit)
+        listed = list_moved(moved, report)
+        finding = f"the drift from {drift.baseline} is over {limit:g} for {listed}"
+        return Check(name, not moved, max(indexes.values()), limit, finding, remedy)
+
+    if drift.scores and job.max_score_drift is not None:
+        yield check("score drift", drift.scores, job.max_score_drift, "raise --max-score-drift")
+    if (limit := job.max_drift) is None:
+        return
+    # If an ignored feature has shifted, the scores are expected to shift too.
+    is_excused = any(drift.features[name] > limit for name in drift.ignored)
+    if drift.scores and job.max_score_drift is None and not is_excused:
+        yield check("score drift", drift.scores, limit, "raise --max-drift")
+    if drift.gated_features:
+        shifted = [name for name, _ in over(drift.gated_features, limit)[:10]]
+        names = words.printable(shlex.quote(",".join([*drift.ignored, *shifted])))
+        remedy = f"give --drift-ignore {names}, or raise --max-drift"
+        yield check("feature drift", drift.gated_features, limit, remedy)
 
 
 def _categories(job: Job, report: Report) -> Iterator[Check]:
-    listing = [feature for feature in report.features if feature.unseen_rate is not None]
+    categorical = [feature for feature in report.features if feature.unseen_rate is not None]
     ignored = set(map(name_key, job.drift_ignore))
-    rates = {f.name: f.unseen_rate or 0 for f in listing if name_key(f.name) not in ignored}
+    rates = {f.name: f.unseen_rate or 0 for f in categorical if name_key(f.name) not in ignored}
     if job.max_unseen is not None and rates:
         names = dict(over(rates, job.max_unseen))
-        finding = words.listed([list_new_values(f) for f in listing if f.name in names])
+        finding = words.listed([list_new_values(f) for f in categorical if f.name in names])
         worst, limit = max(rates.values()), job.max_unseen
         yield Check("unseen categories", not names, worst, limit, finding, "raise --max-unseen")
-    if listing and report.rows >= LARGE_INPUT_ROWS and "unseen" not in job.allow:
-        lost = [repr(words.short(f.name)) for f in listing if f.is_empty and f.unseen_rate]
+    if categorical and report.rows >= LARGE_INPUT_ROWS and "unseen" not in job.allow:
+        lost = [repr(words.short(f.name)) for f in categorical if f.is_empty and f.unseen_rate]
         finding = f"{words.listed(lost)} holds no category that was seen in training"
         yield Check("wholly unseen columns", not lost, len(lost), 0, finding, "give --allow unseen")
 
@@ -148,18 +160,17 @@ def reason_to_hold(report: Report, page: str) -> HeldError | None:
         return None
     findings = (f"model {c.model!r}: {c.finding}" if c.model else c.finding for c in failed)
     remedies = " and ".join(dict.fromkeys(check.remedy for check in failed))
-    drifts = [
-        own.drift
-        for own in report.each_model().values()
-        if own.drift and own.drift.limit is not None
-    ]
+    shifted: dict[str, float] = {}
+    for single in report.each_model().values():
+        if (drift := single.drift) and drift.limit is not None:
+            shifted.update(over(drift.scores | drift.gated_features, drift.limit))
     return HeldError(
         f"{'; '.join(findings)}. Nothing was published; see {page}. Repair the input, or publish "
         f"these scores with `silvic-ray accept {shlex.quote(report.output)} --reason TEXT`. To "
         f"let such nights pass, {remedies}",
         checks=[check.name for check in failed],
-        baseline=report.drift and report.drift.baseline,
-        limit=report.drift and report.drift.limit,
-        shifted={n: i for d in drifts for n, i in over(d.scores | d.gated_features, d.limit or 0)},
+        baseline=report.drift.baseline if report.drift else None,
+        limit=report.drift.limit if report.drift else None,
+        shifted=shifted,
         page=page,
     )

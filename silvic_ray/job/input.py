@@ -1,6 +1,7 @@
 """Find a job's input: its files, and for a table the one snapshot that they belong to."""
 
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -27,7 +28,7 @@ class Input(NamedTuple):
 
 class _Pin(msgspec.Struct):
     input: str
-    snapshot: int
+    snapshot: int | None
 
 
 def input_uri(job: Job) -> str:
@@ -40,8 +41,8 @@ def find_input(job: Job, output: Location, pinned: int | None = None) -> Input:
     """A table is read at `--snapshot`, or else at `pinned`, or else at its latest."""
     condition = where.parse(job.where) if job.where else None
     if kind := format_of(job.input, job.storage):
-        id = pinned if job.snapshot is None else job.snapshot
-        snapshot = read_snapshot(kind, job.input, job.storage, id, condition)
+        snapshot_id = pinned if job.snapshot is None else job.snapshot
+        snapshot = read_snapshot(kind, job.input, job.storage, snapshot_id, condition)
         source = FileSource(snapshot.location, snapshot, condition)
         files = source.table_files()
     else:
@@ -63,16 +64,16 @@ def find_input(job: Job, output: Location, pinned: int | None = None) -> Input:
 
 def await_input(job: Job, contents: Contents) -> Input:
     """As `find_input`, but wait for a late input. A table's snapshot id is stored for a rerun."""
-    pinned, found = pinned_snapshot(job, contents), list[Input]()
+    pinned = pinned_snapshot(job, contents)
+    look = partial(find_input, job, contents.output, pinned)
 
-    def look() -> tuple[list[InputFile], bool]:
-        found[:] = [find_input(job, contents.output, pinned)]
-        return found[0].files, job.require_success or found[0].source.snapshot is not None
+    def files_to_watch(found: Input) -> list[InputFile] | None:
+        return None if job.require_success or found.source.snapshot else found.files
 
-    when_ready(look, job.wait_for_input)
-    if (snapshot := found[0].source.snapshot) and snapshot.id != pinned:
+    found = when_ready(look, files_to_watch, job.wait_for_input)
+    if (snapshot := found.source.snapshot) and snapshot.id != pinned:
         (contents.output / SNAPSHOT).write(msgspec.json.encode(_Pin(input_uri(job), snapshot.id)))
-    return found[0]
+    return found
 
 
 def pinned_snapshot(job: Job, contents: Contents) -> int | None:
@@ -82,7 +83,7 @@ def pinned_snapshot(job: Job, contents: Contents) -> int | None:
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
             pin = msgspec.json.decode((contents.output / SNAPSHOT).read(), type=_Pin)
     elif (
-        (manifest := contents.sound_manifest) and SUCCESS in contents.listing and not job.overwrite
+        SUCCESS in contents.listing and not job.overwrite and (manifest := contents.sound_manifest)
     ):
-        pin = _Pin(manifest.options.get("input", ""), manifest.options.get("snapshot"))  # type: ignore[arg-type]
+        pin = _Pin(manifest.options.get("input", ""), manifest.options.get("snapshot"))
     return pin.snapshot if pin and pin.input == input_uri(job) else None

@@ -45,22 +45,25 @@ def intact_receipts(
 def _disjoint(
     contents: Contents, pieces: Sequence[Piece], key: str, verify_rate: float
 ) -> Iterator[Receipt]:
-    """Yield the reusable receipts that do not overlap, and whose pieces are still consecutive."""
+    """Yield this job's receipts whose pieces are still consecutive in the input.
+
+    If two receipts share a piece, only the first is used.
+    """
     free = {piece: number for number, piece in enumerate(pieces)}
     for receipt in contents.receipts:
-        own = receipt.shard.pieces
-        numbers = [free.get(piece) for piece in own]
-        if (
+        is_reusable = (
             receipt.key == key
             and receipt.verify_rate >= verify_rate
-            and own
-            and (first := numbers[0]) is not None
-            and numbers == list(range(first, first + len(own)))
             and all(part.name in contents.listing for part in receipt.files)
-        ):
-            for piece in own:
+        )
+        scored = receipt.shard.pieces
+        if not is_reusable or not scored or not all(piece in free for piece in scored):
+            continue
+        first = free[scored[0]]
+        if [free[piece] for piece in scored] == list(range(first, first + len(scored))):
+            for piece in scored:
                 del free[piece]
-            yield msgspec.structs.replace(receipt, shard=Shard(first, own))
+            yield msgspec.structs.replace(receipt, shard=Shard(first, scored))
 
 
 def reusable_receipts(
@@ -68,8 +71,8 @@ def reusable_receipts(
 ) -> list[Receipt]:
     """The receipts that may go into a new result.
 
-    One with a widened part may not. Its kept columns were widened to match another shard's, and
-    that other shard may have changed.
+    A receipt is dropped if its kept columns were widened to match another shard's types, because
+    that other shard may have changed since.
 
     Release 0.1.0 did not verify reading, converting or writing, and its receipts had no checksum.
     Its shards are therefore verified again, and left to be scored if they fail.
@@ -81,11 +84,11 @@ def reusable_receipts(
             schemas = [types_of(part).schema for part in receipt.parts]
             if any(s.names != names for s in schemas) or any(p.is_widened for p in receipt.parts):
                 return None
-            if receipt.extents:
+            if receipt.extents:  # Only a receipt of release 0.1.0 has none.
                 return receipt
             if not all(_has_todays_types(s, instructions.identity) for s in schemas):
                 return None
-            Profile.decode(receipt.profile)
+            Profile.decode(receipt.profile)  # Raises if it is damaged.
             rows = math.ceil(instructions.verify_share * receipt.rows)
             return rechecked(receipt, rows, forests, instructions)
         except (CheckError, InputError, zlib.error, pa.ArrowException, OSError) as error:

@@ -45,7 +45,8 @@ def publish_in_table(
 ) -> None:
     folder, options = sink.staging.output, manifest.options
     notes = {"model": manifest.model_fingerprint, "input": options["input"], "night": str(folder)}
-    notes |= {"input-snapshot": str(options["snapshot"])} if "snapshot" in options else {}
+    if "snapshot" in options:
+        notes["input-snapshot"] = str(options["snapshot"])
     parts = [part for receipt in manifest.shards for part in receipt.parts]
     notes = {f"silvic-ray.{name}": text for name, text in notes.items()}
     table.publish(folder, parts, notes, overwrite, sink.check_lease)
@@ -71,7 +72,8 @@ def accept(
     with leased(folder) as check_lease:
         contents = Contents.scan(folder)
         night, sink = _held_night(contents), FolderSink(new_staging(folder), check_lease)
-        for fault in filter(None, faults_of(folder, contents.listing, night.manifest.files)):
+        faults = faults_of(folder, contents.listing, night.manifest.files)
+        if fault := next(filter(None, faults), None):
             raise InputError(f"{folder}: {fault}; run the night's job again, and then accept it")
         night.manifest.shards = sink.take_over(contents, night.manifest.shards)
         if sum(receipt.rows for receipt in night.manifest.shards) != night.manifest.rows:

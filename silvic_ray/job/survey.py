@@ -18,7 +18,7 @@ from silvic_ray.sources.pieces import InputFile
 from silvic_ray.spec import Scoring
 
 _FILES_SEARCHED_FOR_ROWS = 64
-_FILES_TRIED_FOR_BINDING = 4
+_MOST_FAILED_BINDINGS = 8
 _FOOTERS_READ = 256
 # A CSV's head is slow to read, and its columns have no types to clash.
 _CSV_HEADS_READ = 8
@@ -32,10 +32,15 @@ def no_rows(source: FileSource) -> InputError:
 def bind_to_files(
     forest: Forest, options: Scoring, source: FileSource, files: Sequence[InputFile]
 ) -> Binding:
-    """Bind to the largest file with rows. On failure, ignore its empty columns, then try others."""
+    """Bind the model to the columns of the largest file that has rows.
+
+    If that fails, try again without the types of the file's empty columns, and then try a few other
+    files. If all fail, raise the first error.
+    """
     offset = options.offset or forest.offset_column
     names = name_columns(forest, options.features, offset)
-    request, faults = request_for(names, options.keep), []
+    request = request_for(names, options.keep)
+    faults = []
     for file in sorted(files, key=lambda file: -file.size)[:_FILES_SEARCHED_FOR_ROWS]:
         for find_empty in (False, True):
             if (schema := source.schema(file, request, find_empty)) is None:
@@ -44,7 +49,7 @@ def bind_to_files(
                 return bind(forest, schema, options.features, options.categories, offset=offset)
             except InputError as error:
                 faults.append(error.reworded(f"{file.uri}: {error}"))
-        if len(faults) >= 2 * _FILES_TRIED_FOR_BINDING:
+        if len(faults) >= _MOST_FAILED_BINDINGS:
             break
     raise faults[0] if faults else no_rows(source)
 
@@ -56,14 +61,14 @@ def survey_files(
 
     Gives about how many rows there are, and the types of the kept columns.
     """
-    some = sorted({max(files, key=lambda file: file.size), *_spread(files)})
-    summaries = source.location.map(partial(source.summarise, request=request), some)
+    surveyed = sorted({max(files, key=lambda file: file.size), *_spread(files)})
+    summaries = source.location.map(partial(source.summarise, request=request), surveyed)
     with suppress(InputError):
-        return _estimate_rows(files, some, summaries), _kept_types(some, summaries)
+        return _estimate_rows(files, surveyed, summaries), _kept_types(surveyed, summaries)
     # The types clash. Check again, ignoring empty columns. Finding those means reading the data.
     summarise = partial(source.summarise, request=request, find_empty=True)
-    kept = _kept_types(some, source.location.map(summarise, some))
-    return _estimate_rows(files, some, summaries), kept
+    kept = _kept_types(surveyed, source.location.map(summarise, surveyed))
+    return _estimate_rows(files, surveyed, summaries), kept
 
 
 def _spread(files: Sequence[InputFile]) -> Iterator[InputFile]:
@@ -89,7 +94,9 @@ def _kept_types(files: Sequence[InputFile], summaries: Sequence[FileSummary | No
 
 
 def _estimate_rows(
-    files: Sequence[InputFile], some: Sequence[InputFile], summaries: Sequence[FileSummary | None]
+    files: Sequence[InputFile],
+    surveyed: Sequence[InputFile],
+    summaries: Sequence[FileSummary | None],
 ) -> float:
     rows = sum(summary.estimated_rows for summary in summaries if summary)
-    return rows * sum(file.size for file in files) / max(sum(file.size for file in some), 1)
+    return rows * sum(file.size for file in files) / max(sum(file.size for file in surveyed), 1)

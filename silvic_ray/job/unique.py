@@ -42,17 +42,20 @@ def find_doubles(output: Location, parts: Sequence[Part], names: Sequence[str]) 
 
     hashes = np.concatenate(output.map(compared, parts))
     hashes.sort()
-    if not len(suspects := np.unique(hashes[1:][hashes[1:] == hashes[:-1]])):
+    suspects = np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
+    if not len(suspects):
         return Doubles(0, share)
 
     # Two different keys can have one hash, so some of the keys themselves are compared.
     def counted(part: Part) -> pa.Table:
         keys, hashes = keys_of(part)
-        own = take_rows(keys, np.flatnonzero(np.isin(hashes, suspects[:_MOST_CONFIRMED])))
-        return own.rename_columns(labels).group_by(labels).aggregate([([], "count_all")])
+        suspect_keys = take_rows(keys, np.flatnonzero(np.isin(hashes, suspects[:_MOST_CONFIRMED])))
+        return suspect_keys.rename_columns(labels).group_by(labels).aggregate([([], "count_all")])
 
     labels = [str(position) for position in range(len(names))]
     counts = pa.concat_tables(output.map(counted, parts))
     totals = counts.group_by(labels).aggregate([("count_all", "sum")])["count_all_sum"]
     confirmed = sum(total > 1 for total in totals.to_pylist())
-    return Doubles(confirmed and confirmed + len(suspects[_MOST_CONFIRMED:]), share)
+    # The suspects that were not compared count only if some of the compared ones were real.
+    unconfirmed = len(suspects[_MOST_CONFIRMED:]) if confirmed else 0
+    return Doubles(confirmed + unconfirmed, share)

@@ -14,18 +14,22 @@ _LINE_INTERVAL_S = 300
 log = logging.getLogger(__name__)
 
 
-def when_ready(look: Callable[[], tuple[list[InputFile], bool]], wait_s: float) -> list[InputFile]:
-    """Wait up to `wait_s` for the input, and give its files.
+def when_ready[Found](
+    look: Callable[[], Found],
+    files_to_watch: Callable[[Found], list[InputFile] | None],
+    wait_s: float,
+) -> Found:
+    """Call `look` until it finds the input, for up to `wait_s`.
 
-    `look` gives the files, and whether their writer has marked them as complete. A late input with
-    no such mark must also stay unchanged for one poll, as its writer may still be at work.
+    The writer of a late input may still be at work, so its files must stay unchanged for one poll.
+    `files_to_watch` gives those files, or None if the writer has marked the input as complete.
     """
     deadline, next_line = monotonic() + wait_s, 0.0
     was_late, earlier = False, None
     while True:
         left_s = deadline - monotonic()
         try:
-            files, is_marked = look()
+            found = look()
         except InputNotReadyError as error:
             if left_s <= 0:
                 raise
@@ -35,8 +39,9 @@ def when_ready(look: Callable[[], tuple[list[InputFile], bool]], wait_s: float) 
             was_late, earlier = True, None
             sleep(min(POLL_S, max(wait_s / 10, 0.1), left_s))
             continue
-        if is_marked or not was_late or files == earlier:
-            return files
+        files = files_to_watch(found)
+        if files is None or not was_late or files == earlier:
+            return found
         if earlier and left_s <= 0:
             raise input_changed(min(set(files) ^ set(earlier)).uri)
         earlier = files

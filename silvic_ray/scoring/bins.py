@@ -14,6 +14,7 @@ from silvic_ray.model.forest import Feature, Forest
 
 _NUMERIC_BINS = 16
 _CATEGORY_BINS = 64
+_BINS_AFTER_EDGES = 3
 # Bin edges for inputs that have no thresholds of their own: one set for hashed categories, and one
 # for numbers that reach the trees only through derived features.
 _HASH_EDGES = np.linspace(-(2.0**31), 2.0**31, _NUMERIC_BINS + 1)[1:-1]
@@ -21,19 +22,22 @@ _POWERS_OF_TWO = np.concatenate([-(2.0 ** np.arange(20, -9, -2)), [0], 2.0 ** np
 # A score's bin is its float32 sign, exponent and first 8 mantissa bits. So a bin's width is at most
 # 0.4% of the score's magnitude.
 SCORE_SHIFT = 15
-SCORE_BINS = 1 << 32 - SCORE_SHIFT
+SCORE_BINS = 1 << (32 - SCORE_SHIFT)
 
 
 def score_bin_bounds(bins: Sequence[float]) -> NDArray[np.float64]:
     """Shape (bins, 2): the least and the greatest score of the bins that start at these values."""
     near = np.array(bins, np.float32)
-    far = (near.view(np.uint32) | (1 << SCORE_SHIFT) - 1).view(np.float32)
+    far = (near.view(np.uint32) | ((1 << SCORE_SHIFT) - 1)).view(np.float32)
     return np.sort(np.stack([near, far], axis=1).astype(np.float64))
 
 
 @dataclass(frozen=True)
 class Bins:
-    """For each used feature, a bin per `(edges[i - 1], edges[i]]`, then missing, then unseen."""
+    """The bins of every used feature, end to end. Feature `f` has those from `starts[f]` on.
+
+    With edges 2 and 5, a feature's bins are: up to 2, up to 5, above 5, missing, and unseen.
+    """
 
     binding: Binding
     edges: list[NDArray[np.float64]]
@@ -41,22 +45,9 @@ class Bins:
 
     @classmethod
     def of(cls, forest: Forest, binding: Binding) -> "Bins":
-        edges = []
-        for index in binding.used:
-            feature = binding.features[index]
-            codes = range(len(feature.levels)) if feature.levels else feature.known_codes
-            if codes is None and feature.categorical and not feature.takes:
-                sets = forest.category_set[(forest.feature == index) & (forest.category_set >= 0)]
-                codes = range(32 * np.diff(forest.set_starts)[sets].max(initial=0))
-            if codes is not None:
-                edges.append(_spread(np.array(codes, np.float64)[:-1], _CATEGORY_BINS))
-            elif feature.categorical:
-                edges.append(_HASH_EDGES)
-            elif len(cuts := forest.input_thresholds[index]) or not binding.is_derived:
-                edges.append(_spread(cuts, _NUMERIC_BINS))
-            else:
-                edges.append(_POWERS_OF_TWO)
-        return cls(binding, edges, np.cumsum([0, *(len(some) + 3 for some in edges)]))
+        edges = [_edges_of(index, forest, binding) for index in binding.used]
+        bin_counts = [len(feature_edges) + _BINS_AFTER_EDGES for feature_edges in edges]
+        return cls(binding, edges, np.cumsum([0, *bin_counts]))
 
     @cached_property
     def features(self) -> list[Feature]:
@@ -70,15 +61,17 @@ class Bins:
     @cached_property
     def known_codes(self) -> dict[int, NDArray[np.float64]]:
         """The codes seen in training, by position in `features`, for features with no levels."""
-        own = ((at, self.features[at]) for at in self.categorical)
         return {
-            at: np.array(f.known_codes, float) for at, f in own if f.known_codes and not f.levels
+            at: np.array(feature.known_codes, float)
+            for at in self.categorical
+            if (feature := self.features[at]).known_codes and not feature.levels
         }
 
     @cached_property
     def _all_edges(self) -> NDArray[np.float64]:
         """Every feature's edges end to end, padded so that they share indexes with the counts."""
-        return np.concatenate([np.zeros(0), *(np.append(own, [0, 0, 0]) for own in self.edges)])
+        padded = (np.pad(edges, (0, _BINS_AFTER_EDGES)) for edges in self.edges)
+        return np.concatenate([np.zeros(0), *padded])
 
     def count(self, rows: NDArray[np.float64], counts: NDArray[np.float64]) -> NDArray[np.int64]:
         """Count values into `counts`. `rows[i]` holds the values of feature `i`, sorted.
@@ -92,16 +85,33 @@ class Bins:
         return bounds
 
 
+def _edges_of(index: int, forest: Forest, binding: Binding) -> NDArray[np.float64]:
+    feature = binding.features[index]
+    codes = range(len(feature.levels)) if feature.levels else feature.known_codes
+    if codes is None and feature.categorical and not feature.takes:
+        # The model lists no categories, so take as many as its longest category set can hold.
+        sets = forest.category_set[(forest.feature == index) & (forest.category_set >= 0)]
+        codes = range(32 * np.diff(forest.set_starts)[sets].max(initial=0))
+    if codes is not None:
+        return _spread(np.array(codes, np.float64)[:-1], _CATEGORY_BINS)
+    if feature.categorical:
+        return _HASH_EDGES
+    thresholds = forest.input_thresholds[index]
+    if binding.is_derived and not len(thresholds):
+        return _POWERS_OF_TWO
+    return _spread(thresholds, _NUMERIC_BINS)
+
+
 @cached_njit()
 def _count(
     rows: Any, edges: Any, starts: Any, can_be_unseen: Any, counts: Any, bounds: Any
 ) -> None:
     for feature in range(len(rows)):
-        values, last_bin = rows[feature], starts[feature + 1] - 3
+        values, last_bin = rows[feature], starts[feature + 1] - _BINS_AFTER_EDGES
         first = end = 0
         for value in values:
             first += can_be_unseen[feature] and value == -np.inf
-            end += value == value
+            end += not np.isnan(value)
         at = first
         for number in range(starts[feature], last_bin):
             before = at

@@ -32,7 +32,7 @@ class Identity:
     stamps: Mapping[str, dt.date | str] = field(default_factory=dict)
     """Columns that have one value in every row."""
     partition_by: tuple[str, ...] = ()
-    """Some of `names`."""
+    """The columns that the output is partitioned by. Each is among `names`."""
 
     @property
     def is_origin(self) -> bool:
@@ -45,10 +45,10 @@ class Identity:
 
     def stamped(self, table: pa.Table, rows: int) -> pa.Table:
         for name, value in self.stamps.items():
-            one = as_strings([str(value)]).cast("string" if isinstance(value, str) else "date32")
-            columns = [*table.columns, pa.repeat(one[0], rows)]
+            cell = as_strings([str(value)]).cast("string" if isinstance(value, str) else "date32")
+            columns = [*table.columns, pa.repeat(cell[0], rows)]
             table = pa.Table.from_arrays(
-                columns, schema=table.schema.append(pa.field(name, one.type))
+                columns, schema=table.schema.append(pa.field(name, cell.type))
             )
         return table
 
@@ -70,8 +70,8 @@ class Identity:
                 _check_key(name, value, portable(take_rows(batch.columns.select([name]), good))[0])
             return portable(batch.columns.select([n for n in self.keep if n not in self.in_path]))
         except InputError as error:
-            more = " or a file after it" if len(batch.spans) > 1 else ""
-            raise error.reworded(f"{batch.spans[0].uri}{more}: {error}") from None
+            others = " or a file after it" if len(batch.spans) > 1 else ""
+            raise error.reworded(f"{batch.spans[0].uri}{others}: {error}") from None
 
 
 def _check_key(name: str, value: str | None, column: pa.ChunkedArray) -> None:

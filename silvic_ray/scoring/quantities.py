@@ -27,7 +27,7 @@ class Quantities:
 
     def __init__(self, forest: Forest, kind: str) -> None:
         backend = devices.backend(kind)
-        self._whole, self._kind = forest, kind
+        self._whole_forest, self._kind = forest, kind
         # A device finds the leaves of linear trees, and the host computes their values.
         self._forest = replace(forest, linear=None) if forest.linear else forest
         self._device = backend.load(self._forest)
@@ -56,7 +56,7 @@ class Quantities:
 
         Contributions are those of the model's inputs.
         """
-        forest = self._whole
+        forest = self._whole_forest
         if quantity == "contributions":
             return self._contributions(values, offsets)
         if quantity == "leaves":
@@ -74,7 +74,7 @@ class Quantities:
             return beside(values, (on_host(scores) + offsets).astype(scores.dtype))
 
     def _contributions(self, values: Any, offsets: Offsets) -> Any:
-        forest = self._whole
+        forest = self._whole_forest
         if shares := forest.shares:
             step = max(_DERIVED_VALUES_AT_ONCE // (forest.output_count * len(values)), 1)
             parts = (
@@ -102,5 +102,5 @@ class Quantities:
     def first_wrong_sum(
         self, contributions: Any, raw_scores: Any, offsets: Offsets
     ) -> Difference | None:
-        more = offset_tolerance(self._forest.tree_count, offsets)
-        return first_wrong_sum(contributions, raw_scores, self._sum_tolerance + more)
+        tolerance = self._sum_tolerance + offset_tolerance(self._forest.tree_count, offsets)
+        return first_wrong_sum(contributions, raw_scores, tolerance)

@@ -49,7 +49,7 @@ class Scored:
     """Each output's values, by its name."""
     bad: list[BadCells]
     good: NDArray[np.int64]
-    """The other rows, which are the ones to write."""
+    """The rows that are not bad, which are the ones to write."""
     influence: Influence | None
 
     @property
@@ -75,7 +75,7 @@ class Scored:
     def rejections(self, keep: Sequence[str]) -> Iterator[dict[str, Any]]:
         """The bad rows in order, each with its place, first fault and kept columns."""
         faults: dict[int, BadCells] = {}
-        for cells in reversed(self.bad):
+        for cells in reversed(self.bad):  # In reverse, so that a row's first fault is kept.
             faults |= dict.fromkeys(cells.rows.tolist(), cells)
         rows = np.array(sorted(faults), np.int64)
         for first in range(0, len(rows), _REJECTIONS_AT_ONCE):
@@ -134,10 +134,11 @@ class Scorer:
     def compute(
         self, values: Values, offsets: Offsets, outputs: Sequence[Output], origin: Origin
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The device's exact quantities, each computed once, and each output's values."""
+        """Gives two dicts: the quantities from the device, and each output's values, by name."""
         quantities, computed = self._exact(values, offsets, outputs, exact_needs(outputs))
-        if len(computed) < len(outputs):
-            rows = np.arange(len(raw_scores := quantities["raw_scores"]))
+        if any(output.needs == "contributions" for output in outputs):
+            raw_scores = quantities["raw_scores"]
+            rows = np.arange(len(raw_scores))
             computed |= self._explain(values, offsets, raw_scores, rows, outputs, origin)[0]
         return quantities, computed
 
@@ -172,9 +173,11 @@ class Scorer:
         self, raw_scores: Any, offsets: Offsets, origin: Origin, values: Values, rows: Rows
     ) -> Any:
         """Compute contributions, and check that they sum to the raw scores from another kernel."""
-        own = None if offsets is None else offsets[rows]
-        contributions = self._quantities.compute("contributions", values, own)
-        if difference := self._quantities.first_wrong_sum(contributions, raw_scores[rows], own):
+        row_offsets = None if offsets is None else offsets[rows]
+        contributions = self._quantities.compute("contributions", values, row_offsets)
+        if difference := self._quantities.first_wrong_sum(
+            contributions, raw_scores[rows], row_offsets
+        ):
             file, row = origin(int(np.arange(len(raw_scores))[rows][difference.row]))
             device = self._quantities.device_of("contributions")
             raise WrongScoreError(
@@ -212,10 +215,11 @@ class Scorer:
         # Check the raw sums too: a link or a class can turn an overflow into an ordinary value.
         for name, quantity in quantities.items():
             writable[name] = np.isfinite(quantity).reshape(batch.rows, -1).all(axis=1)
-        bad, good = [*features.bad, *refused, *bad_offsets], np.arange(batch.rows)
+        bad = [*features.bad, *refused, *bad_offsets]
         for name, mask in writable.items():
             if not mask.all():
                 bad.append(BadCells(name, np.flatnonzero(~mask), "comes out NaN or infinite"))
+        good = np.arange(batch.rows)
         if bad:
             good = np.delete(good, np.concatenate([cells.rows for cells in bad]))
         explanations, influence = self._explain(

@@ -75,17 +75,19 @@ def _fill(
 ) -> None:
     end = 0
     for feature in range(len(rows)):
-        own, first = rows[feature, bounds[feature, 0] : bounds[feature, 1]], end
+        sample, first = rows[feature, bounds[feature, 0] : bounds[feature, 1]], end
         distinct = 1
-        for i in range(1, len(own)):
-            distinct += own[i] != own[i - 1]
-        count = len(own) if distinct <= max(sizes[feature], _FEW_VALUES) else sizes[feature]
+        for i in range(1, len(sample)):
+            distinct += sample[i] != sample[i - 1]
+        count = len(sample) if distinct <= max(sizes[feature], _FEW_VALUES) else sizes[feature]
         for i in range(count):
-            value = np.float32(own[min(int((i + shift) * (len(own) / count)), len(own) - 1)])
+            value = np.float32(
+                sample[min(int((i + shift) * (len(sample) / count)), len(sample) - 1)]
+            )
             if end == first or values[end - 1] != value:
                 values[end], weights[end] = value, 0
                 end += 1
-            weights[end - 1] += len(own) / count
+            weights[end - 1] += len(sample) / count
         counts[feature] = end - first
 
 

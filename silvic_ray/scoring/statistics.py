@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -82,7 +82,8 @@ class Profile:
             array.astype(kind).tobytes() for array, kind in zip(arrays, _STORED_AS)
         ]
         if details := self.details:
-            packed.append([[[a.tobytes() for a in one] for one in details.sketches], *details[1:]])
+            sketches = [[array.tobytes() for array in sketch] for sketch in details.sketches]
+            packed.append([sketches, details.new_values, details.first_rows])
         data = msgspec.msgpack.encode([self.rows_sampled, self.summary.tolist(), *packed])
         return bytes(pa.compress(data, "zstd", asbytes=True))
 
@@ -95,14 +96,16 @@ class Profile:
         rows_sampled, summary, *packed = msgspec.msgpack.decode(data)
         features, steps, counts = (np.frombuffer(b, kind) for b, kind in zip(packed, _STORED_AS))
         details = None
-        for stored, *others in packed[len(_STORED_AS) :]:
-            sketches = [Sketch(*map(np.frombuffer, one, ("<i4", "<f4", "<f4"))) for one in stored]
-            details = Details(sketches, *others)
+        if len(packed) > len(_STORED_AS):
+            stored_sketches, new_values, first_rows = packed[-1]
+            sketches = [Sketch(*map(np.frombuffer, s, _SKETCH_STORED_AS)) for s in stored_sketches]
+            details = Details(sketches, new_values, first_rows)
         score_bins = np.cumsum(steps, dtype=np.int64)
         return cls(rows_sampled, features, score_bins, counts, np.array(summary), details)
 
 
 _STORED_AS = ("<f4", "<u4", "<f4")
+_SKETCH_STORED_AS = ("<i4", "<f4", "<f4")
 _ZLIB_MARK = b"x"
 
 
@@ -111,25 +114,39 @@ def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:
 
     The result has `details` only if every shard's profile has them.
     """
-    sampled, features, summary, counts = 0, np.zeros(1), np.zeros((3, 0)), np.zeros(0)
-    adder, has_details = PointAdder(feature_count), True
+    sampled = 0
+    features, counts = np.zeros(1), np.zeros(0)
+    summary = np.zeros((3, 0))
+    adder = PointAdder(feature_count)
     total = Details([], [[] for _ in range(feature_count)], [])
-    for profile in (profile for profile in map(Profile.decode, encoded) if profile.summary.size):
-        if not sampled:
-            summary, counts = profile.summary.copy(), np.zeros(profile.summary[0].size * SCORE_BINS)
-            summary[2] = 0
-        sampled, features = sampled + profile.rows_sampled, features + profile.features
+    has_details = True
+    for profile in map(Profile.decode, encoded):
+        if not profile.summary.size:
+            continue  # The shard has no rows.
+        if sampled:
+            summary = _merge(summary, profile.summary)
+        else:
+            summary = profile.summary
+            counts = np.zeros(summary.shape[1] * SCORE_BINS)
+        sampled += profile.rows_sampled
+        features = features + profile.features
         counts[profile.score_bins] += profile.score_counts
-        summary = _merge(summary, profile.summary)
-        has_details &= profile.details is not None
-        if details := profile.details:
-            adder.add(details.sketches)
-            total.first_rows[:] = total.first_rows or details.first_rows
-            for known, new in zip(total.new_values, details.new_values):
-                if new:
-                    known[:] = list(dict.fromkeys(known + new))[:_MOST_NAMES]
-    more = (total, adder.total()) if has_details else ()
-    return Profile(sampled, features, np.flatnonzero(counts), counts[counts > 0], summary, *more)
+        if profile.details:
+            adder.add(profile.details.sketches)
+            total = _with_names_of(profile.details, total)
+        else:
+            has_details = False
+    result = Profile(sampled, features, np.flatnonzero(counts), counts[counts > 0], summary)
+    return replace(result, details=total, points=adder.total()) if has_details else result
+
+
+def _with_names_of(shard: Details, total: Details) -> Details:
+    """Add a shard's new categories to `total`, and its checksums if `total` has none yet."""
+    new_values = [
+        list(dict.fromkeys(known + new))[:_MOST_NAMES] if new else known
+        for known, new in zip(total.new_values, shard.new_values)
+    ]
+    return Details([], new_values, total.first_rows or shard.first_rows)
 
 
 def _merge(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -168,7 +185,7 @@ class Profiler:
         gathered = features.values.gather(used, rows)
         self._mark_categories(gathered, features, rows)
         self._waiting.append(gathered)
-        if sum(some.size for some in self._waiting) > _MOST_WAITING_VALUES:
+        if sum(waiting.size for waiting in self._waiting) > _MOST_WAITING_VALUES:
             self._bin_waiting()
 
         scores = scores[:, :_MOST_OUTPUTS]
@@ -187,8 +204,8 @@ class Profiler:
         bins, used = self._bins, self._bins.binding.used
         has_nan = np.isnan(gathered).any(axis=1)
         if suspects := [at for at in bins.categorical if bins.features[at].levels and has_nan[at]]:
-            own = [features.columns[used[at]] for at in suspects]
-            columns = pa.Table.from_arrays(own, list(map(str, suspects)))
+            as_read = [features.columns[used[at]] for at in suspects]
+            columns = pa.Table.from_arrays(as_read, list(map(str, suspects)))
             for at, cells in zip(suspects, take_rows(columns, rows).columns):
                 gathered[at, unseen_levels(cells, gathered[at])] = -np.inf
         for at in bins.categorical:
@@ -197,13 +214,10 @@ class Profiler:
                 values[values == bins.features[at].null_code] = np.nan
             elif (known := bins.known_codes.get(at)) is not None:
                 found = known[np.searchsorted(known, values).clip(max=len(known) - 1)]
-                values[(found != values) & (values == values)] = -np.inf
-            if (
-                at not in self._searched
-                and values[first := np.argmax(values == -np.inf)] == -np.inf
-            ):
+                values[(found != values) & ~np.isnan(values)] = -np.inf
+            if at not in self._searched and len(unseen := np.flatnonzero(values == -np.inf)):
                 self._searched.add(at)
-                self._details.new_values[at] += self._new_values(at, features, rows[first])
+                self._details.new_values[at] += self._new_values(at, features, rows[unseen[0]])
 
     def _new_values(self, at: int, features: Features, row: int) -> list[str]:
         """The common unseen categories in the rows near `row`, which itself has an unseen one."""
@@ -218,18 +232,16 @@ class Profiler:
         cells, known = common.to_pylist(), set(feature.levels or feature.known_codes or ())
         cells = [c.decode(errors="replace") if isinstance(c, bytes) else c for c in cells]
         keys = hashes(common).tolist() if feature.takes else cells
-        new = (
-            at
-            for at in order
-            if keys[at] is not None and keys[at] == keys[at] and keys[at] not in known
-        )
-        return [str(cells[at])[:80] for at in new][:_MOST_NAMES]
+        # Only NaN differs from itself.
+        present = [i for i in order if keys[i] is not None and keys[i] == keys[i]]
+        return [str(cells[i])[:80] for i in present if keys[i] not in known][:_MOST_NAMES]
 
     def _bin_waiting(self) -> None:
         gathered = np.concatenate(self._waiting, axis=1, dtype=np.float64)
         # Sorting is vectorised, and beats a search for each value. NaN sorts last.
         gathered.sort(axis=1)
-        self._waiting, bounds = [], self._bins.count(gathered, self._counts)
+        self._waiting = []
+        bounds = self._bins.count(gathered, self._counts)
         share = gathered.shape[1] / self._rate / self._job_rows
         sizes = np.full(len(gathered), int(np.clip(_WANTED_POINTS * share, 8, 512)))
         sizes[self._bins.categorical] = CATEGORY_POINTS

@@ -31,17 +31,17 @@ def rank_groups(
     sums, values, keys = np.empty(count), np.empty(count, np.float32), np.empty(count, np.int64)
     bits = values.view(np.int32)
     for row in range(len(contributions)):
-        own, floor = contributions[row, outputs[row]], floors[outputs[row]]
+        by_feature, floor = contributions[row, outputs[row]], floors[outputs[row]]
         sums[:] = 0
         for feature in range(len(group_of)):
-            sums[np.uint64(group_of[feature])] += own[feature]
+            sums[np.uint64(group_of[feature])] += by_feature[feature]
         for group in range(count):
             values[group] = sign * sums[group] / divisor
             magnitudes[group] += abs(values[group])
-        # A key holds a value's bits, which sort as positive floats do, and then its group. The
-        # largest of these integers can be found with no branch.
+        # Pack each value and its group into one integer, so that the largest is found with no
+        # branch. The bits of positive floats sort as the floats do, so they go in the high half.
         for group in range(count):
-            key = np.int64(bits[group]) << 32 | count - group
+            key = (np.int64(bits[group]) << 32) | (count - group)
             keys[group] = key if values[group] > floor[group] else 0
         for place in range(ranked.shape[1]):
             best, largest = ranked[row, place], 0

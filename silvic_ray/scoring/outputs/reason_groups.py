@@ -19,7 +19,8 @@ def group_features(columns: Sequence[str], given: Mapping[str, Sequence[str]]) -
     owners: dict[int, str] = {}
     for name, members in given.items():
         for member in members:
-            if owners.setdefault(feature := _find(member, columns, name), name) != name:
+            feature = _find(member, columns, name)
+            if owners.setdefault(feature, name) != name:
                 raise InputError(
                     f"the column {member!r} is in the reason groups {owners[feature]!r} and "
                     f"{name!r}; leave it in one"
@@ -40,13 +41,13 @@ def _find(member: str, columns: Sequence[str], group: str) -> int:
     """The column named exactly `member`, or else the only one with the same `name_key`."""
     if member in columns:
         return columns.index(member)
-    alike = [
+    matches = [
         feature for feature, column in enumerate(columns) if name_key(column) == name_key(member)
     ]
-    if len(alike) != 1:
+    if len(matches) != 1:
         close = get_close_matches(member, columns, n=1)
         hint = f"is {close[0]!r} meant?" if close else "see `silvic-ray inspect`"
         raise InputError(
             f"the reason group {group!r} lists {member!r}, which the model does not read; {hint}"
         )
-    return alike[0]
+    return matches[0]

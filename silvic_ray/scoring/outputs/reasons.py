@@ -34,6 +34,7 @@ _LEAST_VALUES_PER_ROW = 64
 
 class _Expected(NamedTuple):
     outputs: NDArray[np.int64]
+    """For each row, which of the model's outputs its reasons explain."""
     may_have_reasons: NDArray[np.bool_]
     contributions: dict[int, NDArray[np.float64]]
     """For some of the rows that must have reasons, by their place in the sample."""
@@ -140,7 +141,7 @@ class Reasons(Output):
         return max(self.count, _LEAST_VALUES_PER_ROW)
 
     def compute(self, quantity: Explained) -> NDArray[Any]:
-        """Shape (rows, count), of the type RANKED."""
+        """Each row's reasons, largest first: an array of shape (rows, count) and type RANKED."""
         raw_scores = on_host(quantity.raw_scores)
         outputs = self._ranking(raw_scores).argmax(axis=1)
         rows = quantity.good[self._is_beyond(raw_scores, outputs)[quantity.good]]
@@ -156,11 +157,12 @@ class Reasons(Output):
         for start in range(0, len(rows), step):
             tile = rows[start : start + step]
             best = np.empty((len(tile), self.count), RANKED)
-            own = self._by_class(on_host(quantity.of(tile)))
-            rank_groups(own, outputs[tile], *rules, best, magnitudes)
+            by_feature = self._by_class(on_host(quantity.of(tile)))
+            rank_groups(by_feature, outputs[tile], *rules, best, magnitudes)
             ranked[tile] = best
-        firsts = np.bincount(ranked["group"][:, 0] - NO_GROUP, minlength=len(self.groups) + 1)
-        quantity.influence = Influence(len(rows), magnitudes, firsts[1:])
+        first_groups = ranked["group"][:, 0]
+        firsts = np.bincount(first_groups[first_groups != NO_GROUP], minlength=len(self.groups))
+        quantity.influence = Influence(len(rows), magnitudes, firsts)
         return ranked
 
     def arrays(self, computed: Any) -> list[pa.Array]:
@@ -175,15 +177,17 @@ class Reasons(Output):
         raw_scores = quantity.raw_scores
         outputs = np.array([row.index(max(row)) for row in self._ranking(raw_scores).tolist()])
         # The scorer's machine may have rounded a score to the other side of the limit.
-        must, may = (self._is_beyond(raw_scores, outputs, n * self.score.ulps) for n in (-1, 1))
-        rows = quantity.rows_to_check(np.flatnonzero(must))
-        own = self._by_class(quantity.of(rows))[np.arange(len(rows)), outputs[rows]]
-        own = own / self.contributions.divisor
-        return _Expected(outputs, may, dict(zip(rows.tolist(), self._by_group(own))))
+        must_have, may_have = (
+            self._is_beyond(raw_scores, outputs, n * self.score.ulps) for n in (-1, 1)
+        )
+        rows = quantity.rows_to_check(np.flatnonzero(must_have))
+        by_feature = self._by_class(quantity.of(rows))[np.arange(len(rows)), outputs[rows]]
+        by_feature = by_feature / self.contributions.divisor
+        return _Expected(outputs, may_have, dict(zip(rows.tolist(), self._by_group(by_feature))))
 
     def compare(self, written: pa.Table, expected: _Expected) -> Difference | None:
         columns = [written[field.name].to_pylist() for field in self.fields]
-        tolerances = [dict(zip(self.names, some)) for some in self._tolerance.tolist()]
+        tolerances = [dict(zip(self.names, by_group)) for by_group in self._tolerance.tolist()]
         for row, cells in enumerate(zip(*columns)):
             reasons = list(map(Reason, cells[::2], cells[1::2]))
             tolerance = tolerances[expected.outputs[row]]
