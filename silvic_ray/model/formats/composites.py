@@ -13,47 +13,63 @@ from silvic_ray.model.forest import Forest
 from silvic_ray.model.inputs import Inputs
 from silvic_ray.model.joining import side_by_side
 from silvic_ray.model.links import UNKNOWN, Link, Threshold
+from silvic_ray.model.pipeline.building import pipeline_inputs
 from silvic_ray.model.pipeline.calibration import Calibrators
-from silvic_ray.model.pipeline.derivation import Member, Pipeline, pipeline_inputs
+from silvic_ray.model.pipeline.derivation import Member, Pipeline
 from silvic_ray.model.pipeline.state import refuse_untrusted
-from silvic_ray.model.pipeline.tracing import flattened, own_name
+from silvic_ray.model.pipeline.tracing import flattened, sklearn_name
 
 
-class _Peeled(NamedTuple):
+class _Unwrapped(NamedTuple):
     steps: tuple[Any, ...]
+    """The steps of all the pipelines around `core`, in order."""
     core: Any
+    """A bare estimator or booster, or a calibrated classifier."""
     threshold: Any
     """The classifier that sets a threshold, if there is one."""
 
 
 def read_composite(model: Any, read_core: Callable[[Any], Forest], is_trusted: bool) -> Forest:
     """Read `model`, whether or not it is wrapped. `read_core` reads a bare estimator or booster."""
-    steps, core, threshold = _peeled(model)
-    is_calibrated = own_name(core) == "CalibratedClassifierCV"
-    inner = [_Peeled((), core, None)]
+    steps, core, threshold = _unwrapped(model)
+    is_calibrated = sklearn_name(core) == "CalibratedClassifierCV"
     if is_calibrated:
-        calibrated = _fitted(core, "calibrated_classifiers_")
-        inner = [_peeled(member.estimator) for member in calibrated]
+        classifiers = _fitted(core, "calibrated_classifiers_")
+        estimators = [_unwrapped(classifier.estimator) for classifier in classifiers]
+    else:
+        estimators = [_Unwrapped(steps=(), core=core, threshold=None)]
     if not is_trusted:
-        refuse_untrusted([steps, [own.steps for own in inner]])
-        refuse_untrusted([member.calibrators for member in calibrated] if is_calibrated else [])
-    forests = [read_core(own.core) for own in inner]
+        refuse_untrusted([steps, [estimator.steps for estimator in estimators]])
+        if is_calibrated:
+            refuse_untrusted([classifier.calibrators for classifier in classifiers])
+    forests = [read_core(estimator.core) for estimator in estimators]
     if is_calibrated:
         forests = [forest.up_to_best_round() for forest in forests]
 
-    # Members share their features if they read the same columns in the same way.
-    is_alike = len({_reading(forest) for forest in forests}) == 1
-    shares = is_alike and not any(own.steps for own in inner)
-    if shares and not steps:
-        forest = side_by_side(forests, shares_features=True)
-    else:
-        forest = side_by_side(forests, shares)
-        feeding = [(inner[0], forest)] if shares else zip(inner, forests)
-        members = [_member((*steps, *own.steps), one) for own, one in feeding]
-        forest = _behind(forest, members, _fitted_on(members[0], model))
+    forest = _joined(forests, estimators, steps, model)
     if is_calibrated:
-        forest = _calibrated(forest, forests, core, inner[0].core)
+        forest = _calibrated(forest, forests, core, estimators[0].core)
     return forest if threshold is None else _with_threshold(forest, threshold)
+
+
+def _joined(
+    forests: Sequence[Forest], estimators: Sequence[_Unwrapped], steps: Sequence[Any], model: Any
+) -> Forest:
+    """The estimators' forests as one. `steps` come before each estimator's own steps."""
+    # Forests share their features if they read the same columns in the same way.
+    have_same_inputs = len({_inputs_key(forest) for forest in forests}) == 1
+    shares_features = have_same_inputs and not any(estimator.steps for estimator in estimators)
+    joined = side_by_side(forests, shares_features)
+    if shares_features and not steps:
+        return joined
+    if shares_features:
+        members = [_member(steps, joined)]
+    else:
+        members = [
+            _member((*steps, *estimator.steps), forest)
+            for estimator, forest in zip(estimators, forests)
+        ]
+    return _with_pipeline(joined, members, _fitted_on(members[0], model))
 
 
 def with_column_names(forest: Forest, names: Sequence[str]) -> Forest:
@@ -61,7 +77,7 @@ def with_column_names(forest: Forest, names: Sequence[str]) -> Forest:
     pipeline = forest.inputs.derivation
     if forest.inputs.features or not isinstance(pipeline, Pipeline):
         return forest
-    return _behind(forest, pipeline.members, tuple(names))
+    return _with_pipeline(forest, pipeline.members, tuple(names))
 
 
 def _fitted(model: Any, attribute: str) -> Any:
@@ -70,29 +86,29 @@ def _fitted(model: Any, attribute: str) -> Any:
     return getattr(model, attribute)
 
 
-def _peeled(model: Any) -> _Peeled:
+def _unwrapped(model: Any) -> _Unwrapped:
     steps, threshold = [], None
-    while name := own_name(model):
+    while name := sklearn_name(model):
         if name.endswith("SearchCV"):
             model = _fitted(model, "best_estimator_")
         elif name == "Pipeline":
-            *first, model = (step for _, step in model.steps)
-            steps += first
+            *earlier, model = (step for _, step in model.steps)
+            steps += earlier
         elif name in ("FixedThresholdClassifier", "TunedThresholdClassifierCV"):
-            threshold, model = threshold or model, getattr(model, "estimator_", model.estimator)
+            threshold = threshold or model  # The outermost one decides.
+            model = getattr(model, "estimator_", model.estimator)
         elif name == "FrozenEstimator":
             model = model.estimator
         else:
             break
-    return _Peeled(tuple(steps), model, threshold)
+    return _Unwrapped(tuple(steps), model, threshold)
 
 
-def _reading(forest: Forest) -> object:
+def _inputs_key(forest: Forest) -> object:
     if forest.derived_from:
         return fingerprint.INPUTS.digest(forest.derived_from)
-    return tuple((f.name, f.levels, f.null_is_level) for f in forest.features), (
-        forest.unpaired_levels
-    )
+    features = tuple((f.name, f.levels, f.null_is_level) for f in forest.features)
+    return features, forest.unpaired_levels
 
 
 def _member(steps: Sequence[Any], forest: Forest) -> Member:
@@ -107,7 +123,7 @@ def _member(steps: Sequence[Any], forest: Forest) -> Member:
         levels = iter(lists)
         paired = (replace(f, levels=next(levels)) if f.categorical else f for f in inputs.features)
         inputs = replace(inputs, features=tuple(paired), unpaired_levels=())
-    return Member(tuple(steps), inputs, np.nan if forest.format == "XGBoost" else 0.0)
+    return Member(tuple(steps), inputs, absent=np.nan if forest.format == "XGBoost" else 0.0)
 
 
 def _fitted_on(member: Member, model: Any) -> tuple[str, ...] | int:
@@ -124,13 +140,25 @@ def _fitted_on(member: Member, model: Any) -> tuple[str, ...] | int:
     return getattr(first, "n_features_in_", 0) if names is None else tuple(map(str, names))
 
 
-def _behind(forest: Forest, members: Sequence[Member], names: tuple[str, ...] | int) -> Forest:
+def _with_pipeline(
+    forest: Forest, members: Sequence[Member], names: tuple[str, ...] | int
+) -> Forest:
     members = [member._replace(steps=tuple(flattened(member.steps))) for member in members]
     if names:
         inputs = pipeline_inputs(members, names)
     else:
-        waiting = Pipeline((), (), (), frozenset(), (), tuple(members), (), ())
-        inputs = Inputs((), (), InputRules(), named=False, derivation=waiting)
+        # The steps cannot be traced until `with_column_names` gives their columns.
+        untraced = Pipeline(
+            names=(),
+            positions=(),
+            forms=(),
+            reach_code=frozenset(),
+            blocks=(),
+            members=tuple(members),
+            lanes=(),
+            sections=(),
+        )
+        inputs = Inputs((), (), InputRules(), named=False, derivation=untraced)
     return replace(forest, derived_from=inputs, unpaired_levels=())
 
 
@@ -143,7 +171,7 @@ def _calibrated(forest: Forest, members: Sequence[Forest], model: Any, core: Any
         )
     has_decisions: bool | None = hasattr(core, "decision_function")
     if isinstance(core, dict) and forest.format == "LightGBM":
-        has_decisions = None
+        has_decisions = None  # A skops file gives only the wrapper's state, which does not say.
     calibration = Calibrators.of(model, members, has_decisions)
     link = Link(f"calibrated, {model.method}", divisor=forest.link.divisor, calibration=calibration)
     link(forest.base[None, :])  # Raises now if it cannot run.
@@ -151,13 +179,16 @@ def _calibrated(forest: Forest, members: Sequence[Forest], model: Any, core: Any
 
 
 def _with_threshold(forest: Forest, model: Any) -> Forest:
-    if len(classes := forest.classes or ()) != 2:
+    classes = forest.classes or ()
+    if len(classes) != 2:
         raise ModelError("it sets a threshold, but not between two classes")
     methods = model.response_method
-    of_raw_score = (methods if isinstance(methods, str) else methods[0]) == "decision_function"
-    if own_name(model) == "FixedThresholdClassifier":
-        label, least = model.pos_label, model.threshold
-        least = (0.0 if of_raw_score else 0.5) if least == "auto" else least
+    first_method = methods if isinstance(methods, str) else methods[0]
+    of_raw_score = first_method == "decision_function"
+    if sklearn_name(model) == "FixedThresholdClassifier":
+        least, label = model.threshold, model.pos_label
+        if least == "auto":
+            least = 0.0 if of_raw_score else 0.5
     else:
         least, label = _fitted(model, "best_threshold_"), model._curve_scorer._get_pos_label()
     positive = 1 if label is None else classes.index(label)

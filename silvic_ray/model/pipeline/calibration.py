@@ -17,6 +17,9 @@ from silvic_ray.model import fingerprint
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.pipeline.state import digest_of
 
+# XGBoost caps an exponent at this, as `exp` of slightly more overflows float32.
+_LARGEST_EXPONENT = np.float32(88.7)
+
 
 class _StandIn:
     """Stands in for a forest's classifier. It is given raw scores in place of rows of features."""
@@ -24,7 +27,9 @@ class _StandIn:
     _estimator_type = "classifier"
 
     def __init__(self, forest: Forest, classes: Any, has_decisions: bool | None) -> None:
-        self.link, self.classes_, self._has_decisions = forest.link, classes, has_decisions
+        self.link = forest.link
+        self.classes_ = classes
+        self._has_decisions = has_decisions
         self._is_float32 = forest.format == "XGBoost"
 
     def __sklearn_tags__(self) -> Any:
@@ -34,6 +39,7 @@ class _StandIn:
 
     @property
     def decision_function(self) -> Any:
+        # scikit-learn tests for this method with `hasattr`.
         if self._has_decisions is False:
             raise AttributeError("decision_function")
         return self._decisions
@@ -44,7 +50,8 @@ class _StandIn:
                 "its calibration depends on the version of LightGBM, which a skops file does not "
                 "record; save it with joblib, or calibrate it with scikit-learn 1.10 or later"
             )
-        return raw.astype(np.float64).squeeze(axis=1 if raw.shape[1] == 1 else ())
+        decisions = raw.astype(np.float64)
+        return decisions[:, 0] if raw.shape[1] == 1 else decisions
 
     def predict_proba(self, raw: Any) -> Any:
         scores = _as_xgboost_does(raw) if self._is_float32 else self.link(raw)
@@ -58,7 +65,7 @@ def _as_xgboost_does(raw: Any) -> Any:
     """
 
     def exp(z: Any) -> Any:
-        return np.exp(np.minimum(z, np.float32(88.7)), dtype=np.float64).astype(np.float32)
+        return np.exp(np.minimum(z, _LARGEST_EXPONENT), dtype=np.float64).astype(np.float32)
 
     raw = raw.astype(np.float32)
     if raw.shape[1] == 1:
@@ -80,8 +87,8 @@ class Calibrators:
         members = tuple(map(copy, model.calibrated_classifiers_))
         for member, forest in zip(members, forests):
             member.estimator = _StandIn(forest, model.classes_, has_decisions)
-        # The logit of a mean of trees is steep near 0 and 1.
-        return cls(members, model.method == "isotonic" or forests[0].averaged)
+        # An isotonic curve can rise sharply. So does the logit of a mean of trees, near 0 and 1.
+        return cls(members, is_steep=model.method == "isotonic" or forests[0].averaged)
 
     @cached_property
     def digest(self) -> str:
@@ -93,9 +100,13 @@ class Calibrators:
         return len(self.members)
 
     def __call__(self, raw: Any) -> Any:
-        own = np.split(np.nan_to_num(raw), len(self.members), axis=1)
+        by_member = np.split(np.nan_to_num(raw), len(self.members), axis=1)
         if not len(raw):
-            return own[0].astype(np.float64)
+            return by_member[0].astype(np.float64)
         with np.errstate(all="ignore"):
-            total: Any = sum(member.predict_proba(part) for member, part in zip(self.members, own))
-        return total[:, -own[0].shape[1] :] / len(self.members)
+            total: Any = sum(
+                member.predict_proba(scores) for member, scores in zip(self.members, by_member)
+            )
+        # Of two classes, only the second has a score.
+        width = by_member[0].shape[1]
+        return total[:, -width:] / len(self.members)

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+LaneState = Literal["raw", "scaled", "flag", "encoded", "opaque"]
+
 
 class Change(NamedTuple):
     """One operation on a number. "fill" replaces NaN, and "is_missing" gives 1 or 0."""
@@ -17,7 +19,7 @@ class Change(NamedTuple):
 class Lane(NamedTuple):
     sources: tuple[int, ...]
     """The inputs that it is computed from. There is exactly one, unless the lane is opaque."""
-    state: Literal["raw", "scaled", "flag", "encoded", "opaque"] = "raw"
+    state: LaneState = "raw"
     """What it has been through. "raw": imputers at most. "scaled": a scaler. "flag": it says
     whether its input is missing. "encoded": an encoder. "opaque": a step that we do not know."""
     changes: tuple[tuple[Change, ...], ...] = ()
@@ -31,8 +33,10 @@ class Lane(NamedTuple):
             with np.errstate(all="ignore"):
                 if kind == "add":
                     values = values - value
-                elif kind in ("multiply", "divide"):
-                    values = values / value if kind == "multiply" else values * value
+                elif kind == "multiply":
+                    values = values / value
+                elif kind == "divide":
+                    values = values * value
         return values
 
 

@@ -26,9 +26,10 @@ class Transformed(NamedTuple):
     def in_order_of(self, names: Sequence[str]) -> "Transformed":
         """Reorder a frame that has just these columns. `get_dummies` may give another order."""
         wanted = [name.replace(" ", "_") for name in names]
-        own = [str(name).replace(" ", "_") for name in getattr(self.result, "columns", ())]
-        places = {name: place for place, name in enumerate(own)}
-        if own == wanted or len(places) != len(own) or sorted(own) != sorted(wanted):
+        given = [str(name).replace(" ", "_") for name in getattr(self.result, "columns", ())]
+        places = {name: place for place, name in enumerate(given)}
+        has_repeats = len(places) < len(given)
+        if given == wanted or has_repeats or sorted(given) != sorted(wanted):
             return self
         return self._replace(result=self.result.iloc[:, [places[name] for name in wanted]])
 
@@ -39,7 +40,8 @@ class Transformed(NamedTuple):
             cells = np.full(result.shape[0], self.absent, np.result_type(result.dtype, np.float32))
             cells[result.indices[stored]] = result.data[stored]
         else:
-            cells = np.asarray(getattr(result, "iloc", result)[:, position])
+            by_position = getattr(result, "iloc", result)
+            cells = np.asarray(by_position[:, position])
         return pa.array(cells, from_pandas=cells.dtype.kind != "f")
 
 
@@ -52,7 +54,8 @@ class SparseResult:
     def transform(self, data: Any) -> Any:
         from scipy import sparse
 
-        result = data if isinstance(self._step, str) else self._step.transform(data)
+        is_passthrough = isinstance(self._step, str)
+        result = data if is_passthrough else self._step.transform(data)
         return result if sparse.issparse(result) else sparse.csr_array(np.asarray(result))
 
 
@@ -62,7 +65,8 @@ def _is_whole(data_type: pa.DataType) -> bool:
 
 def is_nullable(column: pa.Array | pa.ChunkedArray) -> bool:
     """Whether it holds integers or booleans with nulls, and so needs a nullable pandas type."""
-    return _is_whole(getattr(column.type, "value_type", column.type)) and column.null_count > 0
+    value_type = getattr(column.type, "value_type", column.type)
+    return _is_whole(value_type) and column.null_count > 0
 
 
 def in_form(column: pa.Array | pa.ChunkedArray, form: Form, keeps_type: bool = False) -> Any:
@@ -72,8 +76,8 @@ def in_form(column: pa.Array | pa.ChunkedArray, form: Form, keeps_type: bool = F
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if keeps_type and _is_whole(column.type):
-        plain = pa.nulls(0, column.type).to_pandas().convert_dtypes().dtype
-        return column.to_pandas(types_mapper=lambda _: plain if column.null_count else None)
+        nullable_type = pa.nulls(0, column.type).to_pandas().convert_dtypes().dtype
+        return column.to_pandas(types_mapper=lambda _: nullable_type if column.null_count else None)
     if "binary" in str(column.type):
         column = column.cast(pa.large_binary()).cast(pa.large_string(), safe=False)
     elif pa.types.is_decimal(column.type):
@@ -96,8 +100,9 @@ def as_fitted(names: Sequence[str] | int, columns: Mapping[int, Any]) -> Any:
     """
     import pandas as pd
 
-    count, rows = names if isinstance(names, int) else len(names), len(next(iter(columns.values())))
-    zeros = np.zeros(rows, np.float32)
+    count = names if isinstance(names, int) else len(names)
+    first_series = next(iter(columns.values()))
+    zeros = np.zeros(len(first_series), np.float32)
     frame = pd.DataFrame({position: columns.get(position, zeros) for position in range(count)})
     return frame.to_numpy() if isinstance(names, int) else frame.set_axis(names, axis=1)
 

@@ -11,38 +11,41 @@ import numpy as np
 
 from silvic_ray.errors import ModelError
 
-# These only compute on the numbers that they are given. Others may read files, as text
-# vectorizers can, or hand unchecked arrays to compiled code.
+# The steps in these modules only compute on the numbers that they are given. Others may read
+# files, as text vectorizers can, or hand unchecked arrays to compiled code.
 _HARMLESS = re.compile(
     r"sklearn\.(preprocessing|impute\._base|compose|pipeline|feature_selection|decomposition"
     r"|calibration|isotonic|frozen)\b"
 )
 _LIBRARIES = ("sklearn", "numpy", "scipy", "pandas", "builtins", "silvic_ray")
+_PICKLE_PROTOCOL = 4
 
 
 def digest_of(steps: Any) -> str:
     """A digest of fitted steps. Saving them to a file and loading them again does not change it."""
     digest = hashlib.sha256()
-    for item in _contents(steps, ()):
-        digest.update(b"%d:%s" % (len(spelled := _spelled(item)), spelled))
+    for item in _contents(steps):
+        encoded = _encoded(item)
+        digest.update(b"%d:%s" % (len(encoded), encoded))
     return digest.hexdigest()
 
 
 def refuse_untrusted(steps: Any) -> None:
-    kinds = {type(item) for item in _contents(steps, ()) if hasattr(type(item), "fit")}
-    if others := sorted(kind.__name__ for kind in kinds if not _HARMLESS.match(kind.__module__)):
+    classes = {type(item) for item in _contents(steps) if hasattr(type(item), "fit")}
+    untrusted = sorted(cls.__name__ for cls in classes if not _HARMLESS.match(cls.__module__))
+    if untrusted:
         raise ModelError(
-            f"scoring it would run its {', '.join(others)}; "
+            f"scoring it would run its {', '.join(untrusted)}; "
             "give --trust-model if you trust its author"
         )
 
 
-def _contents(item: Any, outer: tuple[int, ...]) -> Iterator[Any]:
-    """The item and then all that it holds. `outer` are the ids of the items that hold it."""
+def _contents(item: Any, holder_ids: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The item and then all that it holds. `holder_ids` stop the walk at a cycle."""
     yield item
-    if id(item) not in outer:
+    if id(item) not in holder_ids:
         for part in _parts(item):
-            yield from _contents(part, (*outer, id(item)))
+            yield from _contents(part, (*holder_ids, id(item)))
 
 
 def _parts(item: Any) -> list[Any]:
@@ -60,26 +63,27 @@ def _parts(item: Any) -> list[Any]:
     if isinstance(item, CodeType):
         return [item.co_code, item.co_names, *item.co_consts]
     if isinstance(item, FunctionType):
-        return [] if _is_a_librarys(item) else [item.__defaults__, *_captured(item)]
+        if _is_from_library(item):
+            return []
+        captured = [cell.cell_contents for cell in item.__closure__ or ()]
+        return [item.__defaults__, item.__code__, *captured]
     if isinstance(item, str | bytes | int | float | np.generic | np.dtype | np.ufunc | type | None):
         return []
-    # Include the code of a user's own `transform`, so that editing it changes the digest.
-    code = None if _is_a_librarys(type(item)) else getattr(type(item), "transform", None)
     if hasattr(item, "fit"):
-        return [item.__getstate__(), getattr(code, "__wrapped__", code)]
-    reduced = item.__reduce_ex__(4)
+        # Include the code of a user's own `transform`, so that editing it changes the digest.
+        transform = None if _is_from_library(type(item)) else getattr(type(item), "transform", None)
+        return [item.__getstate__(), getattr(transform, "__wrapped__", transform)]
+    # Any other object holds what pickle would save: its constructor's arguments, and its state.
+    reduced = item.__reduce_ex__(_PICKLE_PROTOCOL)
     return [] if isinstance(reduced, str) else list(reduced[1:3])
 
 
-def _captured(function: FunctionType) -> list[Any]:
-    return [function.__code__, *(cell.cell_contents for cell in function.__closure__ or ())]
-
-
-def _is_a_librarys(item: Any) -> bool:
+def _is_from_library(item: Any) -> bool:
     return str(item.__module__).partition(".")[0] in _LIBRARIES
 
 
-def _spelled(item: Any) -> bytes:
+def _encoded(item: Any) -> bytes:
+    """The item as bytes, leaving out its `_parts`."""
     if isinstance(item, np.ndarray) and item.dtype != object:
         return repr((item.dtype.str, item.shape)).encode() + item.tobytes()
     if isinstance(item, np.generic):

@@ -1,7 +1,7 @@
 """Follow each input through a pipeline's fitted steps, without running them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,14 +9,14 @@ import numpy as np
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model.features import Level, python_levels
-from silvic_ray.model.pipeline.lanes import Change, Lane, opaque
+from silvic_ray.model.pipeline.lanes import Change, Lane, LaneState, opaque
 
 _ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 # These name each output after one input, with a suffix.
 _EXPANDERS = ("KBinsDiscretizer", "SplineTransformer")
 
 
-def own_name(step: Any) -> str | None:
+def sklearn_name(step: Any) -> str | None:
     """The name of the step's class if it is scikit-learn's own, or else None.
 
     A user's subclass gives None, because it may behave in any way.
@@ -28,7 +28,7 @@ def flattened(steps: Sequence[Any]) -> list[Any]:
     """The steps that do something, with those of inner pipelines in place."""
     flat = []
     for step in steps:
-        if own_name(step) == "Pipeline":
+        if sklearn_name(step) == "Pipeline":
             flat += flattened([inner for _, inner in step.steps])
         elif not (step is None or isinstance(step, str) or _is_identity(step)):
             flat.append(step)
@@ -36,7 +36,7 @@ def flattened(steps: Sequence[Any]) -> list[Any]:
 
 
 def _is_identity(step: Any) -> bool:
-    return own_name(step) == "FunctionTransformer" and step.func is None and not step.validate
+    return sklearn_name(step) == "FunctionTransformer" and step.func is None and not step.validate
 
 
 def branches(step: Any) -> Iterator[tuple[str, Any, list[int]]]:
@@ -55,6 +55,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self.levels: defaultdict[int, dict[Level, None]] = defaultdict(dict)
+        """For each input that reaches an encoder, its levels: an ordered set, as a dict's keys."""
         self.null_is_none: set[int] = set()
         """The inputs whose missing values were None in training, and not NaN."""
         self.unknown: set[int] = set()
@@ -72,47 +73,46 @@ class Tracer:
         """The lane after a step that looks it up among these levels."""
         if lane.state in ("scaled", "opaque"):
             return opaque([lane])
-        known = self.levels[lane.sources[0]]
+        known = self.levels[lane.sources[0]]  # This also records that the input is encoded.
         if lane.state == "raw":
             known |= dict.fromkeys(levels)
-            self.null_is_none.update(lane.sources if has_none else ())
+            if has_none:
+                self.null_is_none.update(lane.sources)
         return Lane(lane.sources, "encoded", lane.changes)
 
     def _through(self, step: Any, lanes: list[Lane]) -> list[Lane]:
-        name = own_name(step)
+        name = sklearn_name(step)
         if name == "ColumnTransformer":
-            return self._side_by_side(step, lanes)
+            return self._column_transformer(step, lanes)
         if name in _ENCODERS:
             return self._encoder(step, lanes)
-        if name == "SimpleImputer" and (
-            step.missing_values is None or _is_nan(step.missing_values)
-        ):
+        if name == "SimpleImputer" and _is_null(step.missing_values):
             return self._imputer(step, lanes)
-        if name in _SCALERS:
-            return [
-                _changed(lane, "scaled", _SCALERS[name](step, i)) for i, lane in enumerate(lanes)
-            ]
+        if changes_of := _SCALERS.get(name):
+            return [_changed(lane, changes_of(step, i), "scaled") for i, lane in enumerate(lanes)]
         return self._unknown(step, lanes)
 
-    def _side_by_side(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+    def _column_transformer(self, step: Any, lanes: list[Lane]) -> list[Lane]:
         result = []
         for name, transformer, positions in branches(step):
             place = step.output_indices_[name]
-            own = self.trace(
-                [transformer], [lanes[at] for at in positions], place.stop - place.start
-            )
+            inputs = [lanes[position] for position in positions]
+            outputs = self.trace([transformer], inputs, width=place.stop - place.start)
             is_weighted = name in (step.transformer_weights or ())
-            result += [opaque([lane]) for lane in own] if is_weighted else own
+            result += [opaque([lane]) for lane in outputs] if is_weighted else outputs
         return result
 
     def _encoder(self, step: Any, lanes: list[Lane]) -> list[Lane]:
-        each = len(step.get_feature_names_out()) // len(lanes)
-        widths = step._n_features_outs if own_name(step) == "OneHotEncoder" else [each] * len(lanes)
+        # How many columns each lane becomes.
+        widths = [len(step.get_feature_names_out()) // len(lanes)] * len(lanes)
+        if sklearn_name(step) == "OneHotEncoder":
+            widths = step._n_features_outs
         result = []
-        for lane, found, width in zip(lanes, step.categories_, widths):
-            labels = [label for label in found if not _is_nan(label)]
+        for lane, categories, width in zip(lanes, step.categories_, widths):
+            labels = [label for label in categories if not _is_nan(label)]
+            has_nan = len(labels) < len(categories)
             has_none = any(label is None for label in labels)
-            if has_none and len(labels) < len(found):
+            if has_none and has_nan:
                 raise ModelError(
                     "an encoder's categories include both None and NaN, which a table cannot "
                     "tell apart; train with one of them"
@@ -126,16 +126,17 @@ class Tracer:
 
     def _imputer(self, step: Any, lanes: list[Lane]) -> list[Lane]:
         if step.missing_values is None:
-            self.null_is_none.update(lane.sources[0] for lane in lanes if lane.state == "raw")
+            self.null_is_none.update(_raw_inputs(lanes))
         result = []
         for lane, fill in zip(lanes, step.statistics_):
             if step.keep_empty_features or not _is_nan(fill):
                 # A text fill value means a column of categories. Such a lane's `changes` are never
                 # read, so NaN can stand in for the text.
                 number = np.nan if isinstance(fill, str) else np.array(fill, step._fill_dtype)
-                result.append(_changed(lane, "raw", [Change("fill", float(number))]))
-        for at in step.indicator_.features_ if step.add_indicator else ():
-            result.append(_changed(lanes[at], "flag", [Change("is_missing")]))
+                result.append(_changed(lane, [Change("fill", float(number))], lane.state))
+        if step.add_indicator:
+            for position in step.indicator_.features_:
+                result.append(_changed(lanes[position], [Change("is_missing")], "flag"))
         return result
 
     def _unknown(self, step: Any, lanes: list[Lane]) -> list[Lane]:
@@ -144,29 +145,33 @@ class Tracer:
         An output with the name of an input is taken to come from that input alone. Any other output
         may come from all the inputs.
         """
-        self.unknown.update(lane.sources[0] for lane in lanes if lane.state == "raw")
-        if own_name(step) == "FunctionTransformer" and isinstance(step.func, np.ufunc):
+        self.unknown.update(_raw_inputs(lanes))
+        if sklearn_name(step) == "FunctionTransformer" and isinstance(step.func, np.ufunc):
             return [opaque([lane]) for lane in lanes]
-        if own_name(step) in (None, "FunctionTransformer"):
-            self.reach_code.update(lane.sources[0] for lane in lanes if lane.state == "raw")
+        if sklearn_name(step) in (None, "FunctionTransformer"):
+            self.reach_code.update(_raw_inputs(lanes))
         # A user's step may fail in any way when it is asked for names.
         with suppress(Exception):
             names = getattr(step, "feature_names_in_", [f"x{i}" for i in range(len(lanes))])
-            by_name, every = dict(zip(names, lanes)), opaque(lanes)
-            outputs = map(str, step.get_feature_names_out())
-            if own_name(step) in _EXPANDERS:
-                outputs = map(_without_suffix(by_name), outputs)
-            return [opaque([by_name[name]]) if name in by_name else every for name in outputs]
+            by_name = dict(zip(names, lanes))
+            outputs = [str(name) for name in step.get_feature_names_out()]
+            if sklearn_name(step) in _EXPANDERS:
+                outputs = [_input_name(name, by_name) for name in outputs]
+            from_all = opaque(lanes)
+            return [opaque([by_name[name]]) if name in by_name else from_all for name in outputs]
         return [opaque(lanes)]
 
 
-def _without_suffix(names: dict[str, Lane]) -> Callable[[str], str]:
-    def strip(name: str) -> str:
-        while name and (name := name.rpartition("_")[0]) not in names:
-            pass
-        return name
+def _raw_inputs(lanes: list[Lane]) -> list[int]:
+    return [lane.sources[0] for lane in lanes if lane.state == "raw"]
 
-    return strip
+
+def _input_name(output: str, inputs: Collection[str]) -> str:
+    """The input that an output is named after: "age" for "age_sp_3". Empty if there is none."""
+    name = output.rpartition("_")[0]
+    while name and name not in inputs:
+        name = name.rpartition("_")[0]
+    return name
 
 
 def _as_many(lanes: list[Lane], count: int | None) -> list[Lane]:
@@ -174,21 +179,33 @@ def _as_many(lanes: list[Lane], count: int | None) -> list[Lane]:
 
     That happens after an unknown step of unknown width, which is traced as a single lane.
     """
-    return lanes if count in (None, len(lanes)) else [opaque(lanes)] * (count or 0)
+    if count is None or count == len(lanes):
+        return lanes
+    return [opaque(lanes)] * count
 
 
 def _is_nan(value: Any) -> bool:
     return isinstance(value, float | np.floating) and bool(np.isnan(value))
 
 
-def _changed(lane: Lane, state: Any, changes: Sequence[Change]) -> Lane:
-    keeps_state = lane.state in ("encoded", "opaque", "flag") or state == "raw"
-    return Lane(lane.sources, lane.state if keeps_state else state, (*lane.changes, tuple(changes)))
+def _is_null(value: Any) -> bool:
+    return value is None or _is_nan(value)
+
+
+def _changed(lane: Lane, changes: Sequence[Change], state: LaneState) -> Lane:
+    """The lane after one more step. Only a raw or scaled lane takes on the new `state`."""
+    if lane.state not in ("raw", "scaled"):
+        state = lane.state
+    return Lane(lane.sources, state, (*lane.changes, tuple(changes)))
 
 
 def _shift_and_divide(center: Any, scale: Any, column: int) -> list[Change]:
-    changes = [] if center is None else [Change("add", -float(center[column]))]
-    return changes if scale is None else [*changes, Change("divide", float(scale[column]))]
+    changes = []
+    if center is not None:
+        changes.append(Change("add", -float(center[column])))
+    if scale is not None:
+        changes.append(Change("divide", float(scale[column])))
+    return changes
 
 
 def _clipped(step: Any, low: float, high: float) -> list[Change]:
@@ -196,6 +213,7 @@ def _clipped(step: Any, low: float, high: float) -> list[Change]:
     return [Change("at_least", low), Change("at_most", high)] if is_clipped else []
 
 
+# What each scaler `s` does to its column `i`.
 _SCALERS: dict[str | None, Callable[[Any, int], list[Change]]] = {
     "StandardScaler": lambda s, i: _shift_and_divide(s.mean_ if s.with_mean else None, s.scale_, i),
     "RobustScaler": lambda s, i: _shift_and_divide(s.center_, s.scale_, i),
