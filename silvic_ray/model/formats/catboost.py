@@ -77,15 +77,17 @@ def read_binary(data: bytes) -> Forest:
 
 def read(document: Document) -> Forest:
     described, info = document["features_info"], document.get("model_info", {})
-    _refuse_features(**{name: described.get(f"{name}_features") for name in ("text", "embedding")})
+    _refuse_features(
+        text=described.get("text_features"), embedding=described.get("embedding_features")
+    )
     loss = _loss(info)
     symmetric = "oblivious_trees" in document
     saved = document["oblivious_trees" if symmetric else "trees"]
     check_limits(trees=len(saved))
     trees = _symmetric_trees(saved) if symmetric else _nested_trees(saved)
 
-    read = read_features(document, trees.saved_splits)
-    feature = read.split_features[trees.saved_index]
+    parsed = read_features(document, trees.saved_splits)
+    feature = parsed.split_features[trees.saved_index]
     scale, bias = document.get("scale_and_bias", (1, 0))
     leaf_values = trees.leaf_values * scale
     outputs = leaf_values.shape[1]
@@ -93,9 +95,9 @@ def read(document: Document) -> Forest:
     return Forest(
         format="CatBoost",
         objective=loss,
-        features=read.features,
-        named=read.named,
-        derived_from=read.inputs,
+        features=parsed.features,
+        named=parsed.named,
+        derived_from=parsed.inputs,
         base=base,
         float64_base=base.astype(np.float64),
         float64_scale=np.array([scale], np.float64),
@@ -106,8 +108,8 @@ def read(document: Document) -> Forest:
         rules=InputRules(precision="float32"),
         **trees.node_map.forest_arguments(
             feature=feature,
-            threshold=read.thresholds[trees.saved_index],
-            missing_left=~np.isin(feature, read.nan_is_high),
+            threshold=parsed.thresholds[trees.saved_index],
+            missing_left=~np.isin(feature, parsed.nan_is_high),
             leaf_values=leaf_values,
             float64_leaf_values=trees.leaf_values,
             leaf_numbers=trees.leaf_numbers,
@@ -134,8 +136,10 @@ def _refuse_features(**by_type: Any) -> None:
 
 
 def _loss(info: Document) -> str:
+    loss = info.get("params", {}).get("loss_function")
     # A model made by `sum_models` has no `params`. It saves its loss as a string of JSON.
-    loss = info.get("params", {}).get("loss_function") or json.loads(info.get("loss_function", "0"))
+    if not loss and "loss_function" in info:
+        loss = json.loads(info["loss_function"])
     if not loss:
         raise ModelError("it does not name its loss function; export it with its metadata")
     return str(loss["type"])
@@ -154,7 +158,8 @@ def _classes(info: Document, outputs: int) -> tuple[Level, ...] | None:
         )
     # We predict the likeliest class. With a threshold other than 0.5 CatBoost does not, so the
     # labels are left out, and no class is predicted.
-    return labels if float(info.get("binclass_probability_threshold", 0.5)) == 0.5 else None
+    threshold = float(info.get("binclass_probability_threshold", 0.5))
+    return labels if threshold == 0.5 else None
 
 
 class FullTree(NamedTuple):
@@ -177,10 +182,12 @@ def _full_tree(depth: int) -> FullTree:
 
 def _symmetric_trees(trees: list[Document]) -> Trees:
     depths = [len(tree["splits"] or ()) for tree in trees]
+    # The cap keeps the count short enough to print, whatever depth a damaged file has.
     check_limits(splits=sum(2 ** min(depth, 62) - 1 for depth in depths))
-    sizes = np.array([len(tree["leaf_values"]) for tree in trees])
-    width = max(sizes[0] >> depths[0], 1)
-    wrong = sizes != width << np.array(depths)
+    value_counts = np.array([len(tree["leaf_values"]) for tree in trees])
+    leaf_counts = 2 ** np.array(depths)
+    width = max(value_counts[0] // leaf_counts[0], 1)
+    wrong = value_counts != width * leaf_counts
     refuse_any(wrong, np.arange(len(trees)), "the wrong number of leaf values")
     saved: list[Document] = []
     lefts, saved_indexes = [], []
@@ -209,28 +216,32 @@ def _symmetric_trees(trees: list[Document]) -> Trees:
 
 def _nested_trees(trees: list[Document]) -> Trees:
     """Read the trees of the Depthwise and Lossguide policies, listing nodes breadth first."""
-    counts, lefts, saved, values, weights, numbers = [], [], [], [], [], []
+    node_counts, lefts = [], []
+    splits: list[Document] = []
+    leaves: list[Document] = []
+    leaf_numbers = []
     for root in trees:
-        queue, number_by_id = [root], _leaf_numbers(root)
-        for node in queue:
+        number_by_id = _leaf_numbers(root)
+        queue = [root]
+        for node in queue:  # The queue grows as it is read.
             if "split" in node:
                 lefts.append(len(queue))
-                saved.append(node["split"])
+                splits.append(node["split"])
                 queue.extend((node["left"], node["right"]))
             else:
                 lefts.append(-1)
-                values.append(node["value"])
-                weights.append(node.get("weight", np.nan))
-                numbers.append(number_by_id[id(node)])
-        counts.append(len(queue))
+                leaves.append(node)
+                leaf_numbers.append(number_by_id[id(node)])
+        node_counts.append(len(queue))
     left = np.array(lefts)
+    values = [leaf["value"] for leaf in leaves]
     return Trees(
-        node_map=map_nodes(counts, left, left + 1),
-        saved_splits=saved,
-        saved_index=np.arange(len(saved)),
+        node_map=map_nodes(node_counts, left, left + 1),
+        saved_splits=splits,
+        saved_index=np.arange(len(splits)),
         leaf_values=np.array(values, np.float64).reshape(len(values), -1),
-        leaf_weights=weights,
-        leaf_numbers=np.array(numbers),
+        leaf_weights=[leaf.get("weight", np.nan) for leaf in leaves],
+        leaf_numbers=np.array(leaf_numbers),
     )
 
 
@@ -240,7 +251,7 @@ def _leaf_numbers(root: Document) -> dict[int, int]:
     It numbers leaves depth first from the left, but a leaf comes before a sibling that is a split.
     """
     numbers: dict[int, int] = {}
-    pending = [root]
+    pending = [root]  # A stack, so the child that is added last is numbered first.
     while pending:
         node = pending.pop()
         if "split" not in node:

@@ -10,12 +10,7 @@ from numpy.typing import NDArray
 from silvic_ray.errors import ModelError
 from silvic_ray.model.features import Feature, InputRules
 from silvic_ray.model.inputs import Inputs
-from silvic_ray.model.target_statistics import (
-    Part,
-    Projection,
-    Statistic,
-    TargetStatistics,
-)
+from silvic_ray.model.target_statistics import Part, Projection, Statistic, TargetStatistics
 
 Document = dict[str, Any]
 
@@ -24,7 +19,7 @@ _HASHES_OF_0_AND_1 = {-1438285038, 1121341681}
 _NO_KEY = 2**64 - 1
 
 
-class ReadFeatures(NamedTuple):
+class ParsedFeatures(NamedTuple):
     features: tuple[Feature, ...]
     named: bool
     inputs: Inputs | None
@@ -32,6 +27,7 @@ class ReadFeatures(NamedTuple):
     split_features: NDArray[np.int64]
     thresholds: NDArray[np.float32]
     nan_is_high: list[int]
+    """The features for which NaN counts as above every threshold."""
 
 
 class _Counts(NamedTuple):
@@ -45,7 +41,8 @@ class _Columns:
     """The model's columns. CatBoost numbers the numeric and the categorical ones separately."""
 
     def __init__(self, described: Document) -> None:
-        floats, categories = (described.get(f"{n}_features", []) for n in ("float", "categorical"))
+        floats = described.get("float_features", [])
+        categories = described.get("categorical_features", [])
         self.floats = [column["flat_feature_index"] for column in floats]
         self.categories = [column["flat_feature_index"] for column in categories]
         self.all = sorted(floats + categories, key=lambda column: column["flat_feature_index"])
@@ -78,9 +75,10 @@ def _item(items: list[int], index: int) -> int:
     return items[index]
 
 
-def read_features(document: Document, splits: list[Document]) -> ReadFeatures:
+def read_features(document: Document, splits: list[Document]) -> ParsedFeatures:
     described = document["features_info"]
-    columns, ctrs = _Columns(described), described.get("ctrs", [])
+    columns = _Columns(described)
+    ctrs = described.get("ctrs", [])  # CatBoost calls a statistic a "ctr".
     features = [Feature(c.get("feature_id") or str(i)) for i, c in enumerate(columns.all)]
     named = any(column.get("feature_id") for column in columns.all)
     one_hots = [
@@ -98,7 +96,7 @@ def read_features(document: Document, splits: list[Document]) -> ReadFeatures:
         derivation = TargetStatistics(len(features), tuple(one_hots), projections, statistics)
         inputs = _inputs(features, named, columns, derivation, np.unique(split_features))
         features += [Feature(f"derived {i}") for i in range(len(one_hots) + len(ctrs))]
-    return ReadFeatures(
+    return ParsedFeatures(
         tuple(features), named, inputs, split_features, thresholds, columns.nan_is_high
     )
 
@@ -108,8 +106,8 @@ def _tests(
 ) -> list[tuple[int, float]]:
     """Each split's feature, as `TargetStatistics` numbers them, and its threshold."""
     one_hot_features = {part: len(columns.all) + i for i, part in enumerate(one_hots)}
-    # A split does not name the statistic (CatBoost's "ctr") that it tests. It has only
-    # `split_index`, its position among all the model's distinct tests.
+    # A split does not name the statistic that it tests. It has only `split_index`, its position
+    # among all the model's distinct tests: those of numbers, then one-hots, then statistics.
     first_test = sum(len(column.get("borders") or ()) for column in columns.all) + len(one_hots)
     first_feature = len(columns.all) + len(one_hots)
     on_statistics = [
@@ -125,7 +123,9 @@ def _tests(
                 raise ModelError("a split disagrees with its statistic; export it again")
             return feature, border
         part = columns.part(kind, split)
-        return (one_hot_features[part], 0.5) if part.kind == "equal" else (part.input, part.value)
+        if part.kind == "equal":
+            return one_hot_features[part], 0.5  # The feature is 0 or 1.
+        return part.input, part.value
 
     return list(map(test, splits))
 
@@ -134,23 +134,27 @@ def _statistics(
     columns: _Columns, ctrs: list[Document], tables: Document
 ) -> tuple[tuple[Projection, ...], tuple[Statistic, ...]]:
     counts = {name: _counts(tables[name]) for name in {ctr["identifier"] for ctr in ctrs}}
-    all_parts = [
+    parts_by_ctr = [
         tuple(columns.part(saved["combination_element"], saved) for saved in ctr["elements"])
         for ctr in ctrs
     ]
-    names = defaultdict(set)
-    for parts, ctr in zip(all_parts, ctrs):
-        names[parts].add(ctr["identifier"])
+    # Statistics with the same parts share one projection, which has the keys of all their tables.
+    table_names = defaultdict(set)
+    for parts, ctr in zip(parts_by_ctr, ctrs):
+        table_names[parts].add(ctr["identifier"])
     projections = tuple(
-        Projection(parts, np.unique(np.concatenate([counts[name].keys for name in own])))
-        for parts, own in names.items()
+        Projection(parts, np.unique(np.concatenate([counts[name].keys for name in names])))
+        for parts, names in table_names.items()
     )
-    numbers, statistics = {parts: number for number, parts in enumerate(names)}, []
-    for parts, ctr in zip(all_parts, ctrs):
-        own, keys = counts[ctr["identifier"]], projections[numbers[parts]].keys
-        rows = np.zeros((len(keys) + 1, own.rows.shape[1]))
-        rows[np.searchsorted(keys, own.keys)] = own.rows
-        statistics.append(Statistic(numbers[parts], _values(ctr, rows, own.denominator)))
+    number_of = {parts: number for number, parts in enumerate(table_names)}
+    statistics = []
+    for parts, ctr in zip(parts_by_ctr, ctrs):
+        table = counts[ctr["identifier"]]
+        keys = projections[number_of[parts]].keys
+        # The last row stays zero. It is for the keys that were not met in training.
+        rows = np.zeros((len(keys) + 1, table.rows.shape[1]))
+        rows[np.searchsorted(keys, table.keys)] = table.rows
+        statistics.append(Statistic(number_of[parts], _values(ctr, rows, table.denominator)))
     return projections, tuple(statistics)
 
 
@@ -163,9 +167,12 @@ def _counts(table: Document) -> _Counts:
 
 
 def _values(ctr: Document, rows: NDArray[np.float64], denominator: int) -> NDArray[np.float32]:
-    kind, border, total = ctr["ctr_type"], ctr["target_border_idx"], rows.sum(axis=1)
+    kind, border = ctr["ctr_type"], ctr["target_border_idx"]
+    total = rows.sum(axis=1)
     if kind == "Borders":
-        count = rows[:, border + 1 if rows.shape[1] > 2 else 1 :].sum(axis=1)
+        # A row has a count for each class of the target. Add those above the border.
+        first_class = border + 1 if rows.shape[1] > 2 else 1
+        count = rows[:, first_class:].sum(axis=1)
     elif kind == "Buckets":
         count = rows[:, border]
     elif kind in ("Counter", "FeatureFreq"):
@@ -175,8 +182,8 @@ def _values(ctr: Document, rows: NDArray[np.float64], denominator: int) -> NDArr
     else:
         raise ModelError(f"it has a statistic of a kind that is not known ({kind})")
     names = ("prior_numerator", "prior_denomerator", "shift", "scale")  # So CatBoost spells it.
-    above, below, shift, scale = np.array([ctr[name] for name in names], np.float32)
-    share = (count.astype(np.float32) + above) / (total.astype(np.float32) + below)
+    prior_count, prior_total, shift, scale = np.array([ctr[name] for name in names], np.float32)
+    share = (count.astype(np.float32) + prior_count) / (total.astype(np.float32) + prior_total)
     return np.asarray((share + shift) * scale)
 
 
@@ -187,7 +194,8 @@ def _inputs(
     derivation: TargetStatistics,
     used_features: NDArray[np.int64],
 ) -> Inputs:
-    known, features = _known_hashes(derivation), list(features)
+    known = _known_hashes(derivation)
+    features = list(features)
     for index in columns.categories:
         tested = (int(part.value) for part in derivation.one_hots if part.input == index)
         stored = {*known.get(index, ()), *tested}
@@ -206,5 +214,8 @@ def _inputs(
 
 def _known_hashes(derivation: TargetStatistics) -> dict[int, tuple[int, ...]]:
     """The hashes met in training, for each input that is a projection by itself."""
-    alone = (one for one in derivation.projections if len(one.parts) == 1 and len(one.keys))
-    return {one.parts[0].input: tuple(np.sort(one.hashes).tolist()) for one in alone}
+    return {
+        projection.parts[0].input: tuple(np.sort(projection.hashes).tolist())
+        for projection in derivation.projections
+        if len(projection.parts) == 1 and len(projection.keys)
+    }

@@ -63,7 +63,7 @@ def read_bytes(data: bytes, is_trusted: bool = False) -> Forest:
             "it is a pickle or joblib file, which could run any code if loaded; "
             f"give --trust-model if you trust its author, or else {_HOW_TO_SAVE}"
         )
-    if re.match(rb"\{[iUIlL]", data):
+    if re.match(rb"\{[iUIlL]", data):  # UBJ: a brace, then the type of the first key's length.
         return _read_document("UBJ", ubjson.decode, data)
     if re.match(_TEXT_START + rb"[{\[]", data):
         return _read_document("JSON", decode_json, data)
@@ -97,17 +97,21 @@ def _read_saved(
         warnings.simplefilter("always")
         model = load()
     forest = read_composite(model, read_core, is_trusted)
-    for warning in caught if forest.link.calibration else ():
-        saved, own = (
-            getattr(warning.message, f"{which}_sklearn_version", "")
-            for which in ("original", "current")
-        )
-        if saved.split(".")[:2] != own.split(".")[:2]:
+    if forest.link.calibration:
+        _refuse_other_sklearn(caught)
+    return forest
+
+
+def _refuse_other_sklearn(caught: list[warnings.WarningMessage]) -> None:
+    """Refuse calibrators that another major or minor version of scikit-learn saved."""
+    for warning in caught:
+        saved = getattr(warning.message, "original_sklearn_version", "")
+        installed = getattr(warning.message, "current_sklearn_version", "")
+        if saved.split(".")[:2] != installed.split(".")[:2]:
             raise ModelError(
-                f"it was calibrated with scikit-learn {saved}, and {own} may apply its "
+                f"it was calibrated with scikit-learn {saved}, and {installed} may apply its "
                 f"calibrators differently; install {saved}, or calibrate it again"
             )
-    return forest
 
 
 def _read_skops_core(model: Any) -> Forest:
@@ -119,7 +123,7 @@ def _read_core(model: Any) -> Forest:
     # class first and its base classes after it.
     for base in type(model).__mro__:
         if reader := _OBJECT_READERS.get(base.__module__.partition(".")[0]):
-            if not getattr(model, "__sklearn_is_fitted__", lambda: True)():
+            if hasattr(model, "__sklearn_is_fitted__") and not model.__sklearn_is_fitted__():
                 raise ModelError("it is not fitted; train it first")
             return reader(model)
     raise ModelError(

@@ -25,7 +25,10 @@ _LINKS = {
     "multiclass": "softmax",
 }
 _CLASSIFIERS = {"binary", "multiclass", "multiclassova"}
-_MISSING_NONE, _MISSING_ZERO = 0, 1
+# A split's `decision_type` has two flags, and above them the type of its missing values.
+_CATEGORICAL_FLAG, _DEFAULT_LEFT_FLAG = 1, 2
+_MISSING_TYPE_SHIFT = 2
+_MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
 
 # The `key=value` lines of the header or of one tree.
 Block = dict[str, str]
@@ -43,11 +46,10 @@ def from_parts(text: str, best_iteration: int, labels: Any) -> Forest:
     forest = read(text.encode())
     classes = forest.classes
     if classes and labels is not None:
-        classes = python_levels(labels, "its class labels")
+        levels = python_levels(labels, "its class labels")
+        # A wrapper's training data may have had fewer labels than the model has classes.
+        classes = levels if len(levels) == len(classes) else None
     best = best_iteration if best_iteration > 0 else None
-    # A wrapper's training data may have had fewer labels than the model has classes.
-    if len(classes or ()) != len(forest.classes or ()):
-        classes = None
     return replace(forest, classes=classes, best_rounds=best)
 
 
@@ -99,10 +101,11 @@ def _block(text: str) -> Block:
 def _link(objective: str, options: list[str], divisor: int) -> Link:
     if objective not in _LINKS:
         return Link(UNKNOWN, divisor=divisor)
-    settings = dict(option.partition(":")[::2] for option in options)
+    pairs = (option.partition(":") for option in options)  # Such as "sigmoid:1" or "sqrt".
+    settings = {key: value for key, _, value in pairs}
     squared = "sqrt" in settings and _LINKS[objective] == "identity"
     function = "signed_square" if squared else _LINKS[objective]
-    return Link(function, float(settings.get("sigmoid", 1)), divisor)
+    return Link(function, scale=float(settings.get("sigmoid", 1)), divisor=divisor)
 
 
 def _features(header: Block) -> tuple[Feature, ...]:
@@ -117,6 +120,7 @@ def _features(header: Block) -> tuple[Feature, ...]:
 
 
 def _feature(name: str, info: str) -> Feature:
+    """`info` is "none", a range such as "[0:9.5]", or category codes such as "-1:2:0:1"."""
     if info == "none":
         return Feature(name)
     if info.startswith("["):
@@ -130,12 +134,9 @@ def _pandas_levels(trailer: str, features: tuple[Feature, ...]) -> tuple[tuple[L
     line = re.search(r"^pandas_categorical:(.*)", trailer, re.MULTILINE)
     # This line is optional and comes last. A file truncated before it would load as a model with
     # no category lists and give wrong scores, so look for other signs of truncation.
-    unfinished = trailer.strip() and not trailer.rstrip().endswith("end of parameters")
-    if (
-        not line
-        and unfinished
-        and ("\nparameters:" in trailer or any(f.categorical for f in features))
-    ):
+    ends_cleanly = not trailer.strip() or trailer.rstrip().endswith("end of parameters")
+    expects_more = "\nparameters:" in trailer or any(f.categorical for f in features)
+    if not line and not ends_cleanly and expects_more:
         raise ModelError("the file is truncated after its trees; copy or save it again")
     try:
         lists = json.loads(line[1]) if line else None
@@ -149,7 +150,7 @@ def _pandas_levels(trailer: str, features: tuple[Feature, ...]) -> tuple[tuple[L
 def _all_trees(trees: list[Block], key: str, dtype: type, counts: Any) -> NDArray[Any]:
     """The values of `key` in all trees, concatenated. Tree `t` must have `counts[t]` of them."""
     texts = [tree.get(key, "") for tree in trees]
-    found = np.array([text.count(" ") + bool(text) for text in texts])
+    found = np.array([text.count(" ") + 1 if text else 0 for text in texts])
     refuse_any(found != counts, np.arange(len(trees)), f"the wrong number of {key} values")
     if not found.any():
         return np.zeros(0, dtype)
@@ -185,19 +186,37 @@ def _linear_leaves(trees: list[Block]) -> LinearLeaves | None:
     leaf_counts = _all_trees(trees, "num_leaves", np.int32, 1)
     # Training that goes on from another model can mix the two kinds of tree.
     trees = [
-        {key: " ".join(text.split()) for key, text in tree.items()}
-        if has_terms
-        else {"leaf_const": tree["leaf_value"], "num_features": " ".join("0" * count)}
-        for tree, has_terms, count in zip(trees, is_linear, leaf_counts)
+        _with_single_spaces(tree) if has_terms else _with_no_terms(tree, leaf_count)
+        for tree, has_terms, leaf_count in zip(trees, is_linear, leaf_counts)
     ]
-    counts = _all_trees(trees, "num_features", np.uint32, leaf_counts)
-    tree_terms = np.diff(starts_of(counts)[starts_of(leaf_counts)])
+    term_starts = starts_of(_all_trees(trees, "num_features", np.uint32, leaf_counts))
+    tree_terms = np.diff(term_starts[starts_of(leaf_counts)])
     return LinearLeaves(
         constants=_all_trees(trees, "leaf_const", np.float64, leaf_counts),
-        term_starts=starts_of(counts),
+        term_starts=term_starts,
         features=_all_trees(trees, "leaf_features", np.int32, tree_terms),
         coefficients=_all_trees(trees, "leaf_coeff", np.float64, tree_terms),
     )
+
+
+def _with_single_spaces(tree: Block) -> Block:
+    """A linear tree has an extra space after each leaf's terms."""
+    return {key: " ".join(text.split()) for key, text in tree.items()}
+
+
+def _with_no_terms(tree: Block, leaf_count: int) -> Block:
+    """An ordinary tree's leaves, written as a linear tree's."""
+    return {"leaf_const": tree["leaf_value"], "num_features": " ".join(["0"] * leaf_count)}
+
+
+def _set_starts(trees: list[Block], set_counts: NDArray[np.int32]) -> NDArray[np.int64]:
+    # A tree with n category sets has n + 1 offsets into its `cat_threshold`, or none if n is 0.
+    has_sets = set_counts > 0
+    offset_counts = np.where(has_sets, set_counts + 1, set_counts)
+    offsets = _all_trees(trees, "cat_boundaries", np.int32, offset_counts)
+    tree_ends = starts_of(offset_counts)[1:][has_sets]
+    # Differences between offsets are the sets' lengths, except across the end of a tree.
+    return starts_of(np.delete(np.diff(offsets), tree_ends[:-1] - 1))
 
 
 def _tree_arrays(trees: list[Block]) -> dict[str, Any]:
@@ -205,21 +224,21 @@ def _tree_arrays(trees: list[Block]) -> dict[str, Any]:
     check_limits(splits=int(sizes.sum()))
     decision = _all_trees(trees, "decision_type", np.int32, sizes)
     threshold = _all_trees(trees, "threshold", np.float64, sizes)
-    refuse_any((decision < 0) | (decision >= 12), starts_of(sizes), "an unknown kind of split")
-    categorical, default_left, missing = decision & 1 == 1, decision & 2 == 2, decision >> 2 & 3
+    categorical = (decision & _CATEGORICAL_FLAG) != 0
+    default_left = (decision & _DEFAULT_LEFT_FLAG) != 0
+    missing_type = decision >> _MISSING_TYPE_SHIFT
+    is_unknown = (missing_type < _MISSING_NONE) | (missing_type > _MISSING_NAN)
+    refuse_any(is_unknown, starts_of(sizes), "an unknown kind of split")
+    # At a split whose missing type is None, LightGBM reads NaN as 0.
+    missing_left = np.where(missing_type == _MISSING_NONE, threshold >= 0, default_left)
 
     set_counts = _all_trees(trees, "num_cat", np.int32, 1)
     # A categorical split's `threshold` is the number of its set within the tree.
-    own_sets = np.repeat(set_counts, sizes)
-    if (categorical & ~((threshold >= 0) & (threshold < own_sets))).any():
+    is_set_number = (threshold >= 0) & (threshold < np.repeat(set_counts, sizes))
+    if (categorical & ~is_set_number).any():
         raise ModelError("a category set index is out of range; save the model again")
     first_set = np.repeat(starts_of(set_counts)[:-1], sizes)
-    # A tree with n category sets has n + 1 offsets into its `cat_threshold`, or none if n is 0.
-    bound_counts = set_counts + (set_counts > 0)
-    bounds = _all_trees(trees, "cat_boundaries", np.int32, bound_counts)
-    ends = starts_of(bound_counts)[1:][set_counts > 0]
-    # Differences between offsets are the sets' lengths, except across the end of a tree.
-    set_starts = starts_of(np.delete(np.diff(bounds), ends[:-1] - 1))
+    set_starts = _set_starts(trees, set_counts)
     word_counts = np.diff(set_starts[starts_of(set_counts)])
 
     leaf_values = _all_trees(trees, "leaf_value", np.float64, sizes + 1)[:, None]
@@ -234,10 +253,8 @@ def _tree_arrays(trees: list[Block]) -> dict[str, Any]:
         "threshold": np.where(categorical, 0, np.where(in_band, edge, threshold)),
         "left": _all_trees(trees, "left_child", np.int32, sizes),
         "right": _all_trees(trees, "right_child", np.int32, sizes),
-        # At a split whose missing type is None, LightGBM reads NaN as 0.
-        "missing_left": ~categorical
-        & np.where(missing == _MISSING_NONE, threshold >= 0, default_left),
-        "zero_is_missing": ~categorical & (missing == _MISSING_ZERO),
+        "missing_left": ~categorical & missing_left,
+        "zero_is_missing": ~categorical & (missing_type == _MISSING_ZERO),
         "category_set": np.where(categorical, first_set + threshold, -1),
         "leaf_values": leaf_values,
         "float64_leaf_values": leaf_values,

@@ -63,13 +63,14 @@ def map_nodes(node_counts: ArrayLike, left: NDArray[Any], right: NDArray[Any]) -
     check_limits(splits=len(splits))
     split_starts = np.searchsorted(splits, starts)
     sizes = np.diff(split_starts)
-    root, count = np.repeat(starts[:-1], sizes), np.repeat(counts, sizes)
+    # For each split: where its tree's nodes start, and how many there are.
+    root, node_count = np.repeat(starts[:-1], sizes), np.repeat(counts, sizes)
 
     # A pruned tree still lists nodes that no split points to. They are dropped.
     is_leaf = np.zeros(len(left), np.bool_)
     left_child, right_child = left[splits], right[splits]
     for child in (left_child, right_child):
-        refuse_any((child < 0) | (child >= count), split_starts, "a child index out of range")
+        refuse_any((child < 0) | (child >= node_count), split_starts, "a child index out of range")
         is_leaf[root + child] = True
     is_leaf[starts[:-1]] = True
     is_leaf[splits] = False

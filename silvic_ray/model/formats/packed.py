@@ -12,7 +12,7 @@ from silvic_ray.errors import ModelError
 MAX_MODEL_BYTES = 16 << 30
 PICKLE = re.compile(rb"\x80[\x02-\x05]|c(copy_reg|sklearn|xgboost|lightgbm|catboost)")
 
-# Arrow's gzip also reads bare zlib, which joblib writes.
+# The first bytes of each kind of compression. Arrow's gzip also reads joblib's bare zlib.
 _CODECS = {
     rb"\x1f\x8b|x[\x01\x5e\x9c\xda]": "gzip",
     rb"BZh": "bz2",
@@ -20,7 +20,7 @@ _CODECS = {
     rb"\x28\xb5\x2f\xfd": "zstd",
     rb"\xfd7zXZ|\]\x00\x00": "lzma",
 }
-_STEP_BYTES = 16 << 20
+_CHUNK_BYTES = 16 << 20
 
 
 def decompressed(data: bytes) -> bytes:
@@ -30,12 +30,12 @@ def decompressed(data: bytes) -> bytes:
     result = io.BytesIO()
     try:
         with _open(data, codec) as stream:
-            while step := stream.read(_STEP_BYTES):
-                if result.tell() + len(step) > MAX_MODEL_BYTES:
+            while chunk := stream.read(_CHUNK_BYTES):
+                if result.tell() + len(chunk) > MAX_MODEL_BYTES:
                     raise ModelError(
                         f"unpacked, it is over the limit of {MAX_MODEL_BYTES >> 30} GiB"
                     )
-                result.write(step)
+                result.write(chunk)
     except (OSError, EOFError, lzma.LZMAError) as error:
         raise ModelError(f"its {codec} data is damaged ({error}); copy or save it again") from None
     return result.getvalue()

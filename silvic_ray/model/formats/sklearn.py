@@ -1,5 +1,6 @@
 """Read fitted scikit-learn trees and ensembles (1.4 and later)."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -87,7 +88,9 @@ def _tree_arrays(
         parts["leaf_covers"].append(nodes["weighted_n_node_samples"][is_leaf])
         if "split_kind" in nodes.dtype.names:
             parts["kinds"].append(splits["split_kind"].copy())
-            parts["bitsets"].append(splits["left_cat_bitset"][parts["kinds"][-1] != _NUMERIC_SPLIT])
+            is_categorical = splits["split_kind"] != _NUMERIC_SPLIT
+            parts["bitsets"].append(splits["left_cat_bitset"][is_categorical])
+    # Popping frees each list as soon as it is joined.
     arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
     kinds, bitsets = arrays.pop("kinds", None), arrays.pop("bitsets", ())
     if len(bitsets):
@@ -108,7 +111,7 @@ def _category_sets(
         levels = features[index].levels
         if levels is None or kind not in (_BITSET_SPLIT, _HASH_SPLIT):
             raise ModelError(f"it splits on {features[index].name!r} in a way that is not known")
-        word_count = -(-len(levels) // 32)
+        word_count = math.ceil(len(levels) / 32)
         sets.append(words[:word_count] if kind == _BITSET_SPLIT else _hashed(words[0], word_count))
     category_set = np.full(len(kinds), -1, np.int32)
     category_set[categorical] = np.arange(len(sets))
@@ -123,7 +126,7 @@ def _hashed(seed: np.uint32, word_count: int) -> NDArray[np.uint32]:
     """The set of a random split: the codes whose lowbias32 hash, with this seed, is odd."""
     mixed = np.arange(32 * word_count, dtype=np.uint32) ^ seed
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
-        mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
+        mixed = (mixed ^ (mixed >> shift)) * np.uint32(factor)
     return np.packbits(mixed & 1, bitorder="little").view(np.uint32)
 
 
@@ -139,11 +142,14 @@ def _averaged_trees(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]
 
     def convert(values: Any) -> Any:
         rows = values.reshape(len(values), -1)
-        # A classifier saved before 1.4 has each class's weighted count, not its fraction.
-        if values.shape[2] > 1 and not np.allclose(totals := rows.sum(axis=1, keepdims=True), 1):
-            rows = rows / np.where(totals == 0, 1, totals)
+        class_count = values.shape[2]
+        if class_count > 1:
+            totals = rows.sum(axis=1, keepdims=True)
+            # A classifier saved before 1.4 has each class's weighted count, not its fraction.
+            if not np.allclose(totals, 1):
+                rows = rows / np.where(totals == 0, 1, totals)
         # A binary classifier has one output: the probability of its second class.
-        return rows[:, 1:] if values.shape[2] == 2 else rows
+        return rows[:, 1:] if class_count == 2 else rows
 
     encoder = getattr(model, "_categorical_encoder", None)
     if encoder is not None:
@@ -170,7 +176,7 @@ def _link(model: Any) -> Link:
     return _LINKS.get(type(model._loss.link).__name__, Link(UNKNOWN))
 
 
-def _start(model: Any, feature_count: int) -> Any:
+def _base(model: Any, feature_count: int) -> Any:
     """The raw scores before the first tree.
 
     The model's own `_raw_predict_init` is not used, because it fails on trees that another version
@@ -185,13 +191,12 @@ def _start(model: Any, feature_count: int) -> Any:
 
 
 def _gradient_boosting(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]:
-    start = type(model.init_).__name__
-    constant = model.init_ == "zero" or (
-        start in ("DummyRegressor", "DummyClassifier") and model.init_.strategy != "stratified"
-    )
-    if not constant:
-        raise ModelError(f"its init estimator, {start}, is not constant; train with init=None")
-    base = _start(model, len(features))
+    init_name = type(model.init_).__name__
+    is_dummy = init_name in ("DummyRegressor", "DummyClassifier")
+    is_constant = model.init_ == "zero" or (is_dummy and model.init_.strategy != "stratified")
+    if not is_constant:
+        raise ModelError(f"its init estimator, {init_name}, is not constant; train with init=None")
+    base = _base(model, len(features))
     return {
         "features": features,
         "base": base,
@@ -216,18 +221,22 @@ def _input_positions(model: Any, feature_count: int) -> NDArray[np.int64]:
 def _with_levels(
     features: tuple[Feature, ...], is_categorical: Any, encoder: Any
 ) -> tuple[Feature, ...]:
-    listed = list(features)
-    for i, found in zip(np.flatnonzero(is_categorical), encoder.categories_):
-        what, labels = f"the categories of {listed[i].name!r}", found[found == found].tolist()
+    result = list(features)
+    for index, categories in zip(np.flatnonzero(is_categorical), encoder.categories_):
+        feature = features[index]
+        what = f"the categories of {feature.name!r}"
         # NaN means missing, but None is a category, which comes last. Arrow has null for both.
-        has_none = None in labels
-        if has_none and len(labels) < len(found):
+        labels = categories[categories == categories].tolist()  # Only NaN differs from itself.
+        has_nan, has_none = len(labels) < len(categories), None in labels
+        if has_none and has_nan:
             raise ModelError(f"{what} include both None and NaN; train with one of them")
-        levels = python_levels(labels[: len(labels) - has_none], what)
-        listed[i] = replace(
-            listed[i], categorical=True, levels=levels, null_is_level=has_none or None
+        result[index] = replace(
+            feature,
+            categorical=True,
+            levels=python_levels(labels[:-1] if has_none else labels, what),
+            null_is_level=True if has_none else None,
         )
-    return tuple(listed)
+    return tuple(result)
 
 
 def _histogram_boosting(model: Any, features: tuple[Feature, ...]) -> dict[str, Any]:

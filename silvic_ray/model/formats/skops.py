@@ -54,21 +54,21 @@ def read_state(state: dict[str, Any]) -> Forest:
     """Read another library's model or wrapper, which `load` gives as a dict."""
     if "__model" in state:
         return catboost.read_binary(state["__model"])
-    booster = state.get("_Booster", state)
+    is_wrapper = "_Booster" in state
+    booster = state["_Booster"] if is_wrapper else state
     saved = booster["_handle"] if "_handle" in booster else booster["handle"]
-    if isinstance(saved, str):
+    if isinstance(saved, str):  # LightGBM saves text, and XGBoost bytes.
         return lightgbm.from_parts(saved, booster["best_iteration"], state.get("_classes"))
     forest = xgboost.read(ubjson.decode(bytes(saved))["Model"])
-    return (
-        replace(forest, best_rounds=None)
-        if booster is state
-        else forest.with_missing(state["missing"])
-    )
+    if is_wrapper:
+        return forest.with_missing(state["missing"])
+    return replace(forest, best_rounds=None)  # A Booster's `predict` uses every round.
 
 
 def load(data: bytes, is_trusted: bool, whole: bool = False) -> Any:
     """With `whole`, trees and boosters load as real objects, so their libraries parse the data."""
-    data = data if whole else _with_plain_states(data)
+    if not whole:
+        data = _with_objects_as_states(data)
     try:
         import skops.io
     except ImportError:
@@ -89,20 +89,23 @@ def load(data: bytes, is_trusted: bool, whole: bool = False) -> Any:
             f"it needs a library that is not installed ({error}); install it"
         ) from None
     except skops.io.exceptions.UntrustedTypesFoundException:
-        others = sorted(set(unusual) - set(trusted))
+        untrusted = sorted(set(unusual) - set(trusted))
+        remedy = "give --trust-model if you trust its author"
         # skops trusts only those private classes that the installed scikit-learn has.
-        is_private = all(re.match(r"(sklearn|_loss)\.", name) for name in others)
-        remedy = (
-            "; if another version of scikit-learn saved it, install that one and the latest skops"
-        )
+        if all(re.match(r"(sklearn|_loss)\.", name) for name in untrusted):
+            remedy += (
+                "; if another version of scikit-learn saved it, "
+                "install that one and the latest skops"
+            )
         raise ModelError(
-            f"it holds types that are not trusted ({', '.join(others)}); "
-            f"give --trust-model if you trust its author{remedy if is_private else ''}"
+            f"it holds types that are not trusted ({', '.join(untrusted)}); {remedy}"
         ) from None
 
 
-def _with_plain_states(data: bytes) -> bytes:
-    def plain(item: dict[str, Any]) -> Any:
+def _with_objects_as_states(data: bytes) -> bytes:
+    """A copy of the file in which each object of a `_LOADED_AS_STATE` type is only its state."""
+
+    def as_state(item: dict[str, Any]) -> Any:
         name = f"{item.get('__module__')}.{item.get('__class__')}"
         is_instance = item.get("__loader__") in ("TreeNode", "ObjectNode")
         # The outermost item also has the file's version, which must stay.
@@ -112,7 +115,8 @@ def _with_plain_states(data: bytes) -> bytes:
     with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(copy, "w") as target:
         if _SCHEMA not in source.namelist():
             raise ModelError("it is a zip archive, but not a skops file; unpack the model from it")
-        target.writestr(_SCHEMA, json.dumps(json.loads(source.read(_SCHEMA), object_hook=plain)))
+        schema = json.loads(source.read(_SCHEMA), object_hook=as_state)
+        target.writestr(_SCHEMA, json.dumps(schema))
         for name in set(source.namelist()) - {_SCHEMA}:
             target.writestr(name, source.read(name))
     return copy.getvalue()

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 # Each value starts with a one-byte marker that gives its type.
-_NUMBERS = {ord(marker): struct.Struct(f">{form}") for marker, form in zip("iUIlLdD", "bBhiqfd")}
+_STRUCT_CODES = {"i": "b", "U": "B", "I": "h", "l": "i", "L": "q", "d": "f", "D": "d"}
+_NUMBERS = {ord(marker): struct.Struct(f">{code}") for marker, code in _STRUCT_CODES.items()}
 _CONSTANTS = {ord("Z"): None, ord("T"): True, ord("F"): False}
 _STRING, _ARRAY, _ARRAY_END, _OBJECT, _OBJECT_END, _TYPE, _COUNT = b"S[]{}$#"
 

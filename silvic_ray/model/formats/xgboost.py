@@ -42,11 +42,10 @@ def from_object(model: Any) -> Forest:
 
     A wrapper's `predict` stops at the best round, but a Booster's uses every round.
     """
-    if not hasattr(model, "get_booster"):
-        return replace(read(ubjson.decode(bytes(model.save_raw("ubj")))), best_rounds=None)
-    return read(ubjson.decode(bytes(model.get_booster().save_raw("ubj")))).with_missing(
-        model.missing
-    )
+    is_wrapper = hasattr(model, "get_booster")
+    booster = model.get_booster() if is_wrapper else model
+    forest = read(ubjson.decode(bytes(booster.save_raw("ubj"))))
+    return forest.with_missing(model.missing) if is_wrapper else replace(forest, best_rounds=None)
 
 
 def read(document: Document) -> Forest:
@@ -71,7 +70,8 @@ def read(document: Document) -> Forest:
     wrapper = json.loads(attributes.get("scikit_learn", "{}"))
 
     counts = [len(tree["left_children"]) for tree in trees]
-    left, right = (_all_trees(trees, f"{side}_children", counts) for side in ("left", "right"))
+    left = _all_trees(trees, "left_children", counts)
+    right = _all_trees(trees, "right_children", counts)
     node_map = map_nodes(counts, left, right)
     conditions = _all_trees(trees, "split_conditions", counts, np.float32)
     splits = _splits(trees, counts, node_map, conditions[node_map.splits])
@@ -82,34 +82,41 @@ def read(document: Document) -> Forest:
     if len(weights):
         leaf_values *= node_map.repeat_per_leaf(np.array(weights, np.float32))[:, None]
 
-    link = _LINKS[objective]
-    if objective == "reg:quantileerror" and version >= (3, 4):
-        link = "sorted"
-    elif objective == "reg:expectileerror" and outputs > 1:
-        link = "expectiles"
-    classes = None
-    if objective.startswith("multi:") or (
-        objective in ("binary:logistic", "binary:hinge") and outputs == 1
-    ):
-        classes = tuple(wrapper.get("classes_") or range(max(outputs, 2)))
+    classes = _classes(objective, outputs, wrapper)
     best = attributes.get("best_iteration")
+    split_by_set = splits["feature"][splits["category_set"] >= 0]
     return Forest(
         format="XGBoost",
         objective=objective,
-        features=_features(learner, model, version, splits["feature"][splits["category_set"] >= 0]),
+        features=_features(learner, model, version, split_by_set),
         named=bool(learner.get("feature_names")),
         base=_base(parameters["base_score"], objective, version, outputs),
         tree_output=np.asarray(model["tree_info"]),
         round_starts=_round_starts(model, attributes, wrapper, outputs // leaf_values.shape[1]),
         best_rounds=None if best is None else int(best) + 1,
         leaf_values=leaf_values,
-        link=Link(link),
+        link=_link(objective, version, outputs),
         classes=classes,
         rules=InputRules(precision="float32", refuses_unseen=True),
         leaf_numbers=node_map.leaf_nodes,
         **splits,
         **_covers(trees, counts, node_map),
     ).with_missing(wrapper.get("missing"))
+
+
+def _link(objective: str, version: Version, outputs: int) -> Link:
+    if objective == "reg:quantileerror" and version >= (3, 4):
+        return Link("sorted")
+    if objective == "reg:expectileerror" and outputs > 1:
+        return Link("expectiles")
+    return Link(_LINKS[objective])
+
+
+def _classes(objective: str, outputs: int, wrapper: Document) -> tuple[Level, ...] | None:
+    is_binary = objective in ("binary:logistic", "binary:hinge") and outputs == 1
+    if is_binary or objective.startswith("multi:"):
+        return tuple(wrapper.get("classes_") or range(max(outputs, 2)))
+    return None
 
 
 def _all_trees(
@@ -146,18 +153,19 @@ def _splits(
 
 
 def _category_sets(trees: list[Document], counts: list[int], node_map: NodeMap) -> dict[str, Any]:
+    # Each set has the node that tests it, and the start and size of its run in the tree's codes.
     set_counts = [len(tree.get("categories_nodes", ())) for tree in trees]
-    nodes, segments, sizes = (
-        _all_trees(trees, f"categories_{key}", set_counts) for key in ("nodes", "segments", "sizes")
-    )
+    nodes = _all_trees(trees, "categories_nodes", set_counts)
+    starts_in_tree = _all_trees(trees, "categories_segments", set_counts)
+    sizes = _all_trees(trees, "categories_sizes", set_counts)
     code_counts = [len(tree.get("categories", ())) for tree in trees]
-    codes, code_starts = _all_trees(trees, "categories", code_counts), starts_of(sizes)
+    codes = _all_trees(trees, "categories", code_counts)
+    code_starts = starts_of(sizes)
+    saved_starts = starts_in_tree + np.repeat(starts_of(code_counts)[:-1], set_counts)
     if not (
         ((nodes >= 0) & (nodes < np.repeat(counts, set_counts)) & (sizes >= 0)).all()
         and code_starts[-1] == len(codes)
-        and (
-            segments + np.repeat(starts_of(code_counts)[:-1], set_counts) == code_starts[:-1]
-        ).all()
+        and (saved_starts == code_starts[:-1]).all()
         and ((codes >= 0) & (codes < _CATEGORY_LIMIT)).all()
     ):
         raise ModelError("a category set is out of range, so the model is damaged; save it again")
@@ -172,14 +180,20 @@ def _category_sets(trees: list[Document], counts: list[int], node_map: NodeMap) 
         refuse_any(categorical & (category_set < 0), node_map.split_starts, "a split with no set")
         category_set[~categorical] = -1
 
-    owner = np.repeat(np.arange(len(nodes)), sizes)
-    word_counts = np.zeros(len(nodes), np.int64)
-    np.maximum.at(word_counts, owner, codes // 32 + 1)
+    return {"category_set": category_set, **_bit_sets(codes, sizes)}
+
+
+def _bit_sets(codes: NDArray[np.int64], sizes: NDArray[np.int64]) -> dict[str, Any]:
+    """The sets as `Forest` stores them. `codes` has the `sizes[s]` codes of each set in turn."""
+    set_of_code = np.repeat(np.arange(len(sizes)), sizes)
+    word_in_set, bit = np.divmod(codes, 32)
+    word_counts = np.zeros(len(sizes), np.int64)
+    np.maximum.at(word_counts, set_of_code, word_in_set + 1)
     set_starts = starts_of(word_counts)
     check_limits(category_bits=32 * int(set_starts[-1]))
     words = np.zeros(set_starts[-1], np.uint32)
-    np.bitwise_or.at(words, set_starts[owner] + codes // 32, (1 << codes % 32).astype(np.uint32))
-    return {"category_set": category_set, "set_starts": set_starts, "set_words": words}
+    np.bitwise_or.at(words, set_starts[set_of_code] + word_in_set, (1 << bit).astype(np.uint32))
+    return {"set_starts": set_starts, "set_words": words}
 
 
 def _leaf_values(
@@ -194,16 +208,20 @@ def _leaf_values(
         raise ModelError("it mixes vector and scalar leaves; train with one multi_strategy")
     width = widths.pop()
     if width == 1:
+        # A leaf's value is saved in place of a condition.
         return conditions[node_map.leaves, None]
     check_limits(outputs=width)
     if "leaf_weights" in trees[0]:
+        # Each leaf has a row of weights, whose number is saved in place of a right child.
         key, row_counts = "leaf_weights", np.diff(node_map.split_starts) + 1
         rows = right[node_map.leaves]
         outside = (rows < 0) | (rows >= node_map.repeat_per_leaf(row_counts))
         refuse_any(outside, starts_of(row_counts), "a leaf index out of range")
         rows += node_map.repeat_per_leaf(starts_of(row_counts)[:-1])
     else:
-        key, row_counts, rows = "base_weights", np.array(counts), node_map.leaves
+        # Every node has a row of weights.
+        key, row_counts = "base_weights", np.array(counts)
+        rows = node_map.leaves
     return _all_trees(trees, key, row_counts * width, np.float32).reshape(-1, width)[rows]
 
 
@@ -226,6 +244,7 @@ def _round_starts(
     if "num_parallel_tree" in model["gbtree_model_param"]:
         parallel = int(model["gbtree_model_param"]["num_parallel_tree"])
     elif groups > 1:
+        # A round starts with all its trees for output 0.
         parallel = int(np.argmax(np.asarray(model["tree_info"]) != 0))
     elif "best_ntree_limit" in attributes:
         parallel = int(attributes["best_ntree_limit"]) // (int(attributes["best_iteration"]) + 1)
@@ -257,14 +276,15 @@ def _from_libm(name: str, values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def _features(
-    learner: Document, model: Document, version: Version, set_features: NDArray[np.int64]
+    learner: Document, model: Document, version: Version, split_by_set: NDArray[np.int64]
 ) -> tuple[Feature, ...]:
+    """`split_by_set` are the features that some split tests against a set of categories."""
     count = int(learner["learner_model_param"]["num_feature"])
     names = learner.get("feature_names") or [f"f{i}" for i in range(count)]
     encoders = model.get("cats", {}).get("enc") or [None] * count
     if not len(names) == len(encoders) == count:
         raise ModelError("it disagrees with itself on the number of features; save it again")
-    categorical = set(set_features.tolist())
+    categorical = set(split_by_set.tolist())
     categorical.update(i for i, mark in enumerate(learner.get("feature_types", ())) if mark == "c")
     return tuple(
         Feature(name, i in categorical, _levels(name, encoder, version) if encoder else None)
@@ -274,9 +294,10 @@ def _features(
 
 def _levels(name: str, encoder: Document, version: Version) -> tuple[Level, ...] | None:
     values = np.asarray(encoder["values"]).tolist()
-    if "offsets" not in encoder:
-        bits = _UNSIGNED_BITS.get(encoder["type"])
-        return tuple(value % (1 << bits) if bits else value for value in values) or None
+    if "offsets" not in encoder:  # The categories are numbers, not text.
+        if bits := _UNSIGNED_BITS.get(encoder["type"]):
+            values = [value % (1 << bits) for value in values]
+        return tuple(values) or None
     text = bytes(value & 0xFF for value in values)
     # Before 3.4, XGBoost measures a category's name in characters but saves that many bytes. The
     # shortened names may still be valid UTF-8, so decoding them would not show the loss.
