@@ -25,8 +25,15 @@ _REGISTRY_URIS = ("models:/", "runs:/")
 
 # What a reader raises when a field of the model is absent or has the wrong type or value.
 _READER_ERRORS = (
-    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
-    *(RecursionError, EOFError, zipfile.BadZipFile, zlib.error),
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
 )
 
 
@@ -48,12 +55,12 @@ def load_forest(
     `columns` names the columns that a pipeline was fitted on, if its first step records none.
     `trust_model` allows a file that runs code as it loads.
     """
-    is_named = isinstance(model, str | os.PathLike)
-    place = model_uri(model, storage) if is_named else type(model).__name__
+    is_path = isinstance(model, str | os.PathLike)
+    shown_name = model_uri(model, storage) if is_path else type(model).__name__
     try:
-        if is_named:
+        if is_path:
             with _fetched(os.fspath(model), storage) as location:
-                forest = _read_place(location, trust_model)
+                forest = _read_file_or_folder(location, trust_model)
         else:
             forest = _as_forest(model, trust_model)
         forest = with_column_names(forest, columns)
@@ -62,7 +69,7 @@ def load_forest(
         forest = _with_levels(forest, levels or {}).with_missing(missing)
         _check_missing(forest)
     except ModelError as error:
-        raise ModelError(f"{place}: {error}") from None
+        raise ModelError(f"{shown_name}: {error}") from None
     return forest.up_to_best_round() if iterations is None else forest.first_rounds(iterations)
 
 
@@ -76,8 +83,9 @@ def model_bytes(uri: str, storage: Mapping[str, Any] | None) -> bytes:
     """The file of a model that `load_forest` has read."""
     with _fetched(uri, storage) as location:
         info = location.info()
-        is_folder = info is not None and info["type"] == "directory"
-        return (folders.in_folder(location).file if is_folder else location).read()
+        if info is not None and info["type"] == "directory":
+            return folders.in_folder(location).file.read()
+        return location.read()
 
 
 @contextmanager
@@ -97,18 +105,19 @@ def _fetched(uri: str, storage: Mapping[str, Any] | None) -> Iterator[Location]:
         yield Location.parse(path)
 
 
-def _read_place(location: Location, is_trusted: bool) -> Forest:
+def _read_file_or_folder(location: Location, is_trusted: bool) -> Forest:
     if (info := location.info()) is None:
         raise ModelError("there is no such model file; check the path")
     if info["type"] == "directory":
         saved = _run_reader(folders.in_folder, location)
-        return saved.apply(_read_place(saved.file, is_trusted))
+        return saved.apply(_read_file_or_folder(saved.file, is_trusted))
     if (info["size"] or 0) > MAX_MODEL_BYTES:
         raise ModelError(f"the file is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
     forest = _as_forest(location.read(), is_trusted)
-    if forest.format == "XGBoost" and (beside := _run_reader(folders.settings_for, location)):
-        return beside.apply(forest)
-    return forest
+    if forest.format != "XGBoost":
+        return forest
+    spark_settings = _run_reader(folders.spark_settings_for, location)
+    return spark_settings.apply(forest) if spark_settings else forest
 
 
 def _as_forest(model: Any, is_trusted: bool) -> Forest:
@@ -134,6 +143,8 @@ def _check_pipeline(forest: Forest, missing: float | None) -> None:
 
 
 def _with_levels(forest: Forest, levels: Mapping[str, Sequence[Level]]) -> Forest:
+    if not levels:
+        return forest
     features = {feature.name: feature for feature in forest.inputs.features}
     for name, listed in levels.items():
         feature = features.get(name)
@@ -143,20 +154,21 @@ def _with_levels(forest: Forest, levels: Mapping[str, Sequence[Level]]) -> Fores
             raise ModelError(f"it stores its own categories; take {name!r} out of `levels`")
         if len(set(listed)) < len(listed):
             raise ModelError(f"`levels` lists a category of {name!r} twice; list each once")
-        if len(listed) <= (last := _last_code(forest, forest.features.index(feature))):
+        highest = _highest_code(forest, forest.features.index(feature))
+        if len(listed) <= highest:
             raise ModelError(
-                f"it splits {name!r} on code {last}, but `levels` lists only {len(listed)}; "
+                f"it splits {name!r} on code {highest}, but `levels` lists only {len(listed)}; "
                 "list every category, from code 0 on"
             )
     listed_features = (
         replace(f, levels=tuple(levels[f.name])) if f.name in levels else f for f in forest.features
     )
-    return replace(forest, features=tuple(listed_features)) if levels else forest
+    return replace(forest, features=tuple(listed_features))
 
 
-def _last_code(forest: Forest, index: int) -> int:
-    sets = forest.category_set[(forest.feature == index) & (forest.category_set >= 0)]
-    return max((int(forest.categories(one).max(initial=0)) for one in sets), default=0)
+def _highest_code(forest: Forest, feature: int) -> int:
+    sets = forest.category_set[(forest.feature == feature) & (forest.category_set >= 0)]
+    return max((int(forest.categories(index).max(initial=0)) for index in sets), default=0)
 
 
 def _refuse_copying_damage(data: bytes) -> None:

@@ -17,9 +17,12 @@ def from_leaves_up(
     """
     sizes, split_count = np.diff(split_starts), len(left)
     first_split = np.repeat(split_starts[:-1], sizes)
+    # Each earlier tree has one more leaf than it has splits.
     first_leaf = split_count + first_split + np.repeat(np.arange(len(sizes)), sizes)
-    lefts, rights = (np.where(c >= 0, first_split + c, first_leaf + ~c) for c in (left, right))
-    by_depth = [split_starts[:-1][sizes > 0]]
+    lefts = np.where(left >= 0, first_split + left, first_leaf + ~left)
+    rights = np.where(right >= 0, first_split + right, first_leaf + ~right)
+    roots = split_starts[:-1][sizes > 0]
+    by_depth = [roots]
     while len(splits := by_depth[-1]):
         children = np.append(lefts[splits], rights[splits])
         by_depth.append(children[children < split_count])

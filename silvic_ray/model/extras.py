@@ -15,8 +15,13 @@ from silvic_ray.errors import ModelError
 
 _STRUCTURE = ("split_starts", "left", "right")
 _CONDITIONS = (
-    *("feature", "threshold", "missing_left", "zero_is_missing"),
-    *("category_set", "set_starts", "set_words"),
+    "feature",
+    "threshold",
+    "missing_left",
+    "zero_is_missing",
+    "category_set",
+    "set_starts",
+    "set_words",
 )
 # Each extra, and the forest's arrays that it describes. A change to any of them makes it stale.
 DEPENDS_ON = {
@@ -47,6 +52,13 @@ def library_leaves(leaves: Any, leaf_starts: NDArray[np.int64], numbers: Any) ->
     return beside(leaves, numbers)[starts + leaves].astype(np.int32)
 
 
+def our_leaf_numbers(split_starts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each leaf's position in its tree: `[0, 1, 2, 0, 1]` for trees of three leaves and two."""
+    leaf_counts = np.diff(split_starts) + 1
+    first_leaves: NDArray[np.int64] = np.cumsum(leaf_counts) - leaf_counts
+    return np.arange(int(leaf_counts.sum())) - np.repeat(first_leaves, leaf_counts)
+
+
 def stale(replaced: set[str]) -> list[str]:
     """The extras that are no longer true once the arrays of these names have been replaced."""
     return [
@@ -68,20 +80,17 @@ def compacted(arrays: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     if (scale := _with_shape(arrays, "float64_scale", (1,))) is not None:
         kept["float64_scale"] = scale.astype(np.float64)
 
-    if (numbers := _with_shape(arrays, "leaf_numbers", per_leaf)) is not None:
-        leaf_counts = np.diff(arrays["split_starts"]) + 1
-        ours = np.arange(len(numbers)) - np.repeat(
-            np.cumsum(leaf_counts) - leaf_counts, leaf_counts
-        )
-        if not np.array_equal(numbers, ours):
-            kept["leaf_numbers"] = narrowest(numbers)
+    split_starts = arrays["split_starts"]
+    numbers = _with_shape(arrays, "leaf_numbers", per_leaf)
+    if numbers is not None and not np.array_equal(numbers, our_leaf_numbers(split_starts)):
+        kept["leaf_numbers"] = narrowest(numbers)
 
     splits = _with_shape(arrays, "split_covers", arrays["feature"].shape)
     leaves = _with_shape(arrays, "leaf_covers", per_leaf)
     if (
         splits is not None
         and leaves is not None
-        and _covers_are_usable(splits, leaves, arrays["split_starts"])
+        and _covers_are_usable(splits, leaves, split_starts)
     ):
         kept.update(split_covers=narrowest(splits), leaf_covers=narrowest(leaves))
     return kept
@@ -89,7 +98,7 @@ def compacted(arrays: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
 
 def narrowest(values: NDArray[Any]) -> NDArray[Any]:
     """Finite, non-negative `values` in the smallest type that holds all of them exactly."""
-    largest = min(float(values.max(initial=0)), 2**32 - 1)
+    largest = min(float(values.max(initial=0)), np.iinfo(np.uint32).max)
     for dtype in (np.min_scalar_type(int(largest)), np.float32):
         with np.errstate(all="ignore"):
             narrow = values.astype(dtype, copy=False)

@@ -60,6 +60,7 @@ class Feature:
         floats = [level for level in self.levels or () if isinstance(level, float)]
         with np.errstate(over="ignore"):
             are_exact = all(float(np.float32(level)) == level for level in floats)
+            # A level such as 0.5 is the same in both types, so it is no sign of float32.
             return are_exact and any(float(str(np.float32(level))) != level for level in floats)
 
     @cached_property

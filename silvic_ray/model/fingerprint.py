@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-Spelling = Callable[[Any], bytes]
+Encoder = Callable[[Any], bytes]
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Encoding:
     """Which fields of one dataclass are encoded, in what order, and how."""
 
     label: str
-    original: Mapping[str, Spelling]
-    added: Mapping[str, Spelling] = field(default_factory=dict)
+    original: Mapping[str, Encoder]
+    added: Mapping[str, Encoder] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()
 
     def encode(self, item: object) -> bytes:
@@ -63,16 +63,16 @@ def _literal(value: object) -> bytes:
     return repr(value).encode()
 
 
-def _array(dtype: str) -> Spelling:
+def _array(dtype: str) -> Encoder:
     """An array's elements in row order, in this type whatever type the model holds them in."""
     return lambda array: np.asarray(array, dtype).tobytes()
 
 
-def _own_digest(item: Any) -> bytes:
+def _its_digest(item: Any) -> bytes:
     return str(item.digest).encode()
 
 
-def _tuple_of(encode: Spelling) -> Spelling:
+def _tuple_of(encode: Encoder) -> Encoder:
     def encode_all(items: tuple[Any, ...]) -> bytes:
         form = b"(%s,)" if len(items) == 1 else b"(%s)"
         return form % b", ".join(map(encode, items))
@@ -114,7 +114,7 @@ INPUT_RULES = Encoding(
 LINK = Encoding(
     label="Link",
     original={"function": _literal, "scale": _literal, "divisor": _literal},
-    added={"calibration": _own_digest},
+    added={"calibration": _its_digest},
 )
 INPUTS = Encoding(
     label="Inputs",
@@ -124,7 +124,7 @@ INPUTS = Encoding(
         "named": _literal,
         "unpaired_levels": _literal,
     },
-    added={"derivation": _own_digest},
+    added={"derivation": _its_digest},
     left_out=("used",),
 )
 LINEAR_LEAVES = Encoding(

@@ -32,7 +32,8 @@ class Saved(NamedTuple):
         if self.offset_column:
             forest = replace(forest, offset_column=self.offset_column)
         forest = with_column_names(forest, self.names)
-        if not (inputs := forest.inputs).named and len(self.names) == len(inputs.features):
+        inputs = forest.inputs
+        if not inputs.named and len(self.names) == len(inputs.features):
             features = (replace(f, name=name) for f, name in zip(inputs.features, self.names))
             forest = forest.with_inputs(features=tuple(features), named=True)
         return forest.with_missing(self.missing)
@@ -52,14 +53,15 @@ def in_folder(folder: Location) -> Saved:
     )
 
 
-def settings_for(file: Location) -> Saved | None:
+def spark_settings_for(file: Location) -> Saved | None:
     """The settings in the Spark folder that this XGBoost file is in. None if it is not in one."""
-    if not (inside := re.fullmatch(r"(.+)/(model/part-[^/]+)", file.path)):
+    if not (match := re.fullmatch(r"(.+)/(model/part-[^/]+)", file.path)):
         return None
-    folder = file.at(inside[1])
-    notes = [f"metadata/{name}" for name in (folder / "metadata").files()]
-    saved = _by_spark(folder, [*notes, inside[2]])
-    return saved and saved._replace(names=())
+    folder_path, model_name = match.groups()
+    folder = file.at(folder_path)
+    metadata = [f"metadata/{name}" for name in (folder / "metadata").files()]
+    saved = _by_spark(folder, [*metadata, model_name])
+    return saved._replace(names=()) if saved else None
 
 
 def _by_mlflow(folder: Location, names: Collection[str]) -> Saved:
@@ -70,29 +72,32 @@ def _by_mlflow(folder: Location, names: Collection[str]) -> Saved:
     except yaml.YAMLError as error:
         raise ValueError(f"MLmodel is not YAML: {error}") from None
     flavors = described["flavors"]
-    if not (kind := next((kind for kind in _FLAVORS if kind in flavors), None)):
+    kind = next((kind for kind in _FLAVORS if kind in flavors), None)
+    if kind is None:
         raise ModelError(
             f"it has the MLflow flavors {', '.join(flavors)}, whose code may do more than add up "
             f"trees; only {', '.join(_FLAVORS)} are supported"
         )
     flavor = flavors[kind]
-    if (name := flavor[_FLAVORS[kind]]) not in names:
+    name = flavor[_FLAVORS[kind]]
+    if name not in names:
         raise ModelError(f"its MLmodel names the file {name!r}, which is not there; copy it again")
-    columns = json.loads((described.get("signature") or {}).get("inputs") or "[]")
+    signature = described.get("signature") or {}
+    columns = json.loads(signature.get("inputs") or "[]")
+    is_booster = kind == "xgboost" and flavor.get("model_class", "Booster").endswith("Booster")
     return Saved(
         folder / name,
         names=tuple(str(c["name"]) for c in columns if "name" in c and c["type"] != "tensor"),
-        # MLflow loads it as a Booster, whose `predict` does not stop at the best round.
-        uses_all_rounds=kind == "xgboost"
-        and flavor.get("model_class", "Booster").endswith("Booster"),
+        # The `predict` of XGBoost's Booster does not stop at the best round.
+        uses_all_rounds=is_booster,
     )
 
 
 def _by_spark(folder: Location, names: Collection[str]) -> Saved | None:
-    notes = [name for name in names if name.startswith("metadata/part-")]
-    if len(notes) != 1:
+    metadata = [name for name in names if name.startswith("metadata/part-")]
+    if len(metadata) != 1:
         return None
-    described = json.loads((folder / notes[0]).read())
+    described = json.loads((folder / metadata[0]).read())
     models = list(filter(_SPARK_MODEL.fullmatch, names))
     if not described["class"].startswith("xgboost.spark.") or len(models) != 1:
         raise ModelError(

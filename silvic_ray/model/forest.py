@@ -22,7 +22,9 @@ __all__ = ["ZERO_BAND", "Feature", "Forest", "InputRules", "Level", "starts_of"]
 # LightGBM treats every value of this magnitude or less as zero.
 ZERO_BAND = float(np.float32(1e-35))
 
-_MOST_SPLITS_SEEN = 200_000
+_MOST_SPLITS_SAMPLED = 200_000
+# A threshold this large stands for infinity: its split only sets missing values apart.
+_HUGE_THRESHOLD = 1e300
 
 
 def starts_of(counts: ArrayLike) -> NDArray[np.int64]:
@@ -168,19 +170,19 @@ class Forest:
             raise ModelError("its arrays disagree in length, so it is damaged; save it again")
 
     def _check_values(self) -> None:
-        starts, last_output = self.split_starts, self.output_count - self.leaf_width
-        sizes = np.diff(starts)
+        starts, sizes = self.split_starts, np.diff(self.split_starts)
+        last_feature = len(self.features) - 1
+        last_set = len(self.set_starts) - 2
+        last_output = self.output_count - self.leaf_width
+        checks.check_indexes("a feature", self.feature, 0, last_feature, starts)
+        checks.check_indexes("a category set", self.category_set, -1, last_set, starts)
+        # A tree of n splits has the splits 0 to n - 1, and the leaves ~0 down to ~n.
         tree_splits = np.repeat(sizes, sizes)
-        checks.check_indexes("a feature", self.feature, 0, len(self.features) - 1, starts)
-        checks.check_indexes(
-            "a category set", self.category_set, -1, len(self.set_starts) - 2, starts
-        )
         for children in (self.left, self.right):
             checks.check_indexes("a child", children, ~tree_splits, tree_splits - 1, starts)
         checks.check_indexes("an output", self.tree_output, 0, last_output, np.arange(len(starts)))
-        checks.refuse_any(
-            np.isnan(self.threshold) & (self.category_set < 0), starts, "a NaN threshold"
-        )
+        is_numeric = self.category_set < 0
+        checks.refuse_any(np.isnan(self.threshold) & is_numeric, starts, "a NaN threshold")
         finite = np.isfinite(self.leaf_values).all(axis=1)
         checks.refuse_any(~finite, self.leaf_starts, "a leaf value that is not finite in float32")
         if not np.isfinite(self.base).all():
@@ -188,7 +190,7 @@ class Forest:
         if not np.isfinite(self.link.scale):
             raise ModelError("the scale of its link is not finite; train it again")
         if linear := self.linear:
-            tree_starts, last_feature = linear.term_starts[self.leaf_starts], len(self.features) - 1
+            tree_starts = linear.term_starts[self.leaf_starts]
             checks.check_indexes("a linear feature", linear.features, 0, last_feature, tree_starts)
 
     @property
@@ -240,17 +242,20 @@ class Forest:
 
         Those of a very large forest come from a sample of its splits.
         """
-        some = slice(None, None, len(self.feature) // _MOST_SPLITS_SEEN + 1)
-        order = np.argsort(self.feature[some], kind="stable")
-        used, starts = np.unique(self.feature[some][order], return_index=True)
+        stride = len(self.feature) // _MOST_SPLITS_SAMPLED + 1
+        features, thresholds = self.feature[::stride], self.threshold[::stride]
+        order = np.argsort(features, kind="stable")
+        used, starts = np.unique(features[order], return_index=True)
+        by_feature = np.split(thresholds[order], starts[1:])
+
         inputs = self.inputs
-        found = [np.zeros(0)] * len(inputs.features)
-        for feature, own in zip(used.tolist(), np.split(self.threshold[some][order], starts[1:])):
-            cuts = inputs.derivation.undo(feature, own) if inputs.derivation else own
+        by_input = [np.zeros(0)] * len(inputs.features)
+        for feature, tested in zip(used.tolist(), by_feature):
+            cuts = inputs.derivation.undo(feature, tested) if inputs.derivation else tested
             if cuts is not None:
                 (index,) = inputs.sources[feature]
-                found[index] = np.union1d(found[index], cuts[np.abs(cuts) < 1e300])
-        return found
+                by_input[index] = np.union1d(by_input[index], cuts[np.abs(cuts) < _HUGE_THRESHOLD])
+        return by_input
 
     @cached_property
     def player(self) -> NDArray[np.int32]:
@@ -274,7 +279,7 @@ class Forest:
     @property
     def replaced_by_offset(self) -> NDArray[np.float64]:
         """The part of each raw score that an offset takes the place of."""
-        return self.exact_base * self.offset_replaces_base
+        return self.exact_base * (1.0 if self.offset_replaces_base else 0.0)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -284,8 +289,8 @@ class Forest:
     @cached_property
     def extras_digest(self) -> str | None:
         """Identifies the extras, which the fingerprint leaves out. None if there are none."""
-        has_some = any(getattr(self, name) is not None for name in extras.DEPENDS_ON)
-        return fingerprint.EXTRAS.digest(self) if has_some else None
+        has_extras = any(getattr(self, name) is not None for name in extras.DEPENDS_ON)
+        return fingerprint.EXTRAS.digest(self) if has_extras else None
 
     @property
     def exact_base(self) -> NDArray[np.float64]:
@@ -345,9 +350,10 @@ class Forest:
             )
         trees = self.round_starts[count]
         splits = self.split_starts[trees]
+        leaves = splits + trees
         lengths = {
             **dict.fromkeys([*_PER_SPLIT, "split_covers"], splits),
-            **dict.fromkeys(_PER_LEAF, splits + trees),
+            **dict.fromkeys(_PER_LEAF, leaves),
         }
         shortened: dict[str, Any] = {
             name: array[:length]
@@ -361,7 +367,7 @@ class Forest:
             round_starts=self.round_starts[: count + 1],
             link=replace(self.link, divisor=count) if self.averaged else self.link,
             best_rounds=None,
-            linear=self.linear and self.linear.first(splits + trees),
+            linear=self.linear.first(leaves) if self.linear else None,
             float64_scale=copy(self.float64_scale),  # Copied, or it would be dropped as stale.
             **shortened,
         )
@@ -383,9 +389,9 @@ class Forest:
         return replace(self, **changes)
 
     def up_to_best_round(self) -> "Forest":
-        return (
-            self.first_rounds(min(best, self.round_count)) if (best := self.best_rounds) else self
-        )
+        if not self.best_rounds:
+            return self
+        return self.first_rounds(min(self.best_rounds, self.round_count))
 
 
 _PER_SPLIT: dict[str, type] = {

@@ -13,19 +13,21 @@ def gain_shares(forest: Forest) -> NDArray[np.float64]:
     A split's gain is the squared gap between the mean leaf values of its two sides, weighted by
     their covers. A model with no covers weights all leaves equally.
     """
-    count = len(forest.feature)
+    split_count = len(forest.feature)
     covers = np.ones(len(forest.leaf_values)) if forest.leaf_covers is None else forest.leaf_covers
     # These two arrays have every split and then every leaf.
-    weights = np.append(np.zeros(count), covers)
-    means = np.vstack([np.zeros((count, forest.leaf_width), np.float32), forest.leaf_values])
+    weights = np.append(np.zeros(split_count), covers)
+    means = np.vstack([np.zeros((split_count, forest.leaf_width), np.float32), forest.leaf_values])
 
-    gains = np.zeros(count)
-    for splits, low, high in from_leaves_up(forest.split_starts, forest.left, forest.right):
-        weights[splits] = weights[low] + weights[high]
-        share = weights[high] / np.where(weights[splits] > 0, weights[splits], 1)
-        gap = means[high].astype(np.float64) - means[low]
-        means[splits] = means[low] + share[:, None] * gap
-        gains[splits] = weights[low] * share * (gap**2).sum(axis=1)
-    totals = np.bincount(forest.player, gains, len(forest.features) + 1)
-    totals = forest.shares(totals) if forest.shares else totals
+    gains = np.zeros(split_count)
+    for splits, left, right in from_leaves_up(forest.split_starts, forest.left, forest.right):
+        weights[splits] = weights[left] + weights[right]
+        right_share = weights[right] / np.where(weights[splits] > 0, weights[splits], 1)
+        gap = means[right].astype(np.float64) - means[left]
+        means[splits] = means[left] + right_share[:, None] * gap
+        gains[splits] = weights[left] * right_share * (gap**2).sum(axis=1)
+    # `shares` expects one more item at the end, for SHAP's bias.
+    totals = np.bincount(forest.player, weights=gains, minlength=len(forest.features) + 1)
+    if forest.shares:
+        totals = forest.shares(totals)
     return np.asarray(totals[:-1] / (totals.sum() or 1))

@@ -77,17 +77,20 @@ class Shares:
     def __init__(self, inputs: Inputs, players: NDArray[Any]) -> None:
         """`players` are the derived features that can have a contribution."""
         sources = [inputs.sources[player] for player in players.tolist()]
-        counts = np.array([*map(len, sources), 1])
-        # The bias is the last item, both before and after.
+        # The bias is the last item both before and after, so it is one more player of one input.
+        input_counts = np.array([*map(len, sources), 1])
+        # A share goes from an origin (a player) to a target (an input). The shares are sorted by
+        # target, so that `reduceat` can add up those of each input.
+        origins = np.repeat(np.append(players, -1), input_counts)
         targets = np.array([*chain.from_iterable(sources), len(inputs.features)])
         order = np.argsort(targets, kind="stable")
-        self._origins = np.repeat(np.append(players, -1), counts)[order]
-        self._parts = np.repeat(counts, counts)[order].astype(np.float64)
+        self._origins = origins[order]
+        self._divisors = np.repeat(input_counts, input_counts)[order].astype(np.float64)
         self._targets, self._starts = np.unique(targets[order], return_index=True)
 
     def __call__(self, derived: NDArray[Any]) -> NDArray[Any]:
         """From shape (..., derived features + 1) to (..., inputs + 1), in the same type."""
         result = np.zeros((*derived.shape[:-1], self._targets[-1] + 1), derived.dtype)
-        parts = derived.take(self._origins, axis=-1) / self._parts
-        result[..., self._targets] = np.add.reduceat(parts, self._starts, axis=-1)
+        shares = derived.take(self._origins, axis=-1) / self._divisors
+        result[..., self._targets] = np.add.reduceat(shares, self._starts, axis=-1)
         return result

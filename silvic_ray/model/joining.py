@@ -1,18 +1,26 @@
 """Join forests of one kind into a forest that gives all their raw scores, side by side."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from silvic_ray.errors import ModelError
+from silvic_ray.model.extras import our_leaf_numbers
 from silvic_ray.model.forest import Forest, starts_of
 from silvic_ray.model.linear import LinearLeaves
 
 _JOINED_AS_THEY_ARE = (
-    *("base", "threshold", "left", "right", "missing_left", "zero_is_missing"),
-    *("leaf_values", "set_words"),
+    "base",
+    "threshold",
+    "left",
+    "right",
+    "missing_left",
+    "zero_is_missing",
+    "leaf_values",
+    "set_words",
 )
 
 
@@ -27,7 +35,8 @@ def side_by_side(forests: Sequence[Forest], shares_features: bool) -> Forest:
     if len(forests) == 1:
         return first
     scales = {None if f.float64_scale is None else float(f.float64_scale[0]) for f in forests}
-    if len(scales) > 1 or len({(f.rules, f.output_count, not f.linear) for f in forests}) > 1:
+    kinds = {(f.rules, f.output_count, f.linear is None) for f in forests}
+    if len(scales) > 1 or len(kinds) > 1:
         raise ModelError("its members are not all of one kind; train them with the same settings")
 
     def joined(name: str) -> Any:
@@ -39,7 +48,8 @@ def side_by_side(forests: Sequence[Forest], shares_features: bool) -> Forest:
     first_features = starts_of([0 if shares_features else len(f.features) for f in forests])
     first_sets = starts_of([len(forest.set_starts) - 1 for forest in forests])
     sets = [
-        np.where(f.category_set < 0, -1, f.category_set + s) for f, s in zip(forests, first_sets)
+        np.where(forest.category_set < 0, -1, forest.category_set + first_set)
+        for forest, first_set in zip(forests, first_sets)
     ]
     has_covers = all(forest.covers() for forest in forests)
     arrays = {name: joined(name) for name in _JOINED_AS_THEY_ARE}
@@ -56,7 +66,7 @@ def side_by_side(forests: Sequence[Forest], shares_features: bool) -> Forest:
         linear=_linear_leaves(forests, first_features),
         float64_base=joined("exact_base"),
         float64_leaf_values=joined("unscaled_leaf_values"),
-        float64_scale=None if first.float64_scale is None else first.float64_scale.copy(),
+        float64_scale=copy(first.float64_scale),  # Copied, or it would be dropped as stale.
         split_covers=joined("split_covers") if has_covers else None,
         leaf_covers=joined("leaf_covers") if has_covers else None,
         leaf_numbers=np.concatenate(list(map(_leaf_numbers, forests))),
@@ -71,8 +81,7 @@ def side_by_side(forests: Sequence[Forest], shares_features: bool) -> Forest:
 def _leaf_numbers(forest: Forest) -> Any:
     if forest.leaf_numbers is not None:
         return forest.leaf_numbers
-    starts = forest.leaf_starts
-    return np.arange(starts[-1]) - np.repeat(starts[:-1], np.diff(starts))
+    return our_leaf_numbers(forest.split_starts)
 
 
 def _linear_leaves(forests: Sequence[Forest], first_features: Any) -> LinearLeaves | None:

@@ -1,5 +1,6 @@
 """Load a model with its training library, which then scores rows by itself."""
 
+import codecs
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +29,8 @@ def load_native(data: bytes, forest: Forest, is_trusted: bool) -> Native:
     except ImportError as error:
         raise ModelError(f"--against-library needs {error.name}; install it") from None
     package = type(model).__module__.partition(".")[0]
-    return Native(partial(_PREDICT.get(package, _by_estimator), model, forest), package in _PREDICT)
+    predict = _RAW_SCORERS.get(package, _by_estimator)
+    return Native(partial(predict, model, forest), gives_raw_scores=package in _RAW_SCORERS)
 
 
 def _load(data: bytes, library: str, is_trusted: bool) -> Any:
@@ -43,7 +45,7 @@ def _load(data: bytes, library: str, is_trusted: bool) -> Any:
         lines = data.decode("utf-8-sig").splitlines()
         text = "\n".join(line for line in lines if not line.startswith("tree_sizes="))
         return lightgbm.Booster(model_str=text + "\n")
-    data = data.removeprefix(b"\xef\xbb\xbf")
+    data = data.removeprefix(codecs.BOM_UTF8)
     if library == "XGBoost":
         import xgboost
 
@@ -51,9 +53,10 @@ def _load(data: bytes, library: str, is_trusted: bool) -> Any:
     import catboost
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model").write_bytes(data)
+        path = Path(folder, "model")
+        path.write_bytes(data)
         kind = "cbm" if data.startswith(b"CBM1") else "json"
-        return catboost.CatBoost().load_model(str(Path(folder, "model")), format=kind)
+        return catboost.CatBoost().load_model(str(path), format=kind)
 
 
 def _by_lightgbm(model: Any, forest: Forest, rows: Any, offsets: Any) -> Any:
@@ -83,7 +86,8 @@ def _by_catboost(model: Any, forest: Forest, rows: Any, offsets: Any) -> Any:
 def _by_estimator(model: Any, forest: Forest, rows: Any, offsets: Any) -> Any:
     if forest.classes is None:
         return model.predict(rows)
+    # Of two classes, only the second has a score.
     return model.predict_proba(rows)[:, -forest.member_width :]
 
 
-_PREDICT = {"lightgbm": _by_lightgbm, "xgboost": _by_xgboost, "catboost": _by_catboost}
+_RAW_SCORERS = {"lightgbm": _by_lightgbm, "xgboost": _by_xgboost, "catboost": _by_catboost}

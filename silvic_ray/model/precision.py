@@ -37,5 +37,5 @@ def float64_sum(forest: Forest) -> Float64Sum:
     base, values = forest.exact_base, forest.unscaled_leaf_values
     if forest.float64_scale is None:
         # Adding -0 changes no number, not even a zero's sign.
-        return Float64Sum(base, values, 1.0, np.full_like(base, -0.0))
-    return Float64Sum(np.zeros_like(base), values, float(forest.float64_scale[0]), base)
+        return Float64Sum(base, values, scale=1.0, shift=np.full_like(base, -0.0))
+    return Float64Sum(np.zeros_like(base), values, scale=float(forest.float64_scale[0]), shift=base)

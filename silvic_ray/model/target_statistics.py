@@ -33,7 +33,9 @@ class Projection(NamedTuple):
     @property
     def hashes(self) -> NDArray[np.int64]:
         """For a projection of one input alone: the hash that gives each key."""
-        return (self.keys * np.uint64(pow(KEY_FACTOR, -2, 2**64))).view(np.int64)
+        # Such a key is `KEY_FACTOR**2 * hash`, modulo 2**64.
+        inverse = np.uint64(pow(KEY_FACTOR, -2, 2**64))
+        return (self.keys * inverse).view(np.int64)
 
 
 class Statistic(NamedTuple):
@@ -64,20 +66,22 @@ class TargetStatistics:
     @cached_property
     def sources(self) -> tuple[tuple[int, ...], ...]:
         """CatBoost credits a statistic to its hashed parts only, and not to its yes-or-no tests."""
-        combined = [
+        hashed_inputs = [
             tuple(p.input for p in parts if p.kind == "hash") for parts, _ in self.projections
         ]
         return (
             *((index,) for index in range(self.input_count)),
             *((part.input,) for part in self.one_hots),
-            *(combined[statistic.projection] for statistic in self.statistics),
+            *(hashed_inputs[statistic.projection] for statistic in self.statistics),
         )
 
     @cached_property
     def players(self) -> NDArray[np.int32]:
         """CatBoost's SHAP counts all features with the same `sources` as the first of them."""
-        first: dict[tuple[int, ...], int] = {}
-        return np.array([first.setdefault(s, i) for i, s in enumerate(self.sources)], np.int32)
+        first_with: dict[tuple[int, ...], int] = {}
+        for feature, sources in enumerate(self.sources):
+            first_with.setdefault(sources, feature)
+        return np.array([first_with[sources] for sources in self.sources], np.int32)
 
     @property
     def values_held(self) -> int:
