@@ -20,23 +20,27 @@ class Copy(NamedTuple):
 
 def remove_all(folder: Location, names: Collection[str]) -> None:
     left = sorted(names)
-    for attempt in attempts() if left else ():
+    if not left:
+        return
+    for attempt in attempts():
         if attempt == 0:
             folder.remove_in_bulk(left)
         else:
             # One at a time, the store reports each failure.
             folder.map(lambda name: (folder / name).remove(), left)
-        if not (left := sorted(folder.files().keys() & left)):
-            break
-    if left:
-        raise RunError(
-            f"{folder / left[0]} is still there after it was deleted; check the store and your "
-            "access to it, then run the same command again"
-        )
+        left = sorted(folder.files().keys() & left)
+        if not left:
+            return
+    raise RunError(
+        f"{folder / left[0]} is still there after it was deleted; check the store and your "
+        "access to it, then run the same command again"
+    )
 
 
 def copy_all(folder: Location, copies: Sequence[Copy]) -> set[str]:
     """Copy the files, and give the sources that were missing. Every other copy is complete."""
+    if not copies:
+        return set()
     gone: set[str] = set()
 
     def start(copy: Copy) -> None:
@@ -46,16 +50,14 @@ def copy_all(folder: Location, copies: Sequence[Copy]) -> set[str]:
             gone.add(copy.source)
 
     left = unstarted = list(copies)
-    for _ in attempts() if left else ():
+    for _ in attempts():
         folder.map(start, unstarted)
         sizes = {name: info["size"] for name, info in folder.files().items()}
         left = [c for c in left if c.source not in gone and sizes.get(c.target) != c.size]
         if not left:
-            break
+            return gone
         unstarted = [copy for copy in left if copy.target not in sizes]
-    if left:
-        raise RunError(
-            f"{folder / left[0].target} is not whole after it was copied; check the store, "
-            "then run the same command again"
-        )
-    return gone
+    raise RunError(
+        f"{folder / left[0].target} is not whole after it was copied; check the store, "
+        "then run the same command again"
+    )

@@ -58,6 +58,7 @@ def wait_for(future: futures.Future[Any], seconds: float) -> bool:
 
 
 def sleep(seconds: float) -> None:
+    """Raises RunError once a cutoff is reached."""
     wait_for(futures.Future(), seconds)
 
 
@@ -77,7 +78,8 @@ class Threads:
     """A thread pool whose work is cut off by `stop`, or at the end of its `with` block."""
 
     def __init__(self, count: int) -> None:
-        self._pool, self._cutoff = futures.ThreadPoolExecutor(count), Cutoff()
+        self._pool = futures.ThreadPoolExecutor(count)
+        self._cutoff = Cutoff()
         self._unfinished: set[futures.Future[Any]] = set()
 
     def __enter__(self) -> Self:

@@ -19,6 +19,7 @@ from silvic_ray.storage.stores.disk import temporary_file
 
 _HEAD_BYTES = 1 << 16
 _REQUEST_BYTES = 8 << 20
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS  # How zlib is told to expect a gzip header.
 _DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
 # The first bytes of Parquet, Arrow, gzip, bzip2 and zstd. A gzip layer around one of these must be
 # unpacked here, because only the CSV reader unpacks gzip itself, and only one layer.
@@ -70,7 +71,7 @@ def _is_packed_binary(stored: Any) -> bool:
     head = stored.read(_HEAD_BYTES)
     stored.seek(0)
     try:
-        inner = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, 16)
+        inner = zlib.decompressobj(_GZIP_FORMAT).decompress(head, max_length=16)
     except zlib.error:
         return False
     return bool(_NOT_TEXT.match(inner))

@@ -75,9 +75,9 @@ class Location:
 
     def of_uri(self, uri: str) -> "Location":
         """The inverse of `uri_of`, for this place and the files below it."""
-        own = str(self)
-        if uri == own or uri.startswith(f"{own}/"):
-            return self.at(self.path + uri.removeprefix(own))
+        here = str(self)
+        if uri == here or uri.startswith(f"{here}/"):
+            return self.at(self.path + uri.removeprefix(here))
         return self.at(self.store.path_of(uri))
 
     def at(self, path: str) -> "Location":
@@ -190,7 +190,8 @@ class Location:
             return self.store.read(self.path, info)
 
     def _file_info(self) -> Info:
-        if (info := self.store.info(self.path))["type"] == "directory":
+        info = self.store.info(self.path)
+        if info["type"] == "directory":
             raise FileNotFoundError(self.path)
         return info
 
@@ -252,8 +253,11 @@ def _root(fs: Any, uri: str, path: str) -> tuple[str, str]:
 
     fsspec drops the account of `abfss://box@account/a`, and the host of `sftp://host/a`.
     """
-    start = re.match(r"\w+://([^/]+)", redaction.without_login(uri))
-    if not start or start[1] in redaction.without_login(fs.unstrip_protocol(path)):
+    uri = redaction.without_login(uri)
+    start = re.match(r"\w+://(?P<host>[^/]+)", uri)
+    if not start or start["host"] in redaction.without_login(fs.unstrip_protocol(path)):
         return "", ""
-    below = redaction.without_login(uri)[start.end() :].rstrip("/")
-    return (start[0], path.removesuffix(below)) if path.endswith(below) else ("", "")
+    below = uri[start.end() :].rstrip("/")
+    if not path.endswith(below):
+        return "", ""
+    return start.group(), path.removesuffix(below)

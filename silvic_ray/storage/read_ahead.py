@@ -38,18 +38,24 @@ class _Request:
 def _plan(ranges: Iterable[Wanted]) -> list[_Request]:
     """Long ranges are cut, and near ones are joined."""
     requests: list[_Request] = []
-    for first, last, turn in sorted(ranges):
+    for wanted in sorted(ranges):
         # A footer may give ranges that overlap.
-        for start in range(max(first, requests[-1].end if requests else 0), last, _REQUEST_BYTES):
-            end, due = min(start + _REQUEST_BYTES, last), turn + (start - first) / (last - first)
-            before = requests[-1] if requests else None
-            is_near = before and start - before.end <= _MOST_GAP_BYTES
-            if before and is_near and end - before.start <= _REQUEST_BYTES:
-                before.end, before.due = end, min(before.due, due)
-                before.unread += end - start
+        planned_end = requests[-1].end if requests else 0
+        for start in range(max(wanted.start, planned_end), wanted.end, _REQUEST_BYTES):
+            end = min(start + _REQUEST_BYTES, wanted.end)
+            due = wanted.turn + (start - wanted.start) / (wanted.end - wanted.start)
+            if requests and _can_extend(requests[-1], start, end):
+                last = requests[-1]
+                last.end = end
+                last.due = min(last.due, due)
+                last.unread += end - start
             else:
                 requests.append(_Request(start, end, due, end - start))
     return requests
+
+
+def _can_extend(request: _Request, start: int, end: int) -> bool:
+    return start - request.end <= _MOST_GAP_BYTES and end - request.start <= _REQUEST_BYTES
 
 
 class ReadAhead:
@@ -58,7 +64,8 @@ class ReadAhead:
     def __init__(
         self, ranges: Iterable[Wanted], fetch: Callable[[int, int], bytes], threads: Threads
     ) -> None:
-        self._requests, self._fetch, self._threads = _plan(ranges), fetch, threads
+        self._fetch, self._threads = fetch, threads
+        self._requests = _plan(ranges)
         self._starts = [request.start for request in self._requests]
         self._waiting = deque(sorted(self._requests, key=lambda request: request.due))
         self._held_bytes = 0
@@ -66,20 +73,25 @@ class ReadAhead:
 
     def take(self, start: int, end: int) -> bytes | memoryview | None:
         """These bytes, or None unless all of them are planned and still held."""
-        index, position, covering = bisect_right(self._starts, start) - 1, start, []
+        index = bisect_right(self._starts, start) - 1
+        position = start
+        shares = []
         while position < end:
             if not 0 <= index < len(self._requests):
                 return None
             request = self._requests[index]
             if not request.start <= position < request.end or request.unread <= 0:
                 return None
-            covering.append((request, position, position := min(end, request.end)))
+            share_end = min(end, request.end)
+            shares.append((request, position, share_end))
+            position = share_end
             index += 1
-        parts = [self._take_from(*share) for share in covering]
+        parts = [self._take_from(*share) for share in shares]
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def _take_from(self, request: _Request, start: int, end: int) -> memoryview:
-        data = memoryview((request.answer or self._send(request)).result())
+        answer = request.answer or self._send(request)
+        data = memoryview(answer.result())
         request.unread -= end - start
         if request.unread <= 0:
             request.answer = None

@@ -25,7 +25,9 @@ class RemoteFile(io.RawIOBase):
         self._size, self._tail = int(info["size"]), tail
         self._tail_start = self._size - len(tail)
         self._ahead: list[ReadAhead] = []
-        self._position, self._cutoff, self._reading = 0, Cutoff(), threading.Lock()
+        self._position = 0
+        self._cutoff = Cutoff()
+        self._reading = threading.Lock()
         with self._cutoff.applied():
             # Arrow's threads lack our context variables, so reads use the opening thread's cutoffs.
             self._context = copy_context()
@@ -42,7 +44,8 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     @property
@@ -54,7 +57,8 @@ class RemoteFile(io.RawIOBase):
     def reading_ahead(self, ranges: Iterable[Wanted]) -> Iterator[None]:
         within = (Wanted(max(start, 0), min(end, self._size), turn) for start, end, turn in ranges)
         with Threads(REQUESTS_AT_ONCE) as threads:
-            self._ahead.append(ahead := ReadAhead(within, self._fetch, threads))
+            ahead = ReadAhead(within, self._fetch, threads)
+            self._ahead.append(ahead)
             try:
                 yield
             finally:

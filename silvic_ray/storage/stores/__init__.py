@@ -25,12 +25,9 @@ _MODULES = {
 
 def options_for(uri: str, storage: Mapping[str, Any]) -> dict[str, Any]:
     """A store's protocols share options, because `az://box/a` is recorded as `abfs://box/a`."""
-    for name in storage.keys() - {
-        *fsspec.available_protocols(),
-        *fsspec.registry,
-        "delta",
-        "iceberg",
-    }:
+    known = {*fsspec.available_protocols(), *fsspec.registry, "delta", "iceberg"}
+    if unknown := storage.keys() - known:
+        name = unknown.pop()
         raise InputError(f"[storage.{name}] names no protocol; use one such as s3, gs or abfs")
     protocol = _protocol_of(uri)
     aliases = [name for name, module in _MODULES.items() if module == _MODULES.get(protocol)]
@@ -45,7 +42,9 @@ def open_store(uri: str, options: Mapping[str, Any]) -> tuple[Store, str]:
         # Other processes write here too, so a remembered listing would mislead.
         fs, path = fsspec.url_to_fs(uri, **{"use_listings_cache": False, **options})
         store = _store_of(fs)
-        return store, store.path_of(uri) if _protocol_of(uri) in _AZURE else path
+        if _protocol_of(uri) in _AZURE:
+            path = store.path_of(uri)  # See `Azure.path_of`.
+        return store, path
     except Exception as error:  # Each client raises its own, as for a key file that is not JSON.
         extra = _MODULES.get(_protocol_of(uri)) if isinstance(error, ImportError) else None
         remedy = f"install silvic-ray's `{extra}` extra" if extra else "check the URI and options"
@@ -62,8 +61,8 @@ def _store_of(fs: Any) -> Store:
     module = _MODULES.get(fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0])
     if module is None or not fs.async_impl:
         return Store(fs)
-    store: Store = getattr(import_module(f"{__name__}.{module}"), module.capitalize())(fs)
-    return store
+    store_class: type[Store] = getattr(import_module(f"{__name__}.{module}"), module.capitalize())
+    return store_class(fs)
 
 
 def _refuse_misspelt(client: type, options: Mapping[str, Any]) -> None:

@@ -26,7 +26,7 @@ _TIMEOUTS = (exceptions.ServiceRequestTimeoutError, exceptions.ServiceResponseTi
 class Azure(ObjectStore):
     def path_of(self, uri: str) -> str:
         """adlfs would drop all that follows a `?` or a `#`, and so widen a glob to its folder."""
-        # No blob's name holds these two control characters.
+        # Hide the two from adlfs as control characters, which no blob's name holds.
         hidden = uri.translate(str.maketrans("?#", "\1\2"))
         return super().path_of(hidden).translate(str.maketrans("\1\2", "?#"))
 
@@ -94,22 +94,25 @@ class Azure(ObjectStore):
     def _succeeds(self, target: str, copy_id: str) -> bool:
         """Wait for the copy, and say whether it succeeded. If it failed, remove its target."""
         with suppress(FileNotFoundError):
-            seen = self._when_ended(target, copy_id)
-            if seen.copy.id == copy_id:
-                if seen.copy.status == "success":
+            properties = self._when_ended(target, copy_id)
+            if properties.copy.id == copy_id:
+                if properties.copy.status == "success":
                     return True
-                self.remove_if_unchanged(target, {"etag": seen.etag})
+                self.remove_if_unchanged(target, {"etag": properties.etag})
         return False
 
     def _when_ended(self, target: str, copy_id: str) -> Any:
         """The target's properties, once this copy is no longer pending."""
         for _ in attempts():
-            seen = self._send(target, lambda blob: blob.get_blob_properties(**_ONE_TRY))
-            if (seen.copy.id, seen.copy.status) != (copy_id, "pending"):
-                return seen
+            properties = self._properties(target)
+            if (properties.copy.id, properties.copy.status) != (copy_id, "pending"):
+                return properties
         # Azure would go on for two weeks, and refuse every other write to the target.
         self._send(target, lambda blob: blob.abort_copy(copy_id, **_ONE_TRY))
-        return self._send(target, lambda blob: blob.get_blob_properties(**_ONE_TRY))
+        return self._properties(target)
+
+    def _properties(self, path: str) -> Any:
+        return self._send(path, lambda blob: blob.get_blob_properties(**_ONE_TRY))
 
     def remove(self, path: str) -> None:
         self._send(path, lambda blob: blob.delete_blob(**_ONE_TRY))

@@ -49,7 +49,8 @@ class Gcs(ObjectStore):
         """Unless gzip is accepted, GCS unpacks the whole object and ignores the range."""
         fs, url = self.fs, self.fs.url(path, info["generation"])
         session = {"session_kwargs": fs.session_kwargs | {"auto_decompress": False}}
-        as_stored = _without_retries(type(fs)(*fs.storage_args, **fs.storage_options | session))
+        options = fs.storage_options | session
+        as_stored = _without_retries(type(fs)(*fs.storage_args, **options))
         wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
         headers, data = self._request(
             lambda: as_stored._call("GET", url, headers=wanted), end - start

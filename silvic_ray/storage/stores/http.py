@@ -16,11 +16,12 @@ from silvic_ray.storage.retries import DEADLINE_S
 from silvic_ray.storage.stores.base import FOLDER, Info, Listing
 from silvic_ray.storage.stores.objects import AsyncStore
 
+_PARTIAL_CONTENT = 206
 _EMPTY_FILE = 416
 """The answer to a request for the first byte of a file that has none."""
 # If a server states no size, we download the bytes to count them. The deadline assumes this size.
 _COUNTED_BYTES = 16 << 20
-_DEEPEST = 32
+_MOST_SLASHES = 32
 
 
 class Http(AsyncStore):
@@ -40,7 +41,8 @@ class Http(AsyncStore):
             asked = self.fs.encode_url(url).path.rstrip("/")
             if response.content_type == "text/html" and response.url.path == f"{asked}/":
                 return FOLDER
-            has_ranges, is_encoded = response.status == 206, "Content-Encoding" in response.headers
+            has_ranges = response.status == _PARTIAL_CONTENT
+            is_encoded = "Content-Encoding" in response.headers
             if has_ranges and is_encoded:
                 return None  # A range of packed bytes cannot be unpacked.
             size = await _size(response, is_encoded)
@@ -51,7 +53,7 @@ class Http(AsyncStore):
                 "has_ranges": has_ranges,
             }
 
-        # Not HEAD, which a signed URL does not allow.
+        # A signed URL does not allow HEAD. So ask for one byte, and failing that for the file.
         for headers in ({"Range": "bytes=0-0"}, {}):
             if info := self._get(url, headers, describe, _COUNTED_BYTES):
                 return info
@@ -64,7 +66,7 @@ class Http(AsyncStore):
         async def receive(response: aiohttp.ClientResponse) -> bytes:
             _require_version(response, info)
             data = await response.read()
-            return data if response.status == 206 else data[start:end]
+            return data if response.status == _PARTIAL_CONTENT else data[start:end]
 
         return self._get(path, {"Range": f"bytes={start}-{end - 1}"}, receive, end - start)
 
@@ -84,7 +86,7 @@ class Http(AsyncStore):
         folder = prefix.rpartition("/")[0]
         if "?" in folder:
             raise InputError("a folder's URL cannot have a query; name each file's URL")
-        if folder.count("/") > _DEEPEST:
+        if folder.count("/") > _MOST_SLASHES:
             raise InputError("the links between its pages never end; name the files with a glob")
         try:
             page = self._get(f"{folder}/", {}, aiohttp.ClientResponse.read, _COUNTED_BYTES)
@@ -92,15 +94,15 @@ class Http(AsyncStore):
             return {}
         linked = [f"{folder}/{name}" for name in _names_in(page, f"{folder}/")]
         paths = [path for path in linked if path.startswith(prefix)]
-        entries = {
-            path.rstrip("/"): info for path, info in zip(paths, at_once(self._linked, paths))
-        }
-        for path, info in list(entries.items()) if is_deep else ():
-            if info == FOLDER:
-                entries |= self._list(f"{path}/", is_deep)
+        infos = at_once(self._describe_link, paths)
+        entries = {path.rstrip("/"): info for path, info in zip(paths, infos)}
+        if is_deep:
+            subfolders = [path for path, info in entries.items() if info == FOLDER]
+            for subfolder in subfolders:
+                entries |= self._list(f"{subfolder}/", is_deep)
         return entries
 
-    def _linked(self, path: str) -> Info:
+    def _describe_link(self, path: str) -> Info:
         try:
             return FOLDER if path.endswith("/") else self.info(path)
         except FileNotFoundError:
@@ -138,7 +140,7 @@ class Http(AsyncStore):
 
 
 async def _size(response: aiohttp.ClientResponse, is_encoded: bool) -> int:
-    if response.status == 206:
+    if response.status == _PARTIAL_CONTENT:
         return int(response.headers["Content-Range"].rpartition("/")[2])
     if response.content_length is not None and not is_encoded:
         return response.content_length
@@ -166,8 +168,10 @@ class _Links(HTMLParser):
 
 def _names_in(page: bytes, folder: str) -> set[str]:
     """What the page links to directly inside the folder. A folder's name ends in a slash."""
-    links, base, names = _Links(), urlsplit(folder), set()
+    base = urlsplit(folder)
+    links = _Links()
     links.feed(page.decode(errors="replace"))
+    names = set()
     for target in links.targets:
         link = urlsplit(urljoin(folder, target))
         parent, _, name = link.path.rstrip("/").rpartition("/")

@@ -39,7 +39,8 @@ class AsyncStore(Store, ABC):
         """Make the client look for credentials again, if it remembers having found none."""
 
     def find(self, folder: str) -> Listing:
-        return {p: i for p, i in self._list(f"{folder}/", True).items() if i["type"] == "file"}
+        entries = self._list(f"{folder}/", is_deep=True)
+        return {path: info for path, info in entries.items() if info["type"] == "file"}
 
     def glob(self, pattern: str) -> Listing:
         if WILDCARD.search(pattern.partition("/")[0]):
@@ -48,13 +49,14 @@ class AsyncStore(Store, ABC):
 
     def _glob(self, folder: str, pattern: str) -> Listing:
         """`folder` is literal, and ends in a slash. Only folders that may match are listed."""
+        # For `in/day=*/a.csv`, `literal` is `in/day=`, `wild` is `*` and `rest` is `a.csv`.
         wildcard = WILDCARD.search(pattern)
         literal = pattern[: wildcard.start()] if wildcard else pattern
         wild, slash, rest = pattern[len(literal) :].partition("/")
         if "**" in wild:
-            entries = _with_folders(self._list(folder + literal, True))
+            entries = _with_folders(self._list(folder + literal, is_deep=True))
             return _matching(entries, folder, pattern)
-        matches = _matching(self._list(folder + literal, False), folder, literal + wild)
+        matches = _matching(self._list(folder + literal, is_deep=False), folder, literal + wild)
         if not slash:
             return matches
         folders = [f"{path}/" for path, info in matches.items() if info["type"] == "directory"]
@@ -98,14 +100,14 @@ class ObjectStore(AsyncStore):
                 raise
             if fault is Fault.DENIED and await self._is_listed(path):
                 raise
-        page = await self._page_of_bucket(f"{path}/", True, None, 1)
+        page = await self._first_entry(f"{path}/")
         if not (page.entries or page.next_token):
             raise FileNotFoundError(path)
         return FOLDER
 
     async def _is_listed(self, path: str) -> bool:
         try:
-            return path in (await self._page_of_bucket(path, True, None, 1)).entries
+            return path in (await self._first_entry(path)).entries
         except Exception as error:
             if self._fault_of(error) is Fault.DENIED:
                 return False
@@ -119,14 +121,21 @@ class ObjectStore(AsyncStore):
             return self._page_of_bucket(prefix, is_deep, token, _PAGE_ENTRIES)
 
         while True:
-            more, token = self._request(next_page)
-            entries |= more
+            page = self._request(next_page)
+            entries |= page.entries
+            token = page.next_token
             if not token:
                 return entries
 
-    async def _page_of_bucket(self, prefix: str, *arguments: Any) -> Page:
+    async def _first_entry(self, prefix: str) -> Page:
+        return await self._page_of_bucket(prefix, is_deep=True, token=None, most=1)
+
+    async def _page_of_bucket(
+        self, prefix: str, is_deep: bool, token: str | None, most: int
+    ) -> Page:
+        """As `_page`, but a missing bucket raises InputError."""
         try:
-            return await self._page(prefix, *arguments)
+            return await self._page(prefix, is_deep, token, most)
         except Exception as error:
             if self._fault_of(error) is not Fault.ABSENT:
                 raise
@@ -142,6 +151,8 @@ def _matching(entries: Listing, folder: str, pattern: str) -> Listing:
 def _with_folders(entries: Listing) -> Listing:
     folders: Listing = {}
     for path in entries:
-        while (path := path.rpartition("/")[0]) and path not in folders:
-            folders[path] = FOLDER
+        parent = path.rpartition("/")[0]
+        while parent and parent not in folders:
+            folders[parent] = FOLDER
+            parent = parent.rpartition("/")[0]
     return folders | entries

@@ -37,13 +37,14 @@ _BAD_OPTION = (
 
 class S3(ObjectStore):
     def __init__(self, fs: Any) -> None:
-        config = {"config_kwargs": _CONFIG | fs.config_kwargs}
-        super().__init__(type(fs)(*fs.storage_args, **fs.storage_options | config))
+        options = fs.storage_options | {"config_kwargs": _CONFIG | fs.config_kwargs}
+        super().__init__(type(fs)(*fs.storage_args, **options))
         self.fs.retries = 1
 
     async def _send(self, operation: str, path: str, **arguments: Any) -> Any:
         bucket, key, version = self.fs.split_path(path)
-        arguments |= {"VersionId": version} if version else {}
+        if version:
+            arguments["VersionId"] = version
         return await self.fs._call_s3(operation, Bucket=bucket, Key=key, **arguments)
 
     async def _stat(self, path: str) -> Info:
@@ -53,14 +54,12 @@ class S3(ObjectStore):
     async def _page(self, prefix: str, is_deep: bool, token: str | None, most: int) -> Page:
         bucket, start, _ = self.fs.split_path(prefix)
         root = prefix.removesuffix(start)
-        answer = await self.fs._call_s3(
-            "list_objects_v2",
-            Bucket=bucket,
-            Prefix=start,
-            MaxKeys=min(most, _KEYS_A_REQUEST),
-            **({} if is_deep else {"Delimiter": "/"}),
-            **({"ContinuationToken": token} if token else {}),
-        )
+        query = {"Bucket": bucket, "Prefix": start, "MaxKeys": min(most, _KEYS_A_REQUEST)}
+        if not is_deep:
+            query["Delimiter"] = "/"
+        if token:
+            query["ContinuationToken"] = token
+        answer = await self.fs._call_s3("list_objects_v2", **query)
         folders = {root + p["Prefix"][:-1]: FOLDER for p in answer.get("CommonPrefixes", [])}
         files = {
             root + item["Key"]: {"type": "file", "size": item["Size"], "ETag": item["ETag"]}
@@ -110,9 +109,9 @@ class S3(ObjectStore):
             self.remove(path)
 
     def remove_many(self, paths: Sequence[str]) -> bool:
-        def remove(some: Sequence[str]) -> None:
-            bucket = self.fs.split_path(some[0])[0]
-            keys = {"Objects": [{"Key": self.fs.split_path(p)[1]} for p in some], "Quiet": True}
+        def remove(group: Sequence[str]) -> None:
+            bucket = self.fs.split_path(group[0])[0]
+            keys = {"Objects": [{"Key": self.fs.split_path(p)[1]} for p in group], "Quiet": True}
             self._request(lambda: self.fs._call_s3("delete_objects", Bucket=bucket, Delete=keys))
 
         try:
