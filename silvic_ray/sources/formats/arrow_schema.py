@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 SCHEMA_IN_FOOTER, SCHEMA_IN_MESSAGE = 1, 2
-_FIELDS = 1
-_NAME, _TYPE_ID, _TYPE, _DICTIONARY, _CHILDREN, _METADATA = 0, 2, 3, 4, 5, 6
-_INTEGER, _FIXED_SIZE_BINARY = 2, 15
+_FIELDS = 1  # A member of Schema.
+_NAME, _TYPE_ID, _TYPE, _DICTIONARY, _CHILDREN, _METADATA = 0, 2, 3, 4, 5, 6  # Members of Field.
+_KEY = 0  # A member of KeyValue.
+_BIT_WIDTH = 0  # A member of Int.
+_INTEGER, _FIXED_SIZE_BINARY = 2, 15  # Values of `_TYPE_ID`.
 _EXTENSION_KEY, _IGNORED_KEY = b"ARROW:extension:name", b"ARROW:extension:none"
 
 
@@ -34,8 +36,12 @@ class _Table(NamedTuple):
 
     def position(self, member: int) -> int:
         """Where the member's value is, or 0 if the table has no value for it."""
-        vtable, entry = self.start - self.number(self.start), 4 + 2 * member
-        offset = self.number(vtable + entry, "<H") if entry < self.number(vtable, "<H") else 0
+        # A vtable is 16-bit numbers: its own size, the table's size, then each member's offset.
+        vtable = self.start - self.number(self.start)
+        entry = 4 + 2 * member
+        if entry >= self.number(vtable, "<H"):
+            return 0
+        offset = self.number(vtable + entry, "<H")
         return self.start + offset if offset else 0
 
     def follow(self, at: int) -> "_Table":
@@ -47,11 +53,12 @@ class _Table(NamedTuple):
     def tables(self, member: int) -> list["_Table"]:
         if not self.position(member):
             return []
+        # A vector is 32-bit numbers: its length, then each item's offset.
         vector = self.table(member).start
         return [self.follow(vector + 4 + 4 * index) for index in range(self.number(vector))]
 
     def span(self, member: int) -> slice:
-        """Where a string's bytes are."""
+        """Where a string's bytes are. They follow its 32-bit length."""
         start = self.table(member).start
         return slice(start + 4, start + 4 + self.number(start))
 
@@ -82,9 +89,11 @@ def _hide_dictionary_extension(field: _Table, edited: bytearray) -> None:
 
     pandas writes such a type for a `pd.cut` column, and then fails on it when reading.
     """
-    for pair in field.tables(_METADATA) if field.position(_DICTIONARY) else ():
-        if field.data[pair.span(0)] == _EXTENSION_KEY:
-            edited[pair.span(0)] = _IGNORED_KEY
+    if not field.position(_DICTIONARY):
+        return
+    for pair in field.tables(_METADATA):
+        if field.data[pair.span(_KEY)] == _EXTENSION_KEY:
+            edited[pair.span(_KEY)] = _IGNORED_KEY
 
 
 def _retype_wide_integer(field: _Table, edited: bytearray) -> int:
@@ -94,7 +103,7 @@ def _retype_wide_integer(field: _Table, edited: bytearray) -> int:
     """
     if field.data[field.position(_TYPE_ID)] != _INTEGER:
         return 0
-    width_at = field.table(_TYPE).position(0)
+    width_at = field.table(_TYPE).position(_BIT_WIDTH)
     if (bits := field.number(width_at)) not in (128, 256):
         return 0
     edited[field.position(_TYPE_ID)] = _FIXED_SIZE_BINARY

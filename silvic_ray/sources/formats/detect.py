@@ -15,7 +15,8 @@ from silvic_ray.sources.formats.parquet.reader import ParquetReader
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq)$", re.I)
 _ARROW = re.compile(r"\.(arrows?|feather|ipc)$", re.I)
-_CSV = re.compile(r"\.[ct]sv(\.gz|\.bz2|\.zst)?$", re.I)
+_CSV = re.compile(r"\.[ct]sv(?P<compression>\.gz|\.bz2|\.zst)?$", re.I)
+_MAGIC_BYTES = 10  # The longest mark, which is bzip2's.
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
@@ -34,7 +35,8 @@ def can_split(uri: str) -> bool:
     split it, that reader gives all the rows to the first piece.
     """
     if _ARROW.search(uri):
-        return "://" not in uri and not uri.lower().endswith("s")
+        is_local, is_stream = "://" not in uri, uri.lower().endswith(".arrows")
+        return is_local and not is_stream
     # A web server may send only whole files.
     return not is_named_csv(uri) and not uri.startswith(("http://", "https://"))
 
@@ -43,7 +45,8 @@ def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileRe
     if _PARQUET.search(uri):
         return ParquetReader(opened, request.kept)
     file = pa.PythonFile(opened, "r") if remote else opened
-    magic, named_csv = file.read_at(min(10, file.size()), 0), _CSV.search(uri)
+    magic = file.read_at(min(_MAGIC_BYTES, file.size()), 0)
+    named_csv = _CSV.search(uri)
     if not named_csv:
         # Arrow's file and stream formats share their extensions, so the first bytes decide.
         if magic.startswith(b"\xff\xff\xff\xff"):
@@ -52,7 +55,7 @@ def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileRe
             return IpcFileReader(file, remote)
         if magic.startswith(b"PAR1"):
             return ParquetReader(opened, request.kept)
-    elif named_csv[1] and not magic:
+    elif named_csv["compression"] and not magic:
         raise pa.ArrowInvalid("it has no bytes, which no compressor writes")
     # The first bytes give the compression, because a download often unpacks a file but keeps its
     # name.

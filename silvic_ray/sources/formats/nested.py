@@ -54,7 +54,8 @@ def with_child_arrays(array: pa.Array, children: Sequence[pa.Array]) -> pa.Array
     """The inverse of `child_arrays`."""
     fields = [old.with_type(new.type) for old, new in zip(child_fields(array.type), children)]
     data_type = with_child_fields(array.type, fields)
-    buffers = [pc.invert(array.is_null()).buffers()[1] if array.null_count else None]
+    validity = pc.invert(array.is_null()).buffers()[1] if array.null_count else None
+    buffers = [validity]
     if not (pa.types.is_struct(data_type) or pa.types.is_fixed_size_list(data_type)):
         ends = np.cumsum(as_integers(pc.list_value_length(_as_list(array))))
         width = np.int64 if pa.types.is_large_list(data_type) else np.int32

@@ -80,7 +80,8 @@ def named_columns(
         rows = np.arange(first_row, first_row + len(batch))
         values = as_arrow(index.values.start + index.values.step * rows)
         batch = batch.append_column(index.name, values)
-    if (present := batch.schema.names) != names:
+    present = batch.schema.names
+    if present != names:
         positions = {name: position for position, name in enumerate(present)}
         batch = batch.select([positions[name] for name in names])
     return pa.Table.from_batches([batch])

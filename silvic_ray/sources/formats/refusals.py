@@ -47,12 +47,16 @@ def classifying_errors(
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if not is_about_content(error):
             raise
-        raise (refusal(error) if is_unsupported(error) else pa.ArrowInvalid(str(error))) from None
+        if is_unsupported(error):
+            raise refusal(error) from None
+        raise pa.ArrowInvalid(str(error)) from None
 
 
 def with_unkeepable(schema: pa.Schema, contents: Mapping[str, str]) -> pa.Schema:
     """Mark the columns that `--keep` must refuse. `contents` maps each to what it holds."""
-    for index, name in enumerate(schema.names if contents else ()):
+    if not contents:
+        return schema
+    for index, name in enumerate(schema.names):
         if name in contents:
             field = schema.field(index).with_metadata({UNKEEPABLE: contents[name]})
             schema = schema.set(index, field)
@@ -61,7 +65,9 @@ def with_unkeepable(schema: pa.Schema, contents: Mapping[str, str]) -> pa.Schema
 
 def with_unreadable(schema: pa.Schema, contents: Mapping[str, str]) -> pa.Schema:
     """Give these columns an opaque type that fits no feature, named after what they hold."""
-    for index, name in enumerate(schema.names if contents else ()):
+    if not contents:
+        return schema
+    for index, name in enumerate(schema.names):
         if name in contents:
             opaque = pa.opaque(pa.null(), contents[name], "unreadable")
             schema = schema.set(index, pa.field(name, opaque))

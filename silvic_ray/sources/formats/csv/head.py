@@ -17,7 +17,10 @@ from silvic_ray.sources.names import name_key
 HEAD_BYTES = 1 << 20
 _DELIMITERS = "\t;,|"
 _LINES_SEARCHED = 100
+_CHARACTERS_SNIFFED = 2000
+# `first_rows` holds about this many cells, or this many rows if that is more.
 _CELLS_READ = 20_000
+_FEWEST_ROWS_READ = 10
 
 
 @dataclass(frozen=True)
@@ -44,33 +47,36 @@ class CsvHead:
 def read_head(stream: pa.NativeFile, wanted_names: Iterable[str]) -> CsvHead:
     head = stream.read(HEAD_BYTES)
     encoding = json.detect_encoding(head)
-    text, is_whole = head.decode(encoding, "replace"), len(head) < HEAD_BYTES
+    text = head.decode(encoding, "replace")
+    is_whole = len(head) < HEAD_BYTES
+    is_binary = "\0" in text
     lines = io.StringIO(text, newline="").readlines()
-    lines = lines if is_whole else lines[:-1]
-    wanted = set(map(name_key, wanted_names))
-    start, found = _find_header(lines, wanted)
-    delimiter, padded = _dialect(lines[start] if lines else "")
-    rows = _rows(lines[start:], delimiter)
-    height, header = next(rows, (0, []))
+    if not is_whole:
+        lines = lines[:-1]  # The last line may be cut short.
+    header_at, names_found = _find_header(lines, set(map(name_key, wanted_names)))
+    delimiter, padded = _dialect(lines[header_at] if lines else "")
+    rows = _rows(lines[header_at:], delimiter)
+    header_lines, header = next(rows, (0, []))
     if not header and not is_whole:
         raise InputError(f"no header ends within {HEAD_BYTES >> 20} MB; save the rows as Parquet")
-    if not found and "\0" not in text and any(map(is_number, header)):
+    if not names_found and not is_binary and any(map(is_number, header)):
         _refuse_missing_header(header)
-    _refuse_rows_above(lines[:start], delimiter, len(header))
-    first_rows = islice(rows, max(_CELLS_READ // (len(header) + 1), 10))
-    is_table = found > 0 or not text.strip()
+    _refuse_rows_above(lines[:header_at], delimiter, len(header))
+    first_rows = islice(rows, max(_CELLS_READ // (len(header) + 1), _FEWEST_ROWS_READ))
+    lines_before_rows = header_at + header_lines
+    is_table = names_found > 0 or not text.strip()
     return CsvHead(
         # Arrow skips a UTF-8 byte-order mark itself. Told "utf-8-sig", it would decode in Python.
         encoding=encoding.removesuffix("-sig"),
         delimiter=delimiter,
         padded=padded,
         header=[cell.strip() for cell in header],
-        lines_before_rows=start + height,
+        lines_before_rows=lines_before_rows,
         first_rows=[row for _, row in first_rows if len(row) == len(header)],
         longest_line=max(map(len, lines), default=0),
         is_table=is_table,
-        is_empty=is_table and is_whole and not any(map(str.strip, lines[start + height :])),
-        is_binary="\0" in text,
+        is_empty=is_table and is_whole and not any(map(str.strip, lines[lines_before_rows:])),
+        is_binary=is_binary,
         is_whole=is_whole,
         line_count=len(lines),
         first_bytes=head,
@@ -85,7 +91,7 @@ def _dialect(line: str) -> tuple[str, bool]:
     sniffer = csv.Sniffer()
     sniffer.preferred = sorted(_DELIMITERS, key=line.count, reverse=True)
     try:
-        dialect = sniffer.sniff(line[:2000].rstrip("\r\n"), _DELIMITERS)
+        dialect = sniffer.sniff(line[:_CHARACTERS_SNIFFED].rstrip("\r\n"), _DELIMITERS)
     except csv.Error:
         return ",", False  # One column.
     return dialect.delimiter, dialect.skipinitialspace
@@ -101,15 +107,21 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(lines: list[str], wanted: set[str]) -> tuple[int, int]:
-    """The first line that names the most wanted columns, and how many it names."""
-    best, most = next((at for at, line in enumerate(lines) if line.strip()), 0), 0
+    """The index of the first line that names the most wanted columns, and how many it names.
+
+    If no line names any, the first line that is not blank is taken.
+    """
+    header_at = next((at for at, line in enumerate(lines) if line.strip()), 0)
+    most_found = 0
     for at, line in enumerate(lines[:_LINES_SEARCHED]):
-        _, cells = next(_rows(lines[at : at + _LINES_SEARCHED], _dialect(line)[0]), (0, []))
-        if (found := len(wanted.intersection(map(name_key, cells)))) > most:
-            best, most = at, found
-        if most == len(wanted):
+        delimiter, _ = _dialect(line)
+        _, cells = next(_rows(lines[at : at + _LINES_SEARCHED], delimiter), (0, []))
+        found = len(wanted.intersection(map(name_key, cells)))
+        if found > most_found:
+            header_at, most_found = at, found
+        if most_found == len(wanted):
             break
-    return best, most
+    return header_at, most_found
 
 
 def _refuse_rows_above(lines: list[str], delimiter: str, width: int) -> None:

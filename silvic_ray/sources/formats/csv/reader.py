@@ -43,20 +43,21 @@ class CsvReader:
         size: int,
         is_compressed: bool,
     ) -> None:
-        self._stream, self._head, self._width = stream, head, len(head.header)
+        self._stream, self._head = stream, head
+        self._width = len(head.header)
         self._size, self._is_compressed = size, is_compressed
         self._positions = {name: position for position, name in enumerate(head.header)}
-        self._inputs = self._named(request.inputs)
-        self._numbers = self._inputs - self._named(set(request.inputs) - request.numbers)
-        self._kept = self._named(request.kept)
-        # Arrow reads 32 blocks ahead, and a row must fit in one.
+        self._inputs = self._positions_of(request.inputs)
+        self._numbers = self._inputs - self._positions_of(set(request.inputs) - request.numbers)
+        self._kept = self._positions_of(request.kept)
+        # A row must fit in one block. But blocks are kept small, as Arrow reads 32 of them ahead.
         self._block_bytes = max(HEAD_BYTES, 16 * head.longest_line)
         self._quotes_pair_up = False
         self._rows_parsed = 0
         self.schema: pa.Schema = pa.schema([(name, pa.null()) for name in head.header])
         self.rows: int | None = 0 if head.is_empty else None
 
-    def _named(self, names: Iterable[str]) -> set[int]:
+    def _positions_of(self, names: Iterable[str]) -> set[int]:
         keys = set(map(name_key, names))
         return {at for at, name in enumerate(self._head.header) if name_key(name) in keys}
 
@@ -80,44 +81,52 @@ class CsvReader:
             return rows
         stored_bytes = float(len(head.first_bytes))
         if self._is_compressed:
-            some = head.first_bytes[:_BYTES_THAT_TELL_COMPRESSION]
-            stored_bytes *= len(zlib.compress(some)) / len(some)
+            sample = head.first_bytes[:_BYTES_THAT_TELL_COMPRESSION]
+            stored_bytes *= len(zlib.compress(sample)) / len(sample)
         return rows * self._size / stored_bytes
 
     def extent(self, piece: Piece) -> Extent:
         """A CSV states no row count, so this uses the parser's count, less the blank rows."""
-        return Extent(0, 0, False) if piece.index else Extent(0, self._rows_parsed, True)
+        if piece.index:
+            return Extent(0, 0, is_last=False)
+        return Extent(0, self._rows_parsed, is_last=True)
 
     def tables(
         self, names: Sequence[str], piece: Piece, rows: int
     ) -> Iterator[tuple[int, pa.Table]]:
         if piece.index:
             return
-        positions, first_row, last = [self._positions[name] for name in names], 0, None
-        for last in self._tables(positions, rows):
-            if not self._quotes_pair_up and any(map(self._may_hold_a_row, last.columns)):
+        positions = [self._positions[name] for name in names]
+        first_row, table = 0, None
+        for table in self._tables(positions, rows):
+            if not self._quotes_pair_up and any(map(self._may_have_swallowed_a_row, table.columns)):
                 self._check_quotes()
-            columns = [last[str(at)] for at in positions]
+            columns = [table[str(at)] for at in positions]
             if self._head.padded:
                 columns = [pc.ascii_ltrim(c, " ") if c.type == "string" else c for c in columns]
             yield first_row, pa.Table.from_arrays(columns, list(names))
-            first_row += len(last)
-        if last is not None:
+            first_row += len(table)
+        if table is not None:
             inputs = {str(at): at in self._numbers for at in positions if at in self._inputs}
-            refuse_totals(last, inputs, lambda: self._tables(positions, rows))
+            refuse_totals(table, inputs, lambda: self._tables(positions, rows))
 
     def _tables(self, positions: list[int], rows: int) -> Iterator[pa.Table]:
-        done, wanted = 0, dict.fromkeys(positions, pa.string())
+        wanted = dict.fromkeys(positions, pa.string())
+        rows_given = 0
         with suppress(pa.ArrowInvalid, UnicodeError):
             for table in self._gather(self._open(self._quick_types(wanted)), rows):
                 if self._blank(table) is not None:
                     break
                 yield table
-                done += len(table)
+                rows_given += len(table)
             else:
                 return
+        # The quick reading met an error or a blank row, so start again.
+        rows_to_skip = rows_given
         for table in self._text_tables(wanted, rows):
-            table, done = table.slice(min(done, len(table))), max(done - len(table), 0)
+            skipped = min(rows_to_skip, len(table))
+            table = table.slice(skipped)
+            rows_to_skip -= skipped
             if (blank := self._blank(table)) is not None:
                 self._rows_parsed -= pc.sum(blank).as_py()
                 table = table.filter(pc.invert(blank))
@@ -132,12 +141,12 @@ class CsvReader:
             if not all(row[at] in cells.MISSING or cells.is_number(row[at]) for row in first_rows)
         }
         numbers = self._numbers.intersection(wanted) - texts - self._kept
-        floats = dict.fromkeys(numbers if self.decimal_mark else (), pa.float64())
+        floats = dict.fromkeys(numbers, pa.float64()) if self.decimal_mark else {}
         # The first, last and text columns are read too, to detect a stray quote or a row of totals.
         return dict.fromkeys([0, *texts, self._width - 1], pa.binary()) | wanted | floats
 
     def _text_tables(self, wanted: dict[int, pa.DataType], rows: int) -> Iterator[pa.Table]:
-        misfits = []
+        misfits = []  # Rows with too few or too many cells.
 
         def on_misfit(row: arrow_csv.InvalidRow) -> str:
             if not row.text.replace(self._head.delimiter, "").strip():
@@ -218,41 +227,46 @@ class CsvReader:
         """Arrow lets an unclosed quote swallow the next rows. Python's strict reader does not."""
         csv.field_size_limit(max(csv.field_size_limit(), 2 * self._block_bytes))
         lines = io.TextIOWrapper(self._stream(), self._head.encoding, "replace", newline="")
-        good = skipped = self._head.lines_before_rows
+        skipped = self._head.lines_before_rows
+        last_good_line = skipped
         for _ in range(skipped):
             lines.readline()
         reader = csv.reader(lines, delimiter=self._head.delimiter, strict=True)
         try:
             for _ in reader:
-                good = skipped + reader.line_num
+                last_good_line = skipped + reader.line_num
         except csv.Error:
             raise InputError(
-                f"a quote in the row at line {good + 1:,} is not closed where its cell ends; "
-                'put the cell in quotes, and write each quote inside it as ""'
+                f"a quote in the row at line {last_good_line + 1:,} is not closed where its cell "
+                'ends; put the cell in quotes, and write each quote inside it as ""'
             ) from None
         self._quotes_pair_up = True
 
-    def _may_hold_a_row(self, column: pa.ChunkedArray) -> bool:
+    def _may_have_swallowed_a_row(self, column: pa.ChunkedArray) -> bool:
+        """Whether a cell holds a line break, and at least as many delimiters as a row."""
         if pa.types.is_floating(column.type):
             return False
         # Searching the bytes whole is many times quicker than searching each cell.
         data = b"".join(chunk.buffers()[2] or b"" for chunk in column.chunks)
         if b"\n" not in data and b"\r" not in data:
             return False
-        broken = column.filter(pc.match_substring_regex(column, r"[\r\n]"))
-        most = pc.max(pc.count_substring(broken, self._head.delimiter)).as_py()
-        return most is not None and most >= self._width - 1
+        multiline = column.filter(pc.match_substring_regex(column, r"[\r\n]"))
+        most_delimiters = pc.max(pc.count_substring(multiline, self._head.delimiter)).as_py()
+        return most_delimiters is not None and most_delimiters >= self._width - 1
 
     def _gather(self, batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
         """Join Arrow's small blocks, so that work done for each column is done seldom."""
-        waiting, count, size = [], 0, 0
+        waiting = []
+        waiting_rows = waiting_bytes = 0
         self._rows_parsed = 0
         for batch in batches:
             self._rows_parsed += len(batch)
             waiting.append(batch)
-            count, size = count + len(batch), size + batch.get_total_buffer_size()
-            if count >= rows or size >= _MOST_TABLE_BYTES:
+            waiting_rows += len(batch)
+            waiting_bytes += batch.get_total_buffer_size()
+            if waiting_rows >= rows or waiting_bytes >= _MOST_TABLE_BYTES:
                 yield pa.Table.from_batches(waiting)
-                waiting, count, size = [], 0, 0
-        if count:
+                waiting = []
+                waiting_rows = waiting_bytes = 0
+        if waiting_rows:
             yield pa.Table.from_batches(waiting)

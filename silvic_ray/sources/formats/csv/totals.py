@@ -63,6 +63,7 @@ def _looks_summed(
     if not numbers:
         return all(row[name] is None or is_missing(str(row[name])) for name in inputs)
     tallies = {name: _Tally() for name in numbers}
+    # Each cell is added one row late, which leaves out the last row.
     previous = dict.fromkeys(numbers, math.nan)
     for table in read_again():
         for name, tally in tallies.items():

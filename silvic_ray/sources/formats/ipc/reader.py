@@ -27,7 +27,7 @@ _LARGE_BATCH_BYTES = 128 << 20
 _COPY_BYTES = 32 << 20
 # The extent of a piece that has no batches. Its first row is given as 0, because finding the true
 # one would mean reading the whole file.
-_NO_ROWS = Extent(0, 0, False)
+_NO_ROWS = Extent(0, 0, is_last=False)
 
 
 class IpcFileReader:
@@ -37,52 +37,55 @@ class IpcFileReader:
     def __init__(self, file: pa.NativeFile, remote: bool) -> None:
         self._file, footer, self._unreadable = open_ipc(file, is_stream=False)
         self._remote = remote
-        self._count: int = footer.num_record_batches
+        self._batch_count: int = footer.num_record_batches
         self._batch_rows: dict[int, int] = {}
-        self._stored: pa.Schema = footer.schema
-        schema, self._index = with_range_index(
-            self._stored, lambda: self._rows_in(range(self._count))
+        self._stored_schema: pa.Schema = footer.schema
+        schema, self._range_index = with_range_index(
+            self._stored_schema, lambda: self._rows_in(range(self._batch_count))
         )
         self.schema: pa.Schema = with_unreadable(schema, self._unreadable)
-        self.rows: int | None = None if self._count else 0
+        self.rows: int | None = None if self._batch_count else 0
 
     @classifying_errors()
     def estimate_rows(self) -> float:
-        if not self._count:
+        if not self._batch_count:
             return 0
-        # Writers give every batch the same size, except the last.
-        last = self._count - 1
+        # Writers give every batch but the last the same size, so the middle one stands for those.
+        last = self._batch_count - 1
         return self._rows_in([last // 2]) * last + self._rows_in([last])
 
     @classifying_errors()
     def extent(self, piece: Piece) -> Extent:
-        numbers = self._numbers(piece)
-        if not numbers and self._count:
+        numbers = self._batch_numbers(piece)
+        if not numbers and self._batch_count:
             return _NO_ROWS
-        is_last = not any(self._rows_in([later]) for later in range(numbers.stop, self._count))
+        is_last = not any(
+            self._rows_in([later]) for later in range(numbers.stop, self._batch_count)
+        )
         return Extent(self._rows_in(range(numbers.start)), self._rows_in(numbers), is_last)
 
     def tables(
         self, names: Sequence[str], piece: Piece, rows: int
     ) -> Iterator[tuple[int, pa.Table]]:
         refuse_unreadable(self._unreadable, names)
-        if numbers := self._numbers(piece):
+        if numbers := self._batch_numbers(piece):
             with classifying_errors():
                 first_row = self._rows_in(range(numbers.start))
-            yield from _slices(self._batches(names, numbers), names, self._index, first_row, rows)
+            yield from _slices(
+                self._batches(names, numbers), names, self._range_index, first_row, rows
+            )
 
-    def _numbers(self, piece: Piece) -> range:
+    def _batch_numbers(self, piece: Piece) -> range:
         # A remote file is not split. Each piece would have to count the rows before it, and that
         # takes one request for each earlier batch.
         pieces = 1 if self._remote else piece.count
-        start, stop = (
-            min(i * self._count // pieces, self._count) for i in (piece.index, piece.index + 1)
-        )
-        return range(start, stop)
+        start = piece.index * self._batch_count // pieces
+        stop = (piece.index + 1) * self._batch_count // pieces
+        return range(min(start, self._batch_count), min(stop, self._batch_count))
 
     def _batches(self, names: Sequence[str], numbers: range) -> Iterator[pa.RecordBatch]:
         wanted = set(names)
-        fields = [i for i, name in enumerate(self._stored.names) if name in wanted]
+        fields = [i for i, name in enumerate(self._stored_schema.names) if name in wanted]
         # An empty list reads every column. From an object store, that takes only one request.
         reader = self._open([] if self._remote else fields)
         for number in numbers:
@@ -99,7 +102,7 @@ class IpcFileReader:
 
     @cached_property
     def _narrowest_column(self) -> Any:
-        widths = list(map(cell_bits, self._stored.types))
+        widths = list(map(cell_bits, self._stored_schema.types))
         return self._open([widths.index(min(widths))] if widths else [])
 
     def _open(self, fields: list[int]) -> Any:
@@ -115,7 +118,7 @@ class IpcStreamReader:
         self._file, header, self._unreadable = open_ipc(file, is_stream=True)
         self._remote = remote
         self._stated_rows: int | None = None
-        schema, self._index = with_range_index(header.schema, self._count_rows)
+        schema, self._range_index = with_range_index(header.schema, self._count_rows)
         self.schema: pa.Schema = with_unreadable(schema, self._unreadable)
         self.rows: int | None = None
 
@@ -138,7 +141,7 @@ class IpcStreamReader:
     ) -> Iterator[tuple[int, pa.Table]]:
         refuse_unreadable(self._unreadable, names)
         if not piece.index:
-            yield from _slices(self._batches(), names, self._index, 0, rows)
+            yield from _slices(self._batches(), names, self._range_index, 0, rows)
 
     def _count_rows(self) -> int:
         if self._stated_rows is None:
@@ -146,7 +149,8 @@ class IpcStreamReader:
         return self._stated_rows
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        stream, size, rows = from_start(self._file, self._remote), len(_END_OF_STREAM), 0
+        stream = from_start(self._file, self._remote)
+        rows = 0
         for batch in _open_stream(stream):
             rows += batch.num_rows
             yield batch
@@ -154,7 +158,8 @@ class IpcStreamReader:
         # Arrow silently ignores data after the end mark, and a missing end mark. Both lose rows.
         if stream.read(1):
             raise pa.ArrowInvalid("more follows the end of its Arrow stream")
-        if self._file.read_at(size, self._file.size() - size) != _END_OF_STREAM:
+        mark_bytes = len(_END_OF_STREAM)
+        if self._file.read_at(mark_bytes, self._file.size() - mark_bytes) != _END_OF_STREAM:
             raise pa.ArrowInvalid("its Arrow stream has no end mark, so it was cut off")
         self._stated_rows = rows
 
@@ -183,10 +188,10 @@ def _slices(
             is_large = size > _LARGE_BATCH_BYTES
             step = min(rows, len(table) * _COPY_BYTES // size + 1) if is_large else rows
             for start in range(0, len(table), step):
-                some = table.slice(start, step)
-                yield first_row + start, _copied(some) if is_large else some
+                excerpt = table.slice(start, step)
+                yield first_row + start, _copied(excerpt) if is_large else excerpt
             first_row += len(table)
-            batch = table = some = None
+            batch = table = excerpt = None  # Free the batch.
 
 
 def _copied(table: pa.Table) -> pa.Table:

@@ -30,7 +30,10 @@ class _EditedFile(io.RawIOBase):
     """A read-only view of a file, in which `edited` overlays the bytes at `start`."""
 
     def __init__(self, file: pa.NativeFile, start: int, edited: bytes) -> None:
-        self._file, self._start, self._edited, self._position = file, start, edited, 0
+        self._file = file
+        self._start = start
+        self._edited = edited
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -38,19 +41,21 @@ class _EditedFile(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size())[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size()}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
         left = max(self._file.size() - self._position, 0)
         data: bytes = self._file.read_at(left if size < 0 else min(size, left), self._position)
+        # Where the edit starts within `data`. It is negative if the edit starts before `data`.
         offset = self._start - self._position
         self._position += len(data)
-        if not -len(self._edited) < offset < len(data):
+        start, end = max(offset, 0), min(offset + len(self._edited), len(data))
+        if start >= end:
             return data
-        shown = self._edited[max(-offset, 0) : len(data) - offset]
-        return data[: max(offset, 0)] + shown + data[max(offset, 0) + len(shown) :]
+        return data[:start] + self._edited[start - offset : end - offset] + data[end:]
 
 
 def open_ipc(file: pa.NativeFile, is_stream: bool) -> Opened:
@@ -79,12 +84,16 @@ def open_ipc(file: pa.NativeFile, is_stream: bool) -> Opened:
 def _edited_files(
     file: pa.NativeFile, is_stream: bool
 ) -> Iterator[tuple[pa.NativeFile, dict[str, str]]]:
-    if (end := file.size() - _FILE_ENDING_BYTES) < 0:
+    footer_end = file.size() - _FILE_ENDING_BYTES
+    if footer_end < 0:
         return
-    size = int.from_bytes(file.read_at(4, 4 if is_stream else end), "little")
-    start = _MESSAGE_PREFIX_BYTES if is_stream else end - size
-    if size > end:
+    size_at = _MESSAGE_PREFIX_BYTES - 4 if is_stream else footer_end
+    size = int.from_bytes(file.read_at(4, size_at), "little")
+    if size > footer_end:
         return
-    member = SCHEMA_IN_MESSAGE if is_stream else SCHEMA_IN_FOOTER
+    if is_stream:
+        start, member = _MESSAGE_PREFIX_BYTES, SCHEMA_IN_MESSAGE
+    else:
+        start, member = footer_end - size, SCHEMA_IN_FOOTER
     for data, unreadable in edited_schemas(file.read_at(size, start), member):
         yield pa.PythonFile(_EditedFile(file, start, data), "r"), unreadable

@@ -38,39 +38,46 @@ def may_be_large(data_type: pa.DataType) -> bool:
 def bounded_batches(
     large: Columns, others: Columns, groups: list[int], rows: int
 ) -> Iterator[pa.RecordBatch]:
+    """Read `large` in steps, and join each batch of it with the same rows of `others`."""
     if not others.leaves:
         yield from _in_steps(large, groups, rows)
         return
-    wanted = rows
+    latest_rows = rows
 
-    def leading() -> Iterator[pa.RecordBatch]:
-        nonlocal wanted
+    def large_batches() -> Iterator[pa.RecordBatch]:
+        nonlocal latest_rows
         for batch in _in_steps(large, groups, rows):
-            others.reader.set_batch_size(wanted := len(batch))
+            latest_rows = len(batch)
+            others.reader.set_batch_size(latest_rows)
             yield batch
 
-    def following() -> Iterator[pa.RecordBatch]:
-        yield from others.batches(groups, wanted)
+    def other_batches() -> Iterator[pa.RecordBatch]:
+        # This starts only after the first large batch has set `latest_rows`.
+        yield from others.batches(groups, latest_rows)
 
-    for first, second in aligned(leading(), following()):
-        for field, column in zip(first.schema, first.columns):
-            second = second.append_column(field, column)
-        yield second
+    for large_batch, joined in aligned(large_batches(), other_batches()):
+        for field, column in zip(large_batch.schema, large_batch.columns):
+            joined = joined.append_column(field, column)
+        yield joined
 
 
 def _in_steps(columns: Columns, groups: list[int], rows: int) -> Iterator[pa.RecordBatch]:
     steps: list[pa.RecordBatch] = []
-    count = size = 0
+    held_rows = held_bytes = 0
     for step in columns.batches(groups, min(_FIRST_STEP_ROWS, rows)):
         step_bytes = max(step.get_total_buffer_size(), 1)
         steps.append(step)
-        count, size = count + len(step), size + step_bytes
-        if count >= rows or size >= KEPT_BYTES_A_BATCH - _STEP_BYTES:
-            batch, steps, count, size = pa.concat_batches(steps), [], 0, 0
+        held_rows += len(step)
+        held_bytes += step_bytes
+        if held_rows >= rows or held_bytes >= KEPT_BYTES_A_BATCH - _STEP_BYTES:
+            batch = pa.concat_batches(steps)
+            steps = []
+            held_rows = held_bytes = 0
             yield batch
-        fitting = _STEP_BYTES * len(step) // step_bytes
-        columns.reader.set_batch_size(max(min(fitting, _MOST_ROWS_A_STEP, rows - count), 1))
-    if count:
+        fitting_rows = _STEP_BYTES * len(step) // step_bytes
+        next_rows = min(fitting_rows, _MOST_ROWS_A_STEP, rows - held_rows)
+        columns.reader.set_batch_size(max(next_rows, 1))
+    if held_rows:
         yield pa.concat_batches(steps)
 
 
@@ -81,7 +88,9 @@ def aligned(
     other = None
     for batch in batches:
         while len(batch):
-            if not other and (other := next(others, None)) is None:
+            if other is None or not len(other):
+                other = next(others, None)
+            if other is None:
                 raise pa.ArrowInvalid("its columns differ in length")
             count = min(len(batch), len(other))
             yield batch.slice(0, count), other.slice(0, count)

@@ -26,8 +26,11 @@ class BareDecimals(NamedTuple):
 
 def bare_decimals(reader: pq.ParquetReader, names: Collection[str]) -> BareDecimals:
     """Prepare to read as bare digits those columns in `names` that take at most 8 bytes a cell."""
-    metadata, types = reader.metadata, {}
-    for number, path in enumerate(reader.column_paths if names else ()):
+    if not names:
+        return BareDecimals(None, {})
+    metadata = reader.metadata
+    types = {}
+    for number, path in enumerate(reader.column_paths):
         if len(path) == 1 and path[0] in names:
             column = metadata.schema.column(number)
             is_short = column.physical_type in ("INT32", "INT64") or 0 < column.length <= 8
@@ -41,8 +44,10 @@ def bare_decimals(reader: pq.ParquetReader, names: Collection[str]) -> BareDecim
 def _as_decimals(bare: pa.Array, data_type: pa.DataType) -> pa.Array:
     if pa.types.is_integer(bare.type):
         return bare.cast(pa.int64()).view(data_type)
-    # The cells are big-endian. Each is read as the top of a word, and shifted down with its sign.
-    (validity, cells), width = bare.buffers(), bare.type.byte_width
+    # The cells are big-endian. Read 8 bytes from the start of each, then shift out the bytes that
+    # belong to the next cells. The shift keeps the sign.
+    validity, cells = bare.buffers()
+    width = bare.type.byte_width
     count = bare.offset + len(bare)
     padded = np.empty(count * width + 8, np.uint8)
     padded[:-8] = np.frombuffer(cells, np.uint8, count * width)

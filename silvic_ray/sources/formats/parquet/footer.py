@@ -6,6 +6,7 @@ read from the file itself.
 """
 
 import base64
+import io
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -35,6 +36,8 @@ _AFTER_DECIMAL_NAME = rb"(\x25\x0a%b(?:\x15%b)?(?:[\x1c\x2c]\x5c%b\0\0)?)\0" % (
     _TWO_NUMBERS,
 )
 _MOST_DIGITS = 76
+_MAGIC = b"PAR1"
+_ENDING_BYTES = 8  # The footer's size, then `_MAGIC`.
 
 
 class Footer(NamedTuple):
@@ -66,15 +69,10 @@ def open_footer(file: Any) -> Footer:
         if not is_about_content(error):
             raise
         cause = error
-    file.seek(max(file.seek(0, 2) - 8, 0))
-    ending = file.read(8)
-    if ending.endswith(b"PARE"):
-        raise InputError("the file is encrypted; score a decrypted copy")
-    size = int.from_bytes(ending[:4], "little")
-    if not ending.endswith(b"PAR1") or size + 8 > file.tell():
+    footer = _read_footer(file)
+    if footer is None:
         raise pa.ArrowInvalid(str(cause))
-    file.seek(file.tell() - 8 - size)
-    footer, rejected = file.read(size), pq.ParquetReader()
+    rejected = pq.ParquetReader()
     # The reader keeps a footer that parses, even if it then fails on the columns' types.
     with suppress(Exception):
         rejected.open(_as_file(footer))
@@ -87,6 +85,21 @@ def open_footer(file: Any) -> Footer:
     if repaired is None:
         raise unsupported("the file", cause)
     return repaired
+
+
+def _read_footer(file: Any) -> bytes | None:
+    """None if the file does not end as Parquet does."""
+    file_bytes = file.seek(0, io.SEEK_END)
+    file.seek(max(file_bytes - _ENDING_BYTES, 0))
+    ending = file.read(_ENDING_BYTES)
+    if ending.endswith(b"PARE"):
+        raise InputError("the file is encrypted; score a decrypted copy")
+    size = int.from_bytes(ending[:4], "little")
+    start = file.tell() - _ENDING_BYTES - size
+    if not ending.endswith(_MAGIC) or start < 0:
+        return None
+    file.seek(start)
+    return bytes(file.read(size))
 
 
 def column_descriptions(reader: pq.ParquetReader) -> dict[str, str]:
@@ -105,9 +118,9 @@ def without_decimals(metadata: pq.FileMetaData, names: Collection[str]) -> pq.Fi
     """
     stream = pa.BufferOutputStream()
     metadata.write_metadata_file(stream)
-    footer = stream.getvalue().to_pybytes()[4:-8]
+    footer = stream.getvalue().to_pybytes()[len(_MAGIC) : -_ENDING_BYTES]
     before = _try_opening(footer)
-    # The byte before a short name is its length.
+    # The byte before a short name is its length. With that byte, `cost` does not match `net_cost`.
     whole_names = {chr(len(name.encode()) % 128) + name for name in names}
     after = _try_opening(_without(footer, _annotations(footer, whole_names, _AFTER_DECIMAL_NAME)))
     if before is None or after is None:
@@ -118,7 +131,7 @@ def without_decimals(metadata: pq.FileMetaData, names: Collection[str]) -> pq.Fi
 
 
 def _as_file(footer: bytes) -> pa.BufferReader:
-    return pa.BufferReader(b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    return pa.BufferReader(_MAGIC + footer + len(footer).to_bytes(4, "little") + _MAGIC)
 
 
 def _try_opening(footer: bytes) -> pq.ParquetReader | None:
@@ -127,11 +140,15 @@ def _try_opening(footer: bytes) -> pq.ParquetReader | None:
     return None
 
 
+def _try_without_stored_schema(footer: bytes) -> pq.ParquetReader | None:
+    return _try_opening(footer.replace(STORED_SCHEMA, _IGNORED_KEY))
+
+
 def _repair(footer: bytes, rejected: pq.ParquetReader) -> Footer | None:
     unreadable: dict[str, str] = {}
-    if not (reader := _try_opening(footer.replace(STORED_SCHEMA, _IGNORED_KEY))):
+    if not (reader := _try_without_stored_schema(footer)):
         footer = _without_rejected_annotations(footer, rejected)
-        if not (reader := _try_opening(footer.replace(STORED_SCHEMA, _IGNORED_KEY))):
+        if not (reader := _try_without_stored_schema(footer)):
             return None
         before, after = column_descriptions(rejected), column_descriptions(reader)
         for name in after:
@@ -151,6 +168,7 @@ def _repair(footer: bytes, rejected: pq.ParquetReader) -> Footer | None:
 def _edited_stored_schemas(stored: bytes) -> Iterator[tuple[bytes, dict[str, str]]]:
     with suppress(ValueError):
         message = base64.b64decode(stored)
+        # Skip the continuation mark, which old writers leave out, and the message's size.
         start = 8 if message.startswith(b"\xff\xff\xff\xff") else 4
         for data, unreadable in edited_schemas(message[start:], SCHEMA_IN_MESSAGE):
             yield base64.b64encode(message[:start] + data), unreadable
@@ -170,14 +188,17 @@ def _without_rejected_annotations(footer: bytes, rejected: pq.ParquetReader) -> 
     )
     for span in list(removed):
         others = [other for other in removed if other != span]
-        if _try_opening(_without(footer, others).replace(STORED_SCHEMA, _IGNORED_KEY)):
+        if _try_without_stored_schema(_without(footer, others)):
             removed = others
     return _without(footer, removed)
 
 
 def _annotations(footer: bytes, names: set[str], after_name: bytes) -> list[tuple[int, int]]:
+    """The start and end of the annotation that follows each of these names in the footer."""
+    if not names:
+        return []
     any_name = b"|".join(re.escape(name.encode()) for name in sorted(names))
-    matches = re.finditer(b"(?:%b)%b" % (any_name, after_name), footer) if names else ()
+    matches = re.finditer(b"(?:%b)%b" % (any_name, after_name), footer)
     return [match.span(1) for match in matches if match[1]]
 
 

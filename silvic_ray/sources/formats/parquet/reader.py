@@ -31,7 +31,10 @@ from silvic_ray.sources.pieces import Extent, Piece
 from silvic_ray.storage.read_ahead import Wanted
 from silvic_ray.storage.remote_file import RemoteFile
 
+# The columns share `_BUFFER_BYTES` of read buffers, within these limits for each column.
 _BUFFER_BYTES = 64 << 20
+_LEAST_COLUMN_BUFFER_BYTES = 64 << 10
+_MOST_COLUMN_BUFFER_BYTES = 4 << 20
 _SMALL_BYTES = 1 << 20
 _MOST_BYTES_READ_AT_ONCE = 128 << 20
 _BARE_DECIMAL_ROWS_A_GROUP = 10_000
@@ -50,25 +53,26 @@ class ParquetReader:
         self._footer = footer = open_footer(file)
         metadata = footer.reader.metadata
         counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-        self._starts = [0, *accumulate(counts)]
+        self._group_starts = [0, *accumulate(counts)]
+        total = self._group_starts[-1]
         # Some writers leave the total too low. One that is too high may mean a lost row group.
-        if metadata.num_rows > (total := self._starts[-1]) or min(counts, default=0) < 0:
+        if metadata.num_rows > total or min(counts, default=0) < 0:
             raise pa.ArrowInvalid(
                 f"its footer counts {metadata.num_rows:,} rows, but its row groups hold {total:,}"
             )
         with classifying_errors():
             self._types = ColumnTypes(footer)
-        schema, self._index = with_range_index(self._types.schema, lambda: total)
+        schema, self._range_index = with_range_index(self._types.schema, lambda: total)
         self.schema: pa.Schema = schema
         self.rows: int | None = total
 
     def estimate_rows(self) -> float:
-        return self._starts[-1]
+        return self._group_starts[-1]
 
     def extent(self, piece: Piece) -> Extent:
         groups = self._groups(piece)
-        first_row, end = self._starts[groups.start], self._starts[groups.stop]
-        return Extent(first_row, end - first_row, end == self._starts[-1])
+        first_row, end = self._group_starts[groups.start], self._group_starts[groups.stop]
+        return Extent(first_row, end - first_row, end == self._group_starts[-1])
 
     def tables(
         self, names: Sequence[str], piece: Piece, rows: int
@@ -78,9 +82,9 @@ class ParquetReader:
         if not extent.rows:
             return
         first_row, end = extent.first_row, extent.first_row + extent.rows
-        with classifying_errors(lambda error: self._name_unsupported(names, piece, error)):
+        with classifying_errors(lambda error: self._unsupported_error(names, piece, error)):
             for batch in self._corrected_batches(names, piece, rows):
-                yield first_row, named_columns(batch, names, self._index, first_row)
+                yield first_row, named_columns(batch, names, self._range_index, first_row)
                 first_row += batch.num_rows
         if first_row != end:
             raise pa.ArrowInvalid(f"it ends at row {first_row:,}, but its footer says {end:,}")
@@ -88,13 +92,11 @@ class ParquetReader:
     def _groups(self, piece: Piece) -> range:
         """The row groups whose middle rows lie in the piece's equal share of the file's rows."""
         if piece.count == 1:
-            return range(len(self._starts) - 1)
-        starts, total = self._starts, max(self._starts[-1], 1)
-        owners = [
-            min((start + end) // 2 * piece.count // total, piece.count - 1)
-            for start, end in pairwise(starts)
-        ]
-        return range(bisect_left(owners, piece.index), bisect_right(owners, piece.index))
+            return range(len(self._group_starts) - 1)
+        total = max(self._group_starts[-1], 1)
+        middles = ((start + end) // 2 for start, end in pairwise(self._group_starts))
+        pieces = [min(middle * piece.count // total, piece.count - 1) for middle in middles]
+        return range(bisect_left(pieces, piece.index), bisect_right(pieces, piece.index))
 
     def _corrected_batches(
         self, names: Sequence[str], piece: Piece, rows: int
@@ -117,29 +119,33 @@ class ParquetReader:
         bare: pq.FileMetaData | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """`bare` is metadata to use in place of the footer's."""
-        stored, large = self._footer.reader, self._large_columns(names)
+        opened = self._footer.reader
+        large = self._large_columns(names)
 
         def columns(names: Sequence[str]) -> Columns:
+            share = max(_BUFFER_BYTES // max(len(names), 1), _LEAST_COLUMN_BUFFER_BYTES)
             reader = open_parquet(
                 self._file,
                 int96_unit,
-                metadata=bare or stored.metadata,
-                read_dictionary=leaf_numbers(stored, self._categories(names)),
-                buffer_size=min(max(_BUFFER_BYTES // max(len(names), 1), 1 << 16), 4 << 20),
+                metadata=bare or opened.metadata,
+                read_dictionary=leaf_numbers(opened, self._categories(names)),
+                buffer_size=min(share, _MOST_COLUMN_BUFFER_BYTES),
             )
             return Columns(reader, leaf_numbers(reader, names))
 
-        starts = self._starts
+        starts = self._group_starts
         groups = [number for number in self._groups(piece) if starts[number + 1] > starts[number]]
+        # The piece's share of the file's bytes is taken to be its share of the rows.
         is_small = piece.file.size * self.extent(piece).rows <= _SMALL_BYTES * starts[-1]
+        needs_new_reader = self._footer.is_copy or int96_unit != "us" or bare is not None
         with self._reading_ahead(groups, names):
             if large and (not is_small or self._may_expand(groups, large)):
                 others = columns([name for name in names if name not in large])
                 yield from bounded_batches(columns(large), others, groups, rows)
-            elif not is_small or self._footer.is_copy or int96_unit != "us" or bare:
+            elif not is_small or needs_new_reader:
                 yield from columns(names).batches(groups, rows)
-            else:  # A small file needs no buffers, so the reader that opened it will do.
-                yield from Columns(stored, leaf_numbers(stored, names)).batches(groups, rows)
+            else:  # A small piece needs no buffers, so the reader that opened the file will do.
+                yield from Columns(opened, leaf_numbers(opened, names)).batches(groups, rows)
 
     def _reading_ahead(
         self, groups: Sequence[int], names: Sequence[str]
@@ -166,7 +172,7 @@ class ParquetReader:
 
         There are none if the piece has too few rows to repay the cost of editing the footer.
         """
-        if self.extent(piece).rows < _BARE_DECIMAL_ROWS_A_GROUP * (len(self._starts) - 1):
+        if self.extent(piece).rows < _BARE_DECIMAL_ROWS_A_GROUP * (len(self._group_starts) - 1):
             return set()
         decimals = {f.name for f in self._types.schema if pa.types.is_decimal(f.type)}
         return {name for name in names if name in decimals and name_key(name) not in self._kept}
@@ -188,12 +194,14 @@ class ParquetReader:
         kept = [name for name in names if name_key(name) in self._kept and name in schema.names]
         return [name for name in kept if may_be_large(schema.field(name).type)]
 
-    def _name_unsupported(self, names: Sequence[str], piece: Piece, error: Exception) -> InputError:
+    def _unsupported_error(
+        self, names: Sequence[str], piece: Piece, error: Exception
+    ) -> InputError:
         """pyarrow's error does not say which column it met, so each is tried alone."""
         for name in names:
             try:
                 next(self._batches([name], piece, 1), None)
-            except (pa.ArrowException, OSError) as own_error:
-                if is_unsupported(own_error):
-                    return unsupported(f"column {name!r}", own_error)
+            except (pa.ArrowException, OSError) as column_error:
+                if is_unsupported(column_error):
+                    return unsupported(f"column {name!r}", column_error)
         return unsupported("the file", error)

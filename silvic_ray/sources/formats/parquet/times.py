@@ -17,6 +17,7 @@ _UTC = re.compile(r"(Etc/)?(UTC|UCT|GMT|Universal|Zulu|Z|[+-]00:00)")
 _FIRST_GREGORIAN_DAY = -141_427  # 1582-10-15
 _FIRST_DAY_OF_1900 = -25_567
 _JULIAN_MARCH_OF_YEAR_0 = -719_470
+_DAYS_IN_4_JULIAN_YEARS = 1461
 _UNITS_IN_A_DAY = {"ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
 
 
@@ -53,21 +54,22 @@ def exact_int96(micros: pa.Array, nanos: pa.Array, origin: Int96Origin, column: 
     Neither reading is always right. `micros` has lost the last three digits, and `nanos` has
     wrapped around 2**64 for times outside the years 1677 to 2262.
     """
-    whole, wrapped = as_integers(micros), as_integers(nanos)
-    has_finer_digits, fits = wrapped != whole * 1000, wrapped // 1000 == whole
+    time_us, wrapped_ns = as_integers(micros), as_integers(nanos)
+    has_finer_digits = wrapped_ns != time_us * 1000
+    fits_ns = wrapped_ns // 1000 == time_us
     if origin.by_arrow and origin.unit == "ns":
-        return micros if fits.all() and not has_finer_digits.any() else nanos
+        return micros if fits_ns.all() and not has_finer_digits.any() else nanos
     if not has_finer_digits.any():
         return micros
     if origin.by_arrow:
         # For a time before 1970, older Arrow stores a negative time of day. `micros` was read as if
         # that were unsigned, so it is 2**64 nanoseconds late.
-        is_late = has_finer_digits if origin.unit else has_finer_digits & ~fits
-        finer_digits = wrapped - whole * 1000 - is_late * (2**64 % 1000)
-        whole = whole - is_late * (2**64 // 1000) + finer_digits // 1000
+        is_late = has_finer_digits if origin.unit else has_finer_digits & ~fits_ns
+        finer_digits = wrapped_ns - time_us * 1000 - is_late * (2**64 % 1000)
+        time_us = time_us - is_late * (2**64 // 1000) + finer_digits // 1000
         if not finer_digits.any():
-            return with_integers(micros, whole)
-    if np.array_equal(wrapped // 1000, whole):
+            return with_integers(micros, time_us)
+    if np.array_equal(wrapped_ns // 1000, time_us):
         return nanos
     raise InputError(
         f"column {column!r} holds both nanoseconds and times outside the years 1677 to 2262, "
@@ -78,9 +80,9 @@ def exact_int96(micros: pa.Array, nanos: pa.Array, origin: Int96Origin, column: 
 def in_gregorian_calendar(array: pa.Array, zone: str, column: str) -> pa.Array:
     """Julian dates or instants, moved so that they show the date that Spark shows."""
     is_date = pa.types.is_date32(array.type)
-    day = 1 if is_date else _UNITS_IN_A_DAY[array.type.unit]
+    units_a_day = 1 if is_date else _UNITS_IN_A_DAY[array.type.unit]
     stored = as_integers(array)
-    days = stored // day
+    days = stored // units_a_day
     # Before 1900, Java's old and new classes also disagree on each zone's offset.
     if not is_date and not _UTC.fullmatch(zone) and (days < _FIRST_DAY_OF_1900).any():
         raise InputError(
@@ -90,10 +92,11 @@ def in_gregorian_calendar(array: pa.Array, zone: str, column: str) -> pa.Array:
         )
     if not (days < _FIRST_GREGORIAN_DAY).any():
         return array
-    return with_integers(array, stored + _days_to_add(days) * day)
+    return with_integers(array, stored + _days_to_add(days) * units_a_day)
 
 
 def _days_to_add(days: NDArray[np.int64]) -> NDArray[np.int64]:
     # The years start in March, so that a leap day is the last of its year.
-    year = (4 * (days - _JULIAN_MARCH_OF_YEAR_0) + 3) // 1461
+    year = (4 * (days - _JULIAN_MARCH_OF_YEAR_0) + 3) // _DAYS_IN_4_JULIAN_YEARS
+    # The calendars are 2 days apart in year 0. Three centuries in four have one more Julian day.
     return np.where(days < _FIRST_GREGORIAN_DAY, 2 - year // 100 + year // 400, 0)

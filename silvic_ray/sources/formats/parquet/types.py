@@ -49,21 +49,25 @@ class ColumnTypes:
         if is_julian or _INT96 in text or _ANY_SPECIAL.search(text):
             for name, description in column_descriptions(reader).items():
                 self._classify(name, description, is_julian)
-        schema = reader.schema_arrow
-        for index, name in enumerate(schema.names if self.corrected else ()):
+        schema = self._with_corrected_types(reader.schema_arrow)
+        self.schema = with_unreadable(with_unkeepable(schema, self._unkeepable), self.unreadable)
+
+    def _with_corrected_types(self, schema: pa.Schema) -> pa.Schema:
+        if not self.corrected:
+            return schema
+        for index, name in enumerate(schema.names):
             if name in self.corrected and schema.names.count(name) == 1:
                 field = schema.field(index)
                 example = self._correct(name, pa.nulls(0, field.type), None)
                 schema = schema.set(index, field.with_type(example.type))
-        self.schema = with_unreadable(with_unkeepable(schema, self._unkeepable), self.unreadable)
+        return schema
 
     def _classify(self, name: str, description: str, is_julian: bool) -> None:
         for pattern, content in _READ_AS_BARE_BYTES.items():
             if pattern.search(description):
                 self.unreadable[name] = content
-        if _CORRECTED.search(description) or (
-            is_julian and _GREGORIAN_OR_JULIAN.search(description)
-        ):
+        has_julian_dates = is_julian and _GREGORIAN_OR_JULIAN.search(description)
+        if has_julian_dates or _CORRECTED.search(description):
             self.corrected.add(name)
         if _INT96 in description:
             self._int96.add(name)
@@ -114,14 +118,14 @@ class ColumnTypes:
         self, name: str, array: pa.Array, nanos: pa.Array | None
     ) -> Iterator[pa.Array]:
         spark, schema = self._spark, self._reader.metadata.schema
-        in_nanos = None if nanos is None else leaves(nanos)
+        nano_leaves = None if nanos is None else leaves(nanos)
         for number, leaf in zip(leaf_numbers(self._reader, [name]), leaves(array)):
             column = schema.column(number)
-            finer = None if in_nanos is None else next(in_nanos)
+            in_nanos = None if nano_leaves is None else next(nano_leaves)
             if column.physical_type == "INT96":
-                if finer is not None:
+                if in_nanos is not None:
                     origin = Int96Origin(self._is_by("parquet-cpp"), self._stored_units.get(number))
-                    leaf = exact_int96(leaf, finer, origin, name)
+                    leaf = exact_int96(leaf, in_nanos, origin, name)
                 # Spark stores instants. Hive and Impala may store local wall-clock time.
                 if spark is not None:
                     leaf = leaf.cast(pa.timestamp(leaf.type.unit, "UTC"))
@@ -146,7 +150,8 @@ def _is_date_or_instant(data_type: pa.DataType) -> bool:
 
 def _spark_intervals(metadata: Mapping[bytes, bytes]) -> dict[str, str]:
     """Spark stores intervals as bare counts of months or microseconds, and says so only here."""
-    stored, found = metadata.get(SPARK_SCHEMA, b""), {}
+    stored = metadata.get(SPARK_SCHEMA, b"")
+    found = {}
     if b'"interval ' in stored:
         with suppress(ValueError, LookupError, TypeError):
             for field in json.loads(stored)["fields"]:
