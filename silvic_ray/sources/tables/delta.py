@@ -20,9 +20,17 @@ from silvic_ray.storage import Location
 from silvic_ray.storage.faults import DeniedError
 
 _READER_FEATURES = {
-    *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "typeWidening-preview"),
-    *("v2Checkpoint", "vacuumProtocolCheck", "variantType", "variantType-preview"),
+    "columnMapping",
+    "deletionVectors",
+    "timestampNtz",
+    "typeWidening",
+    "typeWidening-preview",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    "variantType",
+    "variantType-preview",
 }
+_LAST_CHARACTER = "\U0010ffff"
 
 
 def is_table(place: Location) -> bool:
@@ -36,7 +44,9 @@ def delta_options(storage: Mapping[str, Any]) -> dict[str, str]:
     options = options_for("delta", storage)
     # deltalake refuses plain HTTP unless it is told. Here the user has named such an endpoint.
     endpoint = options.get("aws_endpoint_url") or os.environ.get("AWS_ENDPOINT_URL", "")
-    return {"aws_allow_http": "true"} | options if endpoint.startswith("http:") else options
+    if endpoint.startswith("http:"):
+        return {"aws_allow_http": "true"} | options
+    return options
 
 
 def open_table(place: Location, storage: Mapping[str, Any], version: int | None = None) -> Any:
@@ -62,7 +72,8 @@ def read_snapshot(
 def snapshot_of(table: Any, place: Location, where: Condition | None) -> Snapshot:
     features = table.protocol().reader_features
     refuse_features(str(place), features, _READER_FEATURES)
-    columns, actions = _columns(table), pa.table(table.get_add_actions())
+    columns = _columns(table)
+    actions = pa.table(table.get_add_actions())  # One row for each file.
     if where and len(actions):
         actions = actions.filter(may_meet(where, _bounds(where, columns, actions), len(actions)))
     deleted = _deleted_rows(table, place) if "deletionVectors" in (features or ()) else {}
@@ -100,25 +111,30 @@ def _columns(table: Any) -> tuple[TableColumn, ...]:
 
 
 def _deleted_rows(table: Any, place: Location) -> dict[str, bytes]:
-    return {
-        file_uri(place, path.as_py()): packed(np.flatnonzero(~kept.values.to_numpy(False)))
-        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
-        for path, kept in zip(batch["filepath"], batch["selection_vector"])
-    }
+    deleted = {}
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+        for path, selection in zip(batch["filepath"], batch["selection_vector"]):
+            is_live = selection.values.to_numpy(zero_copy_only=False)
+            deleted[file_uri(place, path.as_py())] = packed(np.flatnonzero(~is_live))
+    return deleted
 
 
 def _bounds(
     where: Condition, columns: tuple[TableColumn, ...], actions: pa.Table
 ) -> dict[str, Bounds]:
-    def inner(group: str, name: str) -> Any:
-        has_it = group in actions.column_names and name in actions[group].type.names
-        return pc.struct_field(actions[group], [name]) if has_it else None
+    def struct_member(struct: str, name: str) -> Any:
+        if struct not in actions.column_names or name not in actions[struct].type.names:
+            return None
+        return pc.struct_field(actions[struct], [name])
 
-    by_name, bounds = {column.field.name: column for column in columns}, {}
+    by_name = {column.field.name: column for column in columns}
+    bounds = {}
     for name in columns_of(where):
         column = by_name[find_kept(name, list(by_name), "--where")]
-        least, greatest = (inner(group, column.stored_names[0]) for group in ("min", "max"))
-        if (value := inner("partition", column.field.name)) is not None:
+        least = struct_member("min", column.stored_names[0])
+        greatest = struct_member("max", column.stored_names[0])
+        value = struct_member("partition", column.field.name)
+        if value is not None:
             bounds[name] = Bounds(value, value, is_exact=True)
         elif least is None or greatest is None:
             continue
@@ -127,7 +143,7 @@ def _bounds(
         elif pa.types.is_timestamp(least.type):
             bounds[name] = Bounds(least, pc.add(greatest, dt.timedelta(milliseconds=1)))
         elif least.type == pa.string():
-            bounds[name] = Bounds(least, pc.binary_join_element_wise(greatest, "\U0010ffff", ""))
+            bounds[name] = Bounds(least, pc.binary_join_element_wise(greatest, _LAST_CHARACTER, ""))
         elif pa.types.is_integer(least.type) or pa.types.is_date(least.type):
             bounds[name] = Bounds(least, greatest)
     return bounds

@@ -51,25 +51,33 @@ def snapshot_of(
 ) -> Snapshot:
     from pyiceberg.io.pyarrow import _read_all_delete_files
 
-    place, latest = Location.parse(table.location(), storage), table.metadata.current_snapshot_id
+    place = Location.parse(table.location(), storage)
+    latest = table.metadata.current_snapshot_id
     if id is not None and not table.snapshot_by_id(id):
         raise InputError(f"{uri} has no snapshot {id}; it may have expired")
     # Renaming a column makes no new snapshot, so the latest snapshot is read with the table's
     # current schema.
     scan = table.scan(snapshot_id=None if id == latest else id)
     schema = scan.projection()
-    tasks = list((scan.filter(_predicate(where, schema)) if where else scan).plan_files())
-    for file in (file for task in tasks for file in (task.file, *task.delete_files)):
-        _refuse_unsupported(uri, file)
-    deleted, files = _read_all_delete_files(table.io, tasks), {}
-    for file in (task.file for task in tasks):
+    if where:
+        scan = scan.filter(_predicate(where, schema))
+    tasks = list(scan.plan_files())
+    for task in tasks:
+        for file in (task.file, *task.delete_files):
+            _refuse_unsupported(uri, file)
+    deleted = _read_all_delete_files(table.io, tasks)
+    files = {}
+    for task in tasks:
+        file = task.file
         rows = [positions.to_numpy() for positions in deleted.get(file.file_path, ())]
         files[str(place.of_uri(file.file_path))] = TableFile(
             file.file_size_in_bytes,
             _partition(file, table.specs()[file.spec_id], schema),
             packed(np.concatenate([np.zeros(0, np.int64), *rows])),
         )
-    return Snapshot(uri, (latest or 0) if id is None else id, place, _columns(table, schema), files)
+    if id is None:
+        id = latest or 0  # A table that was never written to has no snapshot.
+    return Snapshot(uri, id, place, _columns(table, schema), files)
 
 
 def _refuse_unsupported(uri: str, file: Any) -> None:
@@ -85,15 +93,15 @@ def _columns(table: Any, schema: Any) -> tuple[TableColumn, ...]:
     from pyiceberg.io.pyarrow import schema_to_pyarrow
 
     names = {mapped.field_id: tuple(mapped.names) for mapped in table.name_mapping() or ()}
-    fields = schema_to_pyarrow(schema, include_field_ids=False)
+    arrow_fields = schema_to_pyarrow(schema, include_field_ids=False)
     return tuple(
         TableColumn(
-            pa.field(f.name, field.type),
-            f.field_id,
-            names.get(f.field_id, (f.name,)),
-            f.initial_default,
+            pa.field(field.name, arrow_field.type),
+            field.field_id,
+            names.get(field.field_id, (field.name,)),
+            field.initial_default,
         )
-        for f, field in zip(schema.fields, fields)
+        for field, arrow_field in zip(schema.fields, arrow_fields)
     )
 
 
@@ -116,8 +124,8 @@ def _predicate(condition: Condition, schema: Any) -> Any:
         join = expressions.And if condition.kind == "and" else expressions.Or
         return reduce(join, (_predicate(part, schema) for part in condition.parts))
     name = find_kept(condition.column, [field.name for field in schema.fields], "--where")
-    is_float = str(schema.find_field(name).field_type) in ("float", "double")
-    if is_float or condition.kind not in _PREDICATES:
+    type_name = str(schema.find_field(name).field_type)
+    if type_name in ("float", "double") or condition.kind not in _PREDICATES:
         return expressions.AlwaysTrue()
     values = condition.values if condition.kind == "in" else condition.values[0]
     try:
@@ -127,6 +135,7 @@ def _predicate(condition: Condition, schema: Any) -> Any:
         return expressions.AlwaysTrue()
     # pyiceberg would read a number compared with a date as a count of days, and so hide the user's
     # mistake. So the predicate is used only if its values suit the column's type.
-    is_integer = str(schema.find_field(name).field_type) in ("int", "long")
-    is_exact = all(isinstance(value, int if is_integer else str) for value in condition.values)
-    return predicate if is_exact else expressions.AlwaysTrue()
+    suitable_type = int if type_name in ("int", "long") else str
+    if all(isinstance(value, suitable_type) for value in condition.values):
+        return predicate
+    return expressions.AlwaysTrue()

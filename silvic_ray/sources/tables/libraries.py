@@ -23,19 +23,21 @@ _OPTIONS = {
         "sas_token": ("azure_storage_sas_token", "adls.sas-token"),
     },
 }
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PASSING_FAULT = re.compile(
     r"timed? ?out|error sending request|connection|NETWORK|\b50[0234]\b|database is locked", re.I
 )
 
 
 def options_for(library: str, storage: Mapping[str, Any]) -> dict[str, str]:
-    """`library` is "delta" or "iceberg". Its own table of `storage` wins."""
+    """`library` is "delta" or "iceberg". `storage[library]` overrides the translated options."""
     options = {}
     for protocol, names in _OPTIONS.items():
         given = storage.get(protocol, {})
         for name, value in (given.get("client_kwargs", {}) | given).items():
             if name in names and value is not None:
-                options[names[name][library == "iceberg"]] = value
+                in_delta, in_iceberg = names[name]
+                options[in_iceberg if library == "iceberg" else in_delta] = value
     options |= storage.get(library, {})
     return {name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in options.items()}
 
@@ -49,7 +51,7 @@ def library_errors(library: str, uri: str) -> Iterator[None]:
     except ImportError as error:
         raise InputError(f"{uri}: {error}; install silvic-ray's `{library}` extra") from None
     except Exception as error:  # Each store and catalog raises its own.
-        words = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split())
+        words = " ".join(_TERMINAL_COLOUR.sub("", str(error)).split())
         if _PASSING_FAULT.search(words):
             raise RunError(f"{uri}: {words:.400}; run the same command again") from None
         raise InputError(

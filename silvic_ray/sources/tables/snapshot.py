@@ -38,12 +38,17 @@ class TableFile(NamedTuple):
     @property
     def deleted_rows(self) -> NDArray[np.int64]:
         """In ascending order."""
-        return np.cumsum(np.frombuffer(self.deleted and zlib.decompress(self.deleted), "<i8"))
+        return np.cumsum(np.frombuffer(_gaps(self.deleted), "<i8"))
 
 
 def packed(rows: NDArray[Any]) -> bytes:
+    """Compress row numbers as the gaps between them: 3, 4, 9 as 3, 1, 5."""
     gaps = np.diff(np.unique(rows), prepend=0).astype("<i8")
     return zlib.compress(gaps.tobytes()) if len(rows) else b""
+
+
+def _gaps(packed_rows: bytes) -> bytes:
+    return zlib.decompress(packed_rows) if packed_rows else b""
 
 
 @dataclass(frozen=True)
@@ -63,20 +68,19 @@ class Snapshot:
         deleted rows.
         """
         return sorted(
-            InputFile(
-                uri, file.size, _digest([file.partition, zlib.decompress(file.deleted or _NONE)])
-            )
+            InputFile(uri, file.size, _digest([file.partition, _gaps(file.deleted)]))
             for uri, file in self.files.items()
         )
 
     def meaning_of(self, names: Collection[str]) -> str:
         """A digest that changes if one of these names comes to mean another column."""
         wanted = set(map(name_key, names))
-        own = (column for column in self.columns if name_key(column.field.name) in wanted)
-        return _digest([(c.field.name, str(c.field.type), *c[1:]) for c in own])
-
-
-_NONE = zlib.compress(b"")
+        meanings = [
+            (field.name, str(field.type), id, stored_names, default)
+            for field, id, stored_names, default in self.columns
+            if name_key(field.name) in wanted
+        ]
+        return _digest(meanings)
 
 
 def _digest(facts: object) -> str:
@@ -89,7 +93,8 @@ class TableReader:
     untyped = None
 
     def __init__(self, reader: FileReader, snapshot: Snapshot, file: TableFile) -> None:
-        self._reader, self.rows = reader, reader.rows
+        self._reader = reader
+        self.rows = reader.rows
         self.estimate_rows, self.extent = reader.estimate_rows, reader.extent
         by_name = {field.name: field for field in reader.schema}
         by_id = {_id_of(field): field for field in reader.schema if _id_of(field) is not None}
@@ -98,14 +103,17 @@ class TableReader:
         self._renamed_within: set[str] = set()
         fields = []
         for field, id, stored_names, default in snapshot.columns:
-            found = next((by_name[name] for name in stored_names if name in by_name), None)
-            found = by_id.get(id) if by_id and id is not None else found
+            if by_id and id is not None:
+                found = by_id.get(id)
+            else:
+                found = next((by_name[name] for name in stored_names if name in by_name), None)
             data_type = field.type
             if found is None or field.name in file.partition:
                 self._constants[field.name] = file.partition.get(field.name, default)
             else:
                 self._stored[field.name] = found.name
-                data_type = field.type if _is_promoted(found.type, field.type) else found.type
+                if not _is_promoted(found.type, field.type):
+                    data_type = found.type
                 if _inner_names(found.type) != _inner_names(field.type):
                     self._renamed_within.add(field.name)
             fields.append(pa.field(field.name, data_type))
@@ -114,16 +122,17 @@ class TableReader:
     def tables(
         self, names: Sequence[str], piece: Piece, rows: int
     ) -> Iterator[tuple[int, pa.Table]]:
-        for name in self._renamed_within.intersection(names):
+        if renamed := self._renamed_within.intersection(names):
+            name = renamed.pop()
             raise InputError(
                 f"the fields within column {name!r} were renamed or changed since this file was "
                 "written, which is not supported; leave that column out"
             )
         stored = [self._stored[name] for name in names if name in self._stored]
         schema = pa.schema([self.schema.field(name) for name in names])
-        for first_row, table in self._reader.tables(
-            stored or self._reader.schema.names[:1], piece, rows
-        ):
+        # With no column to read, one is read all the same, to count the rows.
+        to_read = stored or self._reader.schema.names[:1]
+        for first_row, table in self._reader.tables(to_read, piece, rows):
             columns = [self._column(field, table) for field in schema]
             yield first_row, pa.Table.from_arrays(columns, list(names))
 
@@ -146,7 +155,8 @@ def _is_promoted(stored: pa.DataType, present: pa.DataType) -> bool:
 
 
 def _inner_names(data_type: pa.DataType) -> list[Any]:
+    """The names of struct fields at every depth. The name of a list's item does not count."""
     if not any_type(data_type, pa.types.is_struct):
         return []
     is_struct = pa.types.is_struct(data_type)
-    return [(is_struct and f.name, _inner_names(f.type)) for f in child_fields(data_type)]
+    return [(f.name if is_struct else None, _inner_names(f.type)) for f in child_fields(data_type)]
