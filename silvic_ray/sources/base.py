@@ -79,11 +79,11 @@ class Batch:
     def origins(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """For each of these rows of the batch: its span, and its number in that span's file."""
         ends = np.cumsum([span.rows for span in self.spans])
-        shifts = np.array([span.first_row + span.rows for span in self.spans]) - ends
         spans = np.searchsorted(ends, rows, side="right").astype(np.int32)
         if any(span.numbers is not None for span in self.spans):
             return spans, np.concatenate([span.row_numbers for span in self.spans])[rows]
-        return spans, rows + shifts[spans]
+        ends_in_files = np.array([span.first_row + span.rows for span in self.spans])
+        return spans, rows + (ends_in_files - ends)[spans]
 
 
 def select_as(table: pa.Table, located: Mapping[str, str]) -> pa.Table:

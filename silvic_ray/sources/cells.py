@@ -31,21 +31,23 @@ def apparent_type(cells: Iterable[str]) -> pa.DataType:
 
     Cells of digits get the null type because they may be numbers or categories.
     """
-    words = [
+    is_word = [
         any(map(str.isalpha, cell))
         and not is_number(cell)
         and unpadded(cell).lower() not in BOOLEANS
         for cell in cells
         if not is_missing(cell)
     ]
-    return pa.string() if 2 * sum(words) > len(words) else pa.null()
+    return pa.string() if 2 * sum(is_word) > len(is_word) else pa.null()
 
 
 def decimal_mark(cells: Iterable[str], default: DecimalMark) -> DecimalMark:
     """The mark that most unambiguous numbers use. 0,5 is unambiguous, and 1,234 is not."""
-    clear = "".join(c for c in cells if is_number(c) and not EITHER_WAY.fullmatch(c.strip()))
-    lead = clear.count(".") - clear.count(",")
-    return "." if lead > 0 else "," if lead < 0 else default
+    numbers = "".join(c for c in cells if is_number(c) and not EITHER_WAY.fullmatch(c.strip()))
+    points, commas = numbers.count("."), numbers.count(",")
+    if points == commas:
+        return default
+    return "." if points > commas else ","
 
 
 def unpadded(cell: str) -> str:

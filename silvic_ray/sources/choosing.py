@@ -25,8 +25,10 @@ def files_that_may_meet(
     where: Condition, files: Sequence[InputFile], location: Location
 ) -> list[InputFile]:
     """The files whose partition keys, such as `day=2027-01-04`, do not rule out `where`."""
-    all_keys = [partition_keys(location.of_uri(file.uri).path) for file in files]
-    all_keys = [{name_key(key): value for key, value in keys.items()} for keys in all_keys]
+    all_keys = []
+    for file in files:
+        keys = partition_keys(location.of_uri(file.uri).path)
+        all_keys.append({name_key(key): value for key, value in keys.items()})
     bounds = {}
     for name in columns_of(where):
         if all(name_key(name) in keys for keys in all_keys):
@@ -55,21 +57,22 @@ def chosen_rows(
     `deleted` holds row numbers in that span's file, in ascending order. `numbers` has the
     `name_key`s of the columns for which `Text.holds_numbers` is true.
     """
-    (span,), table, untyped = batch.spans, batch.columns, batch.untyped
+    (span,) = batch.spans
     if not where and not len(deleted):
         return batch
+    table, untyped = batch.columns, batch.untyped
     is_chosen = np.ones(span.rows, np.bool_)
     if where:
-        names = {name: _TESTED + name for name in columns_of(where)}
-        columns = {name: table[own] for name, own in names.items()}
+        aliases = {name: _TESTED + name for name in columns_of(where)}
+        columns = {name: table[alias] for name, alias in aliases.items()}
         texts = {
-            name: Text(untyped[own], name_key(name) in numbers)
-            for name, own in names.items()
-            if own in untyped
+            name: Text(untyped[alias], name_key(name) in numbers)
+            for name, alias in aliases.items()
+            if alias in untyped
         }
         is_chosen &= meets(where, columns, texts).to_numpy(zero_copy_only=False)
-        table = table.drop_columns(list(names.values()))
-        untyped = {name: mark for name, mark in untyped.items() if name not in names.values()}
+        table = table.drop_columns(list(aliases.values()))
+        untyped = {name: mark for name, mark in untyped.items() if name not in aliases.values()}
     start, end = np.searchsorted(deleted, [span.first_row, span.first_row + span.rows])
     is_chosen[deleted[start:end] - span.first_row] = False
     if is_chosen.all():

@@ -7,6 +7,9 @@ from silvic_ray.sources.pieces import InputFile, Piece
 
 _LEAST_SHARD_BYTES = 8 << 20
 MOST_SHARD_BYTES = 256 << 20
+# As far as those two limits allow, an input has this many shards, and a file this many pieces.
+_SHARDS_AN_INPUT = 64
+_PIECES_A_FILE = 4
 
 
 def shard_bytes(input_bytes: int, shard_mb: float | None) -> int:
@@ -15,16 +18,21 @@ def shard_bytes(input_bytes: int, shard_mb: float | None) -> int:
     By default it is small enough to share a small input among many cores, and large enough to hide
     fixed costs.
     """
-    if shard_mb is not None:
-        return int(shard_mb * 2**20)
-    return min(max(input_bytes // 64, _LEAST_SHARD_BYTES), MOST_SHARD_BYTES)
+    return _bytes_within_limits(input_bytes // _SHARDS_AN_INPUT, shard_mb)
 
 
 def cut_files(files: Sequence[InputFile], shard_mb: float | None) -> list[Piece]:
     """A file's pieces depend on that file alone, so they stay reusable when others change."""
     pieces = []
     for file in files:
-        count = file.size // shard_bytes(16 * file.size, shard_mb)
-        count = count if count > 1 and can_split(file.uri) else 1
+        count = file.size // _bytes_within_limits(file.size // _PIECES_A_FILE, shard_mb)
+        if count <= 1 or not can_split(file.uri):
+            count = 1
         pieces += [Piece(file, index, count) for index in range(count)]
     return pieces
+
+
+def _bytes_within_limits(preferred_bytes: int, shard_mb: float | None) -> int:
+    if shard_mb is not None:
+        return int(shard_mb * 2**20)
+    return min(max(preferred_bytes, _LEAST_SHARD_BYTES), MOST_SHARD_BYTES)

@@ -28,6 +28,8 @@ class _Commit(msgspec.Struct):
 
 @dataclass
 class _Folder:
+    """`started` and `commits` go by the IDs of writes. `names` are those of the listed files."""
+
     started: set[str] = field(default_factory=set)
     commits: dict[str, _Commit] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
@@ -51,7 +53,8 @@ def paths_to_skip(
         removed = {name for commit in folder.commits.values() for name in commit.removed}
         _refuse_missing_files(place.at(path), folder, removed, is_wanted)
         for name in folder.names:
-            write = match[1] if (match := _WRITE_OF_FILE.search(name)) else ""
+            match = _WRITE_OF_FILE.search(name)
+            write = match[1] if match else ""
             if name in removed or _MARKER.fullmatch(name):
                 skipped.add(f"{path}/{name}")
             elif write in folder.commits:
@@ -87,6 +90,7 @@ def _marked_folders(place: Location, listed: Collection[str]) -> dict[str, _Fold
 
 
 def _read_commit(marker: Location) -> _Commit | None:
+    """None for a `_started_` marker."""
     if marker.path.rpartition("/")[2].startswith("_started_"):
         return None
     try:

@@ -54,8 +54,8 @@ def decoded(array: pa.Array) -> pa.Array:
     if pa.types.is_run_end_encoded(data_type):
         runs = array.find_physical_offset(), array.find_physical_length()
         rows = np.arange(array.offset, array.offset + len(array))
-        owners = np.searchsorted(as_integers(array.run_ends.slice(*runs)), rows, side="right")
-        return decoded(array.values.slice(*runs)).take(as_arrow(owners))
+        run_of_row = np.searchsorted(as_integers(array.run_ends.slice(*runs)), rows, side="right")
+        return decoded(array.values.slice(*runs)).take(as_arrow(run_of_row))
     if data_type.id in _WITHOUT_VIEW:
         return array.cast(_WITHOUT_VIEW[data_type.id])
     if children := child_arrays(array):
@@ -102,16 +102,7 @@ def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
     if len(rows) and not 0 <= rows.min() <= rows.max() < len(table):
         raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {len(table)}")
     encoded, can_take = _encodings(table.schema.serialize().to_pybytes())
-    order, chunks = np.argsort(rows, kind="stable"), table.to_batches()
-    ascending, starts = rows[order], np.cumsum([0, *map(len, chunks)])
-    bounds = np.searchsorted(ascending, starts)
-    excerpts, positions, excerpt_rows = [], np.empty(len(rows), np.int64), 0
-    for number in np.flatnonzero(np.diff(bounds)):
-        group = slice(bounds[number], bounds[number + 1])
-        excerpt, inside = _excerpt(chunks[number], ascending[group] - starts[number], can_take)
-        excerpts.append(excerpt)
-        positions[order[group]] = inside + excerpt_rows
-        excerpt_rows += len(excerpt)
+    excerpts, positions = _excerpts(table.to_batches(), rows, can_take)
     taken = pa.Table.from_batches(excerpts, table.schema)
     if encoded:
         columns, fields = taken.columns, list(taken.schema)
@@ -119,7 +110,7 @@ def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
             columns[index] = decoded_column(columns[index])
             fields[index] = fields[index].with_type(columns[index].type)
         taken = pa.Table.from_arrays(columns, schema=pa.schema(fields))
-    if not np.array_equal(positions, np.arange(excerpt_rows)):
+    if not np.array_equal(positions, np.arange(len(taken))):
         return taken.take(as_arrow(positions))
     return taken.combine_chunks() if len(excerpts) > 1 else taken
 
@@ -135,13 +126,35 @@ def _encodings(serialized_schema: bytes) -> tuple[list[int], bool]:
     return encoded, all(_can_take(types[index]) for index in encoded)
 
 
+def _excerpts(
+    chunks: list[pa.RecordBatch], rows: NDArray[np.int64], can_take: bool
+) -> tuple[list[pa.RecordBatch], NDArray[np.int64]]:
+    """Small batches that include `rows`, and where each row is once those batches are joined."""
+    order = np.argsort(rows, kind="stable")
+    ascending = rows[order]
+    starts = np.cumsum([0, *map(len, chunks)])
+    # Chunk n holds the rows `ascending[bounds[n] : bounds[n + 1]]`.
+    bounds = np.searchsorted(ascending, starts)
+    excerpts = []
+    positions = np.empty(len(rows), np.int64)
+    rows_before = 0
+    for number in np.flatnonzero(np.diff(bounds)):
+        group = slice(bounds[number], bounds[number + 1])
+        excerpt, inside = _excerpt(chunks[number], ascending[group] - starts[number], can_take)
+        excerpts.append(excerpt)
+        positions[order[group]] = rows_before + inside
+        rows_before += len(excerpt)
+    return excerpts, positions
+
+
 def _excerpt(
     chunk: pa.RecordBatch, ascending: NDArray[np.int64], can_take: bool
 ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
     """A small batch that includes the chunk's rows `ascending`, and where they are in it."""
-    first, span = ascending[0], ascending[-1] - ascending[0] + 1
-    if span <= max(_MOST_COPIED_ROWS, len(ascending)):
-        return chunk.slice(first, span), ascending - first
+    first = ascending[0]
+    length = ascending[-1] - first + 1
+    if length <= max(_MOST_COPIED_ROWS, len(ascending)):
+        return chunk.slice(first, length), ascending - first
     if can_take:
         return chunk.take(as_arrow(ascending)), np.arange(len(ascending))
     return pa.concat_batches([chunk.slice(row, 1) for row in ascending]), np.arange(len(ascending))

@@ -77,11 +77,10 @@ class FileSource:
         def look(opened: OpenFile) -> FileSummary:
             located, _ = opened.locate(with_tested_columns(request, self.where))
             kept = {name: located[name] for name in request.kept}
-            return FileSummary(
-                opened.reader.estimate_rows(),
-                pa.schema([opened.field(own).with_name(name) for name, own in kept.items()]),
-                frozenset(n for n, own in kept.items() if find_empty and opened.is_empty(own)),
-            )
+            rows = opened.reader.estimate_rows()
+            fields = [opened.field(stored).with_name(name) for name, stored in kept.items()]
+            empty = [name for name in kept if find_empty and opened.is_empty(kept[name])]
+            return FileSummary(rows, pa.schema(fields), frozenset(empty))
 
         return self._look_into(file, request, look)
 
@@ -116,24 +115,31 @@ class FileSource:
     ) -> Iterator[Batch]:
         located: dict[str, str] = {}
         empty: set[str] = set()
-        known = None
-        by_file = [(file, list(own)) for file, own in groupby(pieces, lambda piece: piece.file)]
-        for (file, own), fetching in zip(by_file, self._fetch_ahead([f for f, _ in by_file])):
+        located_in: pa.Schema | None = None
+        by_file = [(file, list(group)) for file, group in groupby(pieces, lambda piece: piece.file)]
+        files = [file for file, _ in by_file]
+        for (file, file_pieces), fetching in zip(by_file, self._fetch_ahead(files)):
             with self._open(file, request, fetching) as opened:
                 has_rows = opened.reader.rows != 0
                 # Most files are like the one before, and matching names is slow.
-                is_alike = known and not empty and opened.schema.equals(known, check_metadata=True)
-                if has_rows and not is_alike:
-                    (located, empty), known = opened.locate(request), opened.schema
+                is_located = (
+                    located_in
+                    and not empty
+                    and opened.schema.equals(located_in, check_metadata=True)
+                )
+                if has_rows and not is_located:
+                    located, empty = opened.locate(request)
+                    located_in = opened.schema
                 rows = batch_rows(len(located), request.values_out)
                 deleted = self.snapshot.files[file.uri].deleted_rows if self.snapshot else _NO_ROWS
                 numbers = opened.number_columns(request) if self.where else set()
-                for piece in own:
-                    for batch in opened.batches(piece, located, empty, rows) if has_rows else ():
-                        chosen = chosen_rows(batch, self.where, deleted, numbers)
-                        note_skipped(batch.rows - chosen.rows)
-                        if chosen.rows:
-                            yield chosen
+                for piece in file_pieces:
+                    if has_rows:
+                        for batch in opened.batches(piece, located, empty, rows):
+                            chosen = chosen_rows(batch, self.where, deleted, numbers)
+                            note_skipped(batch.rows - chosen.rows)
+                            if chosen.rows:
+                                yield chosen
                     note_extent(opened.reader.extent(piece))
 
     def _fetch_ahead(self, files: Sequence[InputFile]) -> Iterator[Future[Fetched] | None]:
@@ -163,9 +169,12 @@ class FileSource:
             with place.open(fetching.result() if fetching else None) as (data, version):
                 # A local file is checked here by size only, as its times may differ between nodes.
                 # The driver checks the times.
-                by_size = version is None or self.snapshot
-                if not (data.size() == file.size if by_size else version == file.version):
-                    raise FileNotFoundError
+                if version is None or self.snapshot:
+                    is_unchanged = data.size() == file.size
+                else:
+                    is_unchanged = version == file.version
+                if not is_unchanged:
+                    raise FileNotFoundError  # It is reported below, like a file that is gone.
                 reader = open_reader(data, file.uri, not place.is_local, request)
                 if self.snapshot:
                     reader = TableReader(reader, self.snapshot, self.snapshot.files[file.uri])

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
 from pathlib import Path, PurePosixPath
 
 from fsspec.utils import glob_translate
@@ -23,7 +22,7 @@ _REFUSED = {
     "metadata": f"is an Iceberg table, {_SUPERSEDED}; give it as iceberg://CATALOG/NAMESPACE.TABLE",
     "_temporary": "is still being written (it holds _temporary); wait for its writer to finish",
 }
-_MARKER = re.compile(
+_REFUSED_PATH = re.compile(
     r"(?:^|/)(_delta_log|\.hoodie|_temporary)(?:/|$)|(?:^|/)(metadata)/[^/]*\.metadata\.json"
 )
 # Names that Hadoop hides, except partitions such as `_day=1/`, and the files that Excel and Windows
@@ -35,9 +34,11 @@ def list_inputs(source: Location, require_success: bool = False) -> list[InputFi
     """The files that a file, folder or glob stands for, in order. No data file is opened."""
     info = source.info()
     if info is not None and info["type"] != "directory":
-        root, found = source.at(_parent(source.path)), {source.path: info}
+        root = source.at(_parent(source.path))
+        found = {source.path: info}
     elif info is not None:
-        root, found = source, _committed(source, _walk(source), lambda _: True)
+        root = source
+        found = _committed(source, _walk(source), is_wanted=lambda _: True)
         _refuse_tables_above(source, {source.path})
     elif wildcard := WILDCARD.search(source.path):
         root = source.at(source.path[: wildcard.start()].rpartition("/")[0])
@@ -53,17 +54,21 @@ def list_inputs(source: Location, require_success: bool = False) -> list[InputFi
         )
     for path in found:
         refuse_unless_utf8(path)
-    return sorted(InputFile(source.uri_of(p), i["size"], version_of(i)) for p, i in found.items())
+    return sorted(
+        InputFile(source.uri_of(path), info["size"], version_of(info))
+        for path, info in found.items()
+    )
 
 
 def _not_ready(place: Location, cause: str) -> InputNotReadyError:
     return InputNotReadyError(f"{place}: {cause}", uri=str(place))
 
 
-def _refusal(folder: Location, marker: str) -> InputError:
-    message = f"{folder} {_REFUSED[marker]}"
-    is_unfinished = marker == "_temporary"
-    return InputNotReadyError(message, uri=str(folder)) if is_unfinished else InputError(message)
+def _refusal(folder: Location, subfolder: str) -> InputError:
+    message = f"{folder} {_REFUSED[subfolder]}"
+    if subfolder == "_temporary":
+        return InputNotReadyError(message, uri=str(folder))
+    return InputError(message)
 
 
 def _walk(folder: Location) -> Listing:
@@ -71,9 +76,9 @@ def _walk(folder: Location) -> Listing:
     entries = folder.walk()
     start = len(folder.path.rstrip("/")) + 1
     for path in entries:
-        if marker := _MARKER.search(path[start:]):
-            table = folder.at(path[: start + marker.start()].rstrip("/"))
-            raise _refusal(table, marker[1] or marker[2])
+        if match := _REFUSED_PATH.search(path[start:]):
+            table = folder.at(path[: start + match.start()].rstrip("/"))
+            raise _refusal(table, match[1] or match[2])
     shown = {p: i for p, i in entries.items() if p[start:] and not _HIDDEN.search(p[start:])}
     return dict(_files(folder, shown, descend=False)) | _commit_markers(entries, start)
 
@@ -103,12 +108,13 @@ def _committed(place: Location, found: Listing, is_wanted: Callable[[str], bool]
 
 
 def _files(place: Location, entries: Listing, descend: bool) -> Iterator[tuple[str, Info]]:
+    """The files among `entries` and in linked folders. With `descend`, those in any folder."""
     for path, listed in entries.items():
         info = _link_target(place.at(path)) if listed.get("islink") else listed
         if info["type"] == "directory":
             if descend or listed.get("islink"):
                 yield from _walk(place.at(path)).items()
-        # Some tools mark a folder in an object store with an empty key.
+        # Some tools mark a folder in an object store with an empty object, whose name has no dot.
         elif info["size"] or "." in path.rpartition("/")[2]:
             yield path, info
 
@@ -125,7 +131,8 @@ def _link_target(link: Location) -> Info:
 
 
 def _glob(pattern: Location, root: Location) -> Listing:
-    start, matcher = len(root.path) + 1, re.compile(glob_translate(pattern.path))
+    start = len(root.path) + 1
+    matcher = re.compile(glob_translate(pattern.path))
 
     def is_shown(path: str, is_folder: bool) -> bool:
         relative = f"{path[start:]}/" if is_folder else path[start:]
@@ -169,18 +176,20 @@ def _refuse_tables_above(place: Location, folders: Iterable[str]) -> None:
     for folder in folders:
         while "=" in folder.rpartition("/")[2]:
             folder = _parent(folder)
-        probes |= {(folder, marker) for marker in _REFUSED if marker != "metadata"}
+        probes |= {(folder, subfolder) for subfolder in _REFUSED if subfolder != "metadata"}
+        # An Iceberg table has its files in `data`, and `metadata` beside that.
         if folder.endswith("/data"):
             probes.add((_parent(folder), "metadata"))
 
     def is_there(probe: tuple[str, str]) -> bool:
-        folder, marker = probe
+        folder, subfolder = probe
         try:
-            if marker == "metadata":
+            if subfolder == "metadata":
                 return bool(place.at(f"{folder}/metadata/*.metadata.json*").glob())
-            return (place.at(folder) / marker).info() is not None
+            return (place.at(folder) / subfolder).info() is not None
         except DeniedError:
             return False  # A job may be allowed to read its own prefix only.
 
-    for folder, marker in compress(probes, place.map(is_there, probes)):
-        raise _refusal(place.at(folder), marker)
+    for (folder, subfolder), is_found in zip(probes, place.map(is_there, probes)):
+        if is_found:
+            raise _refusal(place.at(folder), subfolder)

@@ -21,7 +21,9 @@ class OpenFile:
     def __init__(
         self, file: InputFile, reader: FileReader, keys: dict[str, str | None], request: Request
     ) -> None:
-        self._file, self.reader, self.schema = file, reader, reader.schema
+        self._file = file
+        self.reader = reader
+        self.schema = reader.schema
         # The file's column `day` hides the partition key `day`. Its column `Day` does so too,
         # unless the job asks for exactly `Day`. Then `day` can only mean the key.
         stored = set(reader.schema.names) if keys else set()
@@ -48,6 +50,7 @@ class OpenFile:
         return pa.field(name, pa.string()) if self._is_untyped(name) else self.schema.field(name)
 
     def apparent_schema(self) -> pa.Schema:
+        """The schema, in which each untyped column has the `apparent_type` of its first cells."""
         schema = self.reader.schema
         if cells := self.reader.untyped:
             schema = pa.schema([(n, apparent_type(cells.first_cells(n))) for n in schema.names])
@@ -61,10 +64,11 @@ class OpenFile:
             return name in self._keys and self._keys[name] is None
         for _, table in self.reader.tables([name], Piece(self._file), _ROWS_SEARCHED_AT_ONCE):
             column = table.column(0)
-            may_be_nan = pa.types.is_floating(column.type)
-            if column.null_count < len(column) and not (
-                may_be_nan and pc.all(pc.is_null(column, nan_is_null=True)).as_py()
-            ):
+            if column.null_count == len(column):
+                continue
+            if not pa.types.is_floating(column.type):
+                return False
+            if not pc.all(pc.is_null(column, nan_is_null=True)).as_py():
                 return False
         return True
 
@@ -90,11 +94,16 @@ class OpenFile:
         keys = [name for name in self._keys if name in wanted]
         untyped = {}
         if keys or self.reader.untyped:
-            untyped = {n: self._decimal_mark(o) for n, o in located.items() if self._is_untyped(o)}
+            untyped = {
+                name: self._decimal_mark(name_in_file)
+                for name, name_in_file in located.items()
+                if self._is_untyped(name_in_file)
+            }
         # With no column to read, one is read all the same, to count the rows.
         for first_row, table in self.reader.tables(stored or self.schema.names[:1], piece, rows):
             count = table.num_rows
-            table = table if stored else table.select([])
+            if not stored:
+                table = table.select([])
             for name in keys:
                 table = table.append_column(name, key_column(self._keys[name], count))
             for name in empty:

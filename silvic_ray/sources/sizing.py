@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from silvic_ray.arrays import TEXT_TYPES
 from silvic_ray.sources.base import KEPT_BYTES_A_BATCH, Batch, Request, Span
 
+# The most input values in a batch, unless that leaves fewer than `_FEWEST_ROWS_IN` rows.
 _VALUES_IN = 1 << 24
 # The most computed values in a batch. Each takes about 40 bytes on its way through a link.
 _VALUES_OUT = 1 << 21
@@ -34,16 +35,18 @@ def _joined(batches: Iterable[Batch], values_out: int) -> Iterator[Batch]:
     waiting: list[Batch] = []
     waiting_rows = waiting_bytes = 0
     for batch in batches:
-        if waiting and not _alike(waiting[0], batch):
+        if waiting and not _can_join(waiting[0], batch):
             yield _join(waiting)
-            waiting, waiting_rows, waiting_bytes = [], 0, 0
+            waiting = []
+            waiting_rows = waiting_bytes = 0
         waiting.append(batch)
         waiting_rows += batch.rows
         waiting_bytes += _bytes_to_copy(batch.columns)
         enough_rows = batch_rows(batch.columns.num_columns, values_out) // 2
         if waiting_rows >= enough_rows or waiting_bytes >= _MOST_JOINED_BYTES:
             yield _join(waiting)
-            waiting, waiting_rows, waiting_bytes = [], 0, 0
+            waiting = []
+            waiting_rows = waiting_bytes = 0
     if waiting:
         yield _join(waiting)
 
@@ -60,7 +63,7 @@ def _bytes_to_copy(table: pa.Table) -> int:
     return int(table.nbytes) if is_large_chunk else size
 
 
-def _alike(first: Batch, second: Batch) -> bool:
+def _can_join(first: Batch, second: Batch) -> bool:
     return bool(first.columns.schema == second.columns.schema and first.untyped == second.untyped)
 
 
@@ -104,11 +107,12 @@ def _decoded_bytes(batch: Batch, names: Sequence[str]) -> int:
 
 
 def _slice(batch: Batch, start: int, end: int) -> Batch:
-    spans, before = [], 0
-    for uri, first_row, rows, numbers in batch.spans:
-        low, high = max(start - before, 0), min(end - before, rows)
+    spans = []
+    rows_before = 0
+    for span in batch.spans:
+        low, high = max(start - rows_before, 0), min(end - rows_before, span.rows)
         if low < high:
-            own = None if numbers is None else numbers[low:high]
-            spans.append(Span(uri, first_row + low, high - low, own))
-        before += rows
+            numbers = None if span.numbers is None else span.numbers[low:high]
+            spans.append(Span(span.uri, span.first_row + low, high - low, numbers))
+        rows_before += span.rows
     return Batch(batch.columns.slice(start, end - start), spans, batch.untyped)

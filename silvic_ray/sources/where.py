@@ -86,17 +86,21 @@ def parse(text: str) -> Condition:
 
 def _condition(node: Any, is_negated: bool) -> Condition:
     kind = type(node).__name__
-    if kind in ("Paren", "Not"):
-        return _condition(node.this, is_negated != (kind == "Not"))
+    if kind == "Paren":
+        return _condition(node.this, is_negated)
+    if kind == "Not":
+        return _condition(node.this, not is_negated)
     if kind in ("And", "Or"):
         parts = tuple(_condition(part, is_negated) for part in node.flatten())
-        return Joined("and" if (kind == "And") != is_negated else "or", parts)
+        # NOT (a OR b) is NOT a AND NOT b.
+        needs_all = kind == "Or" if is_negated else kind == "And"
+        return Joined("and" if needs_all else "or", parts)
     if kind == "Between" and not node.args.get("symmetric"):
-        return _condition(
-            (node.this >= node.args["low"]) & (node.this <= node.args["high"]), is_negated
-        )
+        comparisons = (node.this >= node.args["low"]) & (node.this <= node.args["high"])
+        return _condition(comparisons, is_negated)
     test = _test(node, kind)
-    is_negated = is_negated != bool(node.args.get("negate"))
+    if node.args.get("negate"):
+        is_negated = not is_negated
     return test._replace(kind=_OPPOSITES[test.kind]) if is_negated else test
 
 
@@ -109,9 +113,10 @@ def _test(node: Any, kind: str) -> Test:
         return Test(_column(node.this), "in", tuple(map(_value, node.expressions)))
     if kind not in _COMPARISONS:
         raise _not_supported(node)
-    is_flipped = type(node.this).__name__ != "Column"
-    column, value = (node.expression, node.this) if is_flipped else (node.this, node.expression)
-    return Test(_column(column), _COMPARISONS[kind][is_flipped], (_value(value),))
+    if_on_left, if_on_right = _COMPARISONS[kind]
+    if type(node.this).__name__ == "Column":
+        return Test(_column(node.this), if_on_left, (_value(node.expression),))
+    return Test(_column(node.expression), if_on_right, (_value(node.this),))
 
 
 def _column(node: Any) -> str:
@@ -176,13 +181,16 @@ def may_meet(condition: Condition, bounds: Mapping[str, Bounds], files: int) -> 
             return _answer(test, known.least, known.text)
         if not known or test.kind in ("not_equal", "not_in", "is_null", "is_valid"):
             return pa.repeat(True, files)
-        low, high = ([Test(test.column, k, (v,)) for v in test.values] for k in ("greater", "less"))
-        too_high = [_answer(one, known.least) for one in low]
-        too_low = [_answer(one, known.greatest) for one in high]
-        outside = too_high if test.kind.startswith("less") else too_low
+        # For each of the test's values, a mask of the files that lie wholly above or below it.
+        above = [_answer(Test(test.column, "greater", (v,)), known.least) for v in test.values]
+        below = [_answer(Test(test.column, "less", (v,)), known.greatest) for v in test.values]
         if test.kind in ("equal", "in"):
-            outside = list(map(pc.or_, too_high, too_low))
-        return pc.invert(reduce(pc.and_, outside))
+            ruled_out = list(map(pc.or_, above, below))
+        elif test.kind in ("less", "less_equal"):
+            ruled_out = above
+        else:
+            ruled_out = below
+        return pc.invert(reduce(pc.and_, ruled_out))
 
     return list(_evaluate(condition, answer).to_pylist())
 
@@ -192,14 +200,14 @@ def _answer(test: Test, column: Any, text: Text | None = None) -> Any:
     try:
         if text and not pa.types.is_floating(column.type):
             column = _parsed(column, test.values, text)
-        is_there = pc.invert(pc.is_null(column, nan_is_null=True))
+        has_value = pc.invert(pc.is_null(column, nan_is_null=True))
         if not test.values:
-            return is_there if test.kind == "is_valid" else pc.invert(is_there)
+            return has_value if test.kind == "is_valid" else pc.invert(has_value)
         if pa.types.is_null(column.type):
-            return is_there
+            return has_value
         kind = {"in": "equal", "not_in": "not_equal"}.get(test.kind, test.kind)
         answers = (getattr(pc, kind)(column, _scalar(value, column.type)) for value in test.values)
-        return pc.and_kleene(is_there, reduce(pc.or_ if test.kind == "in" else pc.and_, answers))
+        return pc.and_kleene(has_value, reduce(pc.or_ if test.kind == "in" else pc.and_, answers))
     except (pa.ArrowException, ValueError, OverflowError) as error:
         shown = (repr(value) if isinstance(value, str) else str(value) for value in test.values)
         raise InputError(
@@ -211,29 +219,41 @@ def _answer(test: Test, column: Any, text: Text | None = None) -> Any:
 def _parsed(column: Any, values: tuple[Value, ...], text: Text) -> Any:
     """Parse an untyped column as the type of the `values` that it is compared with."""
     column = pc.utf8_trim_whitespace(column)
-    expects_numbers = text.holds_numbers or any(not isinstance(v, str) for v in values[:1])
+    expects_numbers = text.holds_numbers or (bool(values) and not isinstance(values[0], str))
     nulls = pa.array([word.lower() for word in MISSING] if expects_numbers else [""], column.type)
     column = pc.if_else(pc.is_in(pc.ascii_lower(column), nulls), None, column)
     if not values:
         return column
-    if isinstance(value := values[0], str) and not text.holds_numbers:
-        if not (moment := _MOMENT.fullmatch(value)):
-            return column
-        try:
-            return column.cast(pa.timestamp("us"))
-        except pa.ArrowInvalid:
-            if moment["time"]:
-                raise
-            return column  # Dates compare correctly as text, beside folders such as `day=latest`.
+    value = values[0]
+    if isinstance(value, str) and not text.holds_numbers:
+        return _as_moments_or_text(column, value)
     if str(value).lower() in BOOLEANS:
         return column.cast(pa.bool_())
+    return _as_numbers(column, text)
+
+
+def _as_moments_or_text(column: Any, value: str) -> Any:
+    """Parse the column as timestamps if `value` is a date or a timestamp."""
+    if not (moment := _MOMENT.fullmatch(value)):
+        return column
+    try:
+        return column.cast(pa.timestamp("us"))
+    except pa.ArrowInvalid:
+        if moment["time"]:
+            raise
+        return column  # Dates compare correctly as text, beside folders such as `day=latest`.
+
+
+def _as_numbers(column: Any, text: Text) -> Any:
     if text.holds_numbers:
         for word, digit in BOOLEANS.items():
             column = pc.if_else(pc.equal(pc.ascii_lower(column), word), digit, column)
     if text.decimal_mark != ".":
-        either_way = EITHER_WAY.pattern
-        unclear = either_way if text.decimal_mark is None else either_way.replace("[.,]", r"\.")
-        if len(cells := column.filter(pc.match_substring_regex(column, f"^{unclear}$"))):
+        ambiguous = EITHER_WAY.pattern
+        if text.decimal_mark == ",":  # Then 1,234 is clear, but 1.234 is not.
+            ambiguous = ambiguous.replace("[.,]", r"\.")
+        cells = column.filter(pc.match_substring_regex(column, f"^{ambiguous}$"))
+        if len(cells):
             raise ValueError(f"the mark in {cells[0]} could stand for decimals or thousands")
         column = pc.replace_substring(column, ",", ".")
     try:
@@ -244,12 +264,9 @@ def _parsed(column: Any, values: tuple[Value, ...], text: Text) -> Any:
 
 def _scalar(value: Value, data_type: pa.DataType) -> pa.Scalar:
     if not isinstance(value, str):
-        # A float32 column's 0.1 is not float64's.
-        return (
-            pa.scalar(float(value), data_type)
-            if pa.types.is_floating(data_type)
-            else pa.scalar(value)
-        )
+        if pa.types.is_floating(data_type):
+            return pa.scalar(float(value), data_type)  # A float32 column's 0.1 is not float64's.
+        return pa.scalar(value)
     if pa.types.is_timestamp(data_type):
         moment = dt.datetime.fromisoformat(value)
         return pa.scalar(moment, pa.timestamp("us", data_type.tz))
