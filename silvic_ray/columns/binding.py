@@ -1,10 +1,8 @@
 """Decide, once per job, which column feeds each feature and what its categories mean."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from functools import cached_property
 
 import pyarrow as pa
@@ -12,24 +10,21 @@ import pyarrow as pa
 from silvic_ray.columns.cells import CellParser
 from silvic_ray.columns.kinds import ValueKind, kind_of, pandas_categories
 from silvic_ray.columns.levels import LevelIndex
+from silvic_ray.columns.matching import NameMatcher, saved_name
 from silvic_ray.columns.offsets import Offset
 from silvic_ray.columns.pairing import level_kinds, pair_levels
 from silvic_ray.columns.times import is_moment, unit_shown_by
 from silvic_ray.columns.vectors import is_vector
 from silvic_ray.errors import InputError
-from silvic_ray.model.forest import Feature, Forest, InputRules
+from silvic_ray.model.forest import Feature, Forest, InputRules, Level
 from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.model.pipeline.derivation import Pipeline
 from silvic_ray.sources.base import ColumnTypeError
-from silvic_ray.sources.names import find_kept, name_key
+from silvic_ray.sources.names import find_kept
 
 ColumnNames = Sequence[str] | Mapping[str, str]
 """One of: a list of every feature's column, in model order; a list of the one column that holds all
 the features; a mapping from some features to their columns."""
-
-
-def _saved_name(name: str, rules: InputRules) -> str:
-    return name.replace(" ", "_") if rules.names_lose_spaces else name
 
 
 def _kinds(feature: Feature) -> set[ValueKind]:
@@ -67,9 +62,10 @@ class Binding:
         return [feature.name for feature in self.features]
 
     @cached_property
-    def picky(self) -> list[int]:
+    def strict_features(self) -> list[int]:
         """The used features that refuse an unseen category, or a missing category or timestamp."""
-        rules, features = self.rules, {index: self.features[index] for index in self.used}
+        rules = self.rules
+        features = {index: self.features[index] for index in self.used}
         return [
             index
             for index, feature in features.items()
@@ -96,46 +92,15 @@ class Binding:
     def cell_parsers(self) -> list[CellParser]:
         return [CellParser(feature) for feature in self.features]
 
+    @cached_property
+    def _matcher(self) -> NameMatcher:
+        return NameMatcher(self.names, self.given, self.named, self.rules)
+
     def find(self, names: Sequence[str]) -> list[int]:
         """Each feature's position among a table's column names."""
         if self.vector:
             return [names.index(find_kept(self.vector, names, "--features"))] * len(self.features)
-        as_written, as_saved = defaultdict(list), defaultdict(list)
-        for position, name in enumerate(names):
-            as_written[name].append(position)
-            as_saved[_saved_name(name, self.rules)].append(position)
-        found = [(as_written if f.name in self.given else as_saved)[f.name] for f in self.features]
-        if not all(found):
-            found = self._find_alike(found, names)
-        absent = [feature.name for feature, places in zip(self.features, found) if not places]
-        if absent:
-            raise InputError(self._absence(absent, names))
-        for feature, places in zip(self.features, found):
-            if len(places) > 1:
-                raise InputError(
-                    f"the columns {[names[p] for p in places]} all match the feature "
-                    f"{feature.name!r}; drop all but one, or choose with --features FEATURE=COLUMN"
-                )
-        if not self.named and not self.given:
-            self._refuse_lookalikes(names)
-        return [places[0] for places in found]
-
-    def _find_alike(self, found: list[list[int]], names: Sequence[str]) -> list[list[int]]:
-        """Match each feature that has no column to unused ones that differ in case or spacing."""
-        taken = {position for places in found for position in places}
-        spare = defaultdict(list)
-        for position, name in enumerate(names):
-            if position not in taken:
-                spare[name_key(name)].append(position)
-        # Made-up names such as f0 say too little to be matched loosely.
-        seekers = {
-            index: name_key(feature.name)
-            for index, feature in enumerate(self.features)
-            if not found[index] and (self.named or feature.name in self.given)
-        }
-        rivals = Counter(seekers.values())
-        alike = {index: spare[name] for index, name in seekers.items() if rivals[name] == 1}
-        return [alike.get(index, places) for index, places in enumerate(found)]
+        return self._matcher.find(names)
 
     def locate(self, schema: pa.Schema, declared: Collection[str] | None = None) -> list[int]:
         """Like `find`, and check that each column that is read has a type that fits.
@@ -197,33 +162,6 @@ class Binding:
                 name = self.features[index].name
                 raise InputError(f"feature {name!r} needs text, so give it a column of its own")
 
-    def _refuse_lookalikes(self, names: Sequence[str]) -> None:
-        """Refuse if the model's names are made up (f0, f1) and the table has more like them."""
-        own = {feature.name for feature in self.features}
-        pattern = re.escape(self.features[0].name.removesuffix("0")) + r"\d+"
-        for name in names:
-            if name not in own and re.fullmatch(pattern, name):
-                raise InputError(
-                    f"the model's features have no names, and the column {name!r} could be one "
-                    f"of them; list all {len(own)} columns in model order with --features"
-                )
-
-    def _absence(self, absent: list[str], names: Sequence[str]) -> str:
-        more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
-        listed = ", ".join(map(repr, absent[:8])) + more
-        if not self.named and absent[0] not in self.given:
-            return (
-                f"the model's features have no names, and there is no column {listed}; "
-                f"list all {len(self.features)} columns in model order with --features"
-            )
-        spare = {name.lower(): name for name in set(names) - {f.name for f in self.features}}
-        close = get_close_matches(absent[0].lower(), sorted(spare), n=1)
-        hint = f" (is {spare[close[0]]!r} meant?)" if close else ""
-        return (
-            f"the model needs the column {listed}, which is absent{hint}; "
-            "add it, or map it with --features FEATURE=COLUMN"
-        )
-
 
 def _can_be_hashed(data_type: pa.DataType) -> bool:
     if pa.types.is_dictionary(data_type):
@@ -236,12 +174,12 @@ def name_columns(
 ) -> Binding:
     """A binding with its columns' names. It lacks what only a table's types can settle."""
     inputs = forest.inputs
-    plain = Binding(
+    binding = Binding(
         inputs.features,
         inputs.used,
         inputs.rules,
-        frozenset(),
-        inputs.named,
+        given=frozenset(),
+        named=inputs.named,
         offset=Offset.of(forest, offset) if offset else None,
         is_derived=inputs.derivation is not None,
     )
@@ -249,13 +187,14 @@ def name_columns(
     columns = [columns] if isinstance(columns, str) else columns
     given: Collection[str] = ()
     if isinstance(columns, Mapping):
-        saved = {_saved_name(name, inputs.rules): column for name, column in columns.items()}
+        saved = {saved_name(name, inputs.rules): column for name, column in columns.items()}
         if unknown := sorted(set(saved) - set(names)):
             raise InputError(f"the model has no feature {unknown[0]!r}; see `silvic-ray inspect`")
-        names, given = [saved.get(name, name) for name in names], saved.values()
+        names = [saved.get(name, name) for name in names]
+        given = saved.values()
     elif columns is not None:
-        if len(columns) == 1 < len(names):
-            return _in_one_column(plain, columns[0])
+        if len(columns) == 1 and len(names) > 1:
+            return _in_one_column(binding, columns[0])
         if len(columns) != len(names):
             raise InputError(
                 f"--features lists {len(columns)} columns, but the model has {len(names)} features"
@@ -267,7 +206,7 @@ def name_columns(
             "give each feature a column of its own with --features"
         )
     features = tuple(replace(f, name=name) for f, name in zip(inputs.features, names))
-    return replace(plain, features=features, given=frozenset(given))
+    return replace(binding, features=features, given=frozenset(given))
 
 
 def _in_one_column(binding: Binding, column: str) -> Binding:
@@ -288,8 +227,9 @@ def _fitted_to(forest: Forest, index: int, feature: Feature, data_type: pa.DataT
         return replace(feature, categorical=kind_of(data_type) == "text")
     # A pipeline's steps convert dates and timestamps in their own way, so the thresholds do not
     # show which unit of time was used.
-    is_tested = not isinstance(forest.inputs.derivation, Pipeline)
-    if is_moment(data_type) and feature.is_number and not feature.categorical and is_tested:
+    if isinstance(forest.inputs.derivation, Pipeline):
+        return feature
+    if is_moment(data_type) and feature.is_number and not feature.categorical:
         return replace(feature, time_unit=unit_shown_by(forest.input_thresholds[index]))
     return feature
 
@@ -308,37 +248,48 @@ def bind(
     """
     declared = pandas_categories(schema) if declared is None else declared
     binding = name_columns(forest, columns, offset)
-    positions, lists = binding.find(schema.names), forest.unpaired_levels
-    fields = [schema.field(position) for position in positions]
+    fields = [schema.field(position) for position in binding.find(schema.names)]
     if len(fields) == 1 and is_vector(fields[0].type) and binding.features[0].takes != "any":
         binding = _in_one_column(binding, binding.features[0].name)
     if binding.vector:
         binding.locate(schema)
         return binding
-    if categories and not lists:
-        raise InputError("the model stores no unnamed category lists; leave --categories out")
-    if categories is not None:
-        chosen = [
-            index
-            for index, field in enumerate(fields)
-            if {field.name, forest.features[index].name, binding.features[index].name}
-            & set(categories)
-        ]
-        if not len(chosen) == len(categories) == len(lists):
-            raise InputError(
-                f"--categories must name {len(lists)} of the model's features, one for each stored "
-                f"category list, but {len(chosen)} of {list(categories)} are features"
-            )
-        pairing = dict(zip(chosen, lists))
-    elif lists:
-        marked = [index for index, field in enumerate(fields) if field.name in declared]
-        pairing = pair_levels(forest, [kind_of(field.type) for field in fields], marked)
-    else:
-        pairing = {}
-    features = [
-        replace(f, levels=pairing[i]) if i in pairing else _fitted_to(forest, i, f, fields[i].type)
-        for i, f in enumerate(binding.features)
-    ]
-    binding = replace(binding, features=tuple(features), spellings=tuple(f.name for f in fields))
+    levels = _levels_by_feature(forest, binding, fields, categories, declared)
+    features = tuple(
+        replace(feature, levels=levels[index])
+        if index in levels
+        else _fitted_to(forest, index, feature, fields[index].type)
+        for index, feature in enumerate(binding.features)
+    )
+    binding = replace(binding, features=features, spellings=tuple(field.name for field in fields))
     binding.locate(schema, declared)
     return binding
+
+
+def _levels_by_feature(
+    forest: Forest,
+    binding: Binding,
+    fields: Sequence[pa.Field],
+    categories: Sequence[str] | None,
+    declared: Collection[str],
+) -> dict[int, tuple[Level, ...]]:
+    """Give the model's unnamed level lists to the features in `categories`, or else deduce them."""
+    lists = forest.unpaired_levels
+    if not lists:
+        if categories:
+            raise InputError("the model stores no unnamed category lists; leave --categories out")
+        return {}
+    if categories is None:
+        marked = [index for index, field in enumerate(fields) if field.name in declared]
+        return pair_levels(forest, [kind_of(field.type) for field in fields], marked)
+    chosen = [
+        index
+        for index, field in enumerate(fields)
+        if {field.name, forest.features[index].name, binding.names[index]} & set(categories)
+    ]
+    if not len(chosen) == len(categories) == len(lists):
+        raise InputError(
+            f"--categories must name {len(lists)} of the model's features, one for each stored "
+            f"category list, but {len(chosen)} of {list(categories)} are features"
+        )
+    return dict(zip(chosen, lists))

@@ -51,9 +51,10 @@ def table_features(
     `positions` then gives that column's position for every input.
     """
     bad: list[BadCells] = []
-    if (vector := binding.others.vector) and binding.used:
-        column, features = table.column(positions[binding.used[0]]), binding.features
-        matrix, bad = vector_matrix(column, vector, len(features))
+    if binding.vector and binding.used:
+        features = binding.features
+        column = table.column(positions[binding.used[0]])
+        matrix, bad = vector_matrix(column, binding.vector, len(features))
         names = {index: features[index].name for index in binding.used}
         if not binding.is_derived and all(features[index].is_number for index in names):
             values = InPlaceValues.of(apply_rules(matrix, binding.rules).T)
@@ -76,14 +77,16 @@ def table_values(
 
     `positions` gives the column of each used feature. A table of no columns needs `rows`.
     """
-    converter, described = Converter(binding.rules), [ALL_MISSING] * len(binding.features)
+    converter = Converter(binding.rules)
+    described = [ALL_MISSING] * len(binding.features)
     columns = {index: table.column(positions[index]) for index in binding.used}
     for index, column in columns.items():
         feature, levels = binding.features[index], binding.level_indexes[index]
         if codes is None or levels is None:
             described[index] = _describe(converter, feature, levels, _arrays(column))
             continue
-        if (key := binding.level_keys[index]) not in codes:
+        key = binding.level_keys[index]
+        if key not in codes:
             codes[key] = _describe(converter, feature, levels, _arrays(column)), converter
         described[index], owner = codes[key]
         converter.keep_alive(owner)
@@ -99,22 +102,22 @@ def _describe(
         if feature.takes == "hashed" or kind == "text":
             return converter.exactly(np.concatenate(list(map(hashes, chunks))))
         if kind == "other":  # Only the statistics read these values.
-            return converter.exactly(np.where(np.concatenate([*map(_absent, chunks)]), np.nan, 0))
+            return converter.exactly(np.where(_absent_in(chunks), np.nan, 0))
     if feature.time_unit and is_moment(chunks[0].type):
         chunks = [ticks(chunk, feature.time_unit) for chunk in chunks]
     column = converter.describe(chunks, levels)
     if not feature.null_is_level:
         return column
     codes = converter.values([column], sum(map(len, chunks)))[0]
-    if any(
-        chunk.null_count or kind_of(chunk.type) != "text" or _has_null_entry(chunk)
-        for chunk in chunks
-    ):
-        np.putmask(codes, np.concatenate([*map(_absent, chunks)]), feature.null_code)
+    if any(map(_may_have_absent, chunks)):
+        np.putmask(codes, _absent_in(chunks), feature.null_code)
     return converter.exactly(codes)
 
 
-def _has_null_entry(array: pa.Array) -> bool:
+def _may_have_absent(array: pa.Array) -> bool:
+    """Numbers may be NaN, and a dictionary may have a null entry, without a null in the array."""
+    if array.null_count or kind_of(array.type) != "text":
+        return True
     return bool(pa.types.is_dictionary(array.type) and array.dictionary.null_count)
 
 
@@ -122,14 +125,17 @@ def _bad_cells(
     binding: Binding, columns: Mapping[int, pa.ChunkedArray], values: InPlaceValues
 ) -> Iterator[BadCells]:
     rules, features = binding.rules, binding.features
-    for index in binding.picky:
+    for index in binding.strict_features:
         if not values.find_special([index])[0] & HAS_MISSING:
             continue
-        name, is_missing = features[index].name, np.isnan(values[index])
+        name = features[index].name
         if features[index].levels is None:
-            yield BadCells(name, np.flatnonzero(is_missing), "is missing, which is not allowed")
-        elif len(unseen := np.flatnonzero(unseen_levels(columns[index], values[index]))):
-            yield BadCells(name, unseen, UNSEEN)
+            missing = np.flatnonzero(np.isnan(values[index]))
+            yield BadCells(name, missing, "is missing, which is not allowed")
+        else:
+            unseen = np.flatnonzero(unseen_levels(columns[index], values[index]))
+            if len(unseen):
+                yield BadCells(name, unseen, UNSEEN)
     if rules.refuses_missing or rules.refuses_infinite:
         yield from refused_cells(values, {index: features[index].name for index in columns}, rules)
 
@@ -138,7 +144,9 @@ def refused_cells(
     values: InPlaceValues, names: Mapping[int, str], rules: InputRules
 ) -> Iterator[BadCells]:
     """The missing and the infinite values of the features in `names`, if the rules refuse them."""
-    refused = HAS_MISSING * rules.refuses_missing | HAS_INFINITE * rules.refuses_infinite
+    refused = HAS_MISSING if rules.refuses_missing else 0
+    if rules.refuses_infinite:
+        refused |= HAS_INFINITE
     if not (refused and names):
         return
     flags = values.find_special(list(names), rules.refuses_missing)
@@ -166,20 +174,21 @@ def matrix_values(forest: Forest, matrix: Any) -> tuple[Any, list[BadCells]]:
                 continue
             if any(isinstance(level, str) for level in feature.levels):
                 raise InputError(f"feature {feature.name!r} needs text; pass a table, not a matrix")
-            values[index] = LevelIndex(feature.levels).of_numbers(matrix[:, index])
-            values[index][matrix[:, index] != matrix[:, index]] = feature.null_code
+            column = matrix[:, index]
+            values[index] = LevelIndex(feature.levels).of_numbers(column)
+            is_nan = column != column
+            values[index][is_nan] = feature.null_code
     bad = []
     for refused, reason in _refused(values, rules):
-        index = int(refused.any(axis=1).argmax())
-        rows = np.array(np.flatnonzero(refused[index]).tolist())
+        index = int(refused.any(axis=1).argmax())  # The first feature with such a cell.
+        rows = np.array(np.flatnonzero(refused[index]).tolist())  # `tolist` copies from a GPU.
         bad.append(BadCells(forest.features[index].name, rows, reason))
     return values, bad
 
 
 def unseen_levels(column: pa.Array | pa.ChunkedArray, positions: NDArray[Any]) -> NDArray[np.bool_]:
     """Where a column holds a value, yet that value has no position among the levels."""
-    absent = np.concatenate([_absent(chunk) for chunk in _arrays(column)])
-    unseen: NDArray[np.bool_] = np.isnan(positions) & ~absent
+    unseen: NDArray[np.bool_] = np.isnan(positions) & ~_absent_in(_arrays(column))
     return unseen
 
 
@@ -191,11 +200,17 @@ def _arrays(column: pa.Array | pa.ChunkedArray) -> list[pa.Array]:
     if isinstance(column, pa.Array):
         return [column]
     chunks = list(column.chunks) or [pa.nulls(0)]
-    apart = len(chunks) == 1 or not pa.types.is_primitive(column.type)
-    return chunks if apart else [pa.concat_arrays(chunks)]
+    if len(chunks) > 1 and pa.types.is_primitive(column.type):
+        return [pa.concat_arrays(chunks)]
+    return chunks
+
+
+def _absent_in(chunks: list[pa.Array]) -> NDArray[np.bool_]:
+    return np.concatenate([_absent(chunk) for chunk in chunks])
 
 
 def _absent(column: pa.Array) -> NDArray[np.bool_]:
+    """Where a cell is null or NaN."""
     if pa.types.is_dictionary(column.type):
         return buffers.per_row(column, _absent(column.dictionary), True)
     if pa.types.is_floating(column.type):
