@@ -22,15 +22,18 @@ from silvic_ray.sources.names import find_kept
 def request_for(binding: Binding, keep: tuple[str, ...], values_out: int = 1) -> Request:
     vector, offset = binding.others
     names = [vector] if vector else [feature.name for feature in binding.features]
-    numbers = {n for n, parser in zip(names, binding.cell_parsers) if parser.wants_floats}
+    numbers = {name for name, parser in zip(names, binding.cell_parsers) if parser.wants_floats}
     if offset and offset not in names:
-        names, numbers = [*names, offset], {*numbers, offset}
+        names.append(offset)
+        numbers.add(offset)
     locate = partial(_locate, binding, keep)
     return Request(tuple(names), frozenset(numbers), keep, locate, values_out)
 
 
 def _locate(binding: Binding, keep: tuple[str, ...], schema: pa.Schema) -> dict[str, str]:
-    positions, names, vector = binding.locate(schema), schema.names, binding.others.vector
+    """Map each requested name to the column that has it in a file of this schema."""
+    positions = binding.locate(schema)
+    names, vector = schema.names, binding.vector
     located = {vector or binding.features[i].name: names[positions[i]] for i in binding.used}
     if offset := binding.offset:
         located[offset.name] = find_kept(offset.name, names, "--offset")
@@ -41,16 +44,19 @@ def _locate(binding: Binding, keep: tuple[str, ...], schema: pa.Schema) -> dict[
 def find_wanted(binding: Binding, keep: Sequence[str], names: Sequence[str]) -> list[int]:
     """The positions of the inputs, the offset and the kept columns, from names alone."""
     others = [find_kept(name, names) for name in keep]
-    others += [find_kept(binding.offset.name, names, "--offset")] if binding.offset else []
+    if binding.offset:
+        others.append(find_kept(binding.offset.name, names, "--offset"))
     return [*binding.find(names), *map(names.index, others)]
 
 
 def batch_features(binding: Binding, batch: Batch, codes: Codes = None) -> Features:
     """The feature values. Inputs that came as text, from CSV or a folder's name, are parsed."""
     table, bad = batch.columns, []
-    if binding.others.vector:
+    if binding.vector:
         return table_features(binding, table, dict.fromkeys(binding.used, 0), batch.rows)
+    untyped = frozenset[int]()
     if batch.untyped:
+        untyped = frozenset(i for i, name in enumerate(binding.names) if name in batch.untyped)
         columns = table.columns
         for position, index in enumerate(binding.used):
             if (name := binding.features[index].name) in batch.untyped:
@@ -60,8 +66,6 @@ def batch_features(binding: Binding, batch: Batch, codes: Codes = None) -> Featu
         table = pa.Table.from_arrays(columns, table.column_names)
     positions = {index: position for position, index in enumerate(binding.used)}
     features = table_features(binding, table, positions, batch.rows, codes)
-    names = binding.names if batch.untyped else ()
-    untyped = frozenset(index for index, name in enumerate(names) if name in batch.untyped)
     return features._replace(bad=bad + features.bad, untyped=untyped)
 
 

@@ -11,24 +11,27 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+_VALIDITY, _DATA = 0, 1  # Positions among an array's buffers.
+# For each of the 256 bytes, its 8 bits, lowest first.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") == 1
 _CLEAR_BITS = ~_BITS
-# A float with every bit set is a NaN.
+# By a float's size: -1 for a clear bit, and 0 for a set one. A float with the bits of -1 is a NaN.
 _NAN_MASKS = {size: -_CLEAR_BITS.astype(f"i{size}") for size in (2, 4, 8)}
 
 
 def _expand(column: pa.Array, buffer: int, per_byte: NDArray[Any]) -> NDArray[Any]:
     """Expand a bitmap to one item per row. `per_byte[b]` holds the 8 items for the byte `b`."""
-    first, skip = divmod(column.offset, 8)
+    first_byte, skip = divmod(column.offset, 8)
     stop = skip + len(column)
-    bitmap = np.frombuffer(column.buffers()[buffer], np.uint8, -(-stop // 8), first)
+    bitmap = np.frombuffer(column.buffers()[buffer], np.uint8, (stop + 7) // 8, first_byte)
     return per_byte.take(bitmap, axis=0).ravel()[skip:stop]
 
 
 @cache
 def _dtype(data_type: pa.DataType) -> np.dtype[Any]:
-    signed = pa.types.is_signed_integer(data_type)
-    letter = "f" if pa.types.is_floating(data_type) else "i" if signed else "u"
+    if pa.types.is_floating(data_type):
+        return np.dtype(f"f{data_type.byte_width}")
+    letter = "i" if pa.types.is_signed_integer(data_type) else "u"
     return np.dtype(f"{letter}{data_type.byte_width}")
 
 
@@ -37,9 +40,9 @@ def numbers(column: pa.Array) -> NDArray[Any]:
     if not len(column):
         return np.zeros(0, np.int8)
     if pa.types.is_boolean(column.type):
-        return _expand(column, 1, _BITS)
+        return _expand(column, _DATA, _BITS)
     dtype = _dtype(column.type)
-    data = memoryview(column.buffers()[1]).toreadonly()
+    data = memoryview(column.buffers()[_DATA]).toreadonly()
     return np.frombuffer(data, dtype, len(column), column.offset * dtype.itemsize)
 
 
@@ -47,26 +50,28 @@ def unscaled(column: pa.Array) -> NDArray[Any] | None:
     """The digits of decimals, as integers. None unless float64 holds every one of them exactly."""
     width = column.type.byte_width
     dtype = np.dtype(f"i{min(width, 8)}")
-    data = memoryview(column.buffers()[1]).toreadonly()
+    data = memoryview(column.buffers()[_DATA]).toreadonly()
     words = np.frombuffer(data, dtype, len(column) * width // dtype.itemsize, column.offset * width)
     lowest, *higher = words.reshape(len(column), -1).T
     lowest = np.ascontiguousarray(lowest)
-    is_small = int(lowest.min()) >= -(2**53) and int(lowest.max()) <= 2**53
-    return lowest if is_small and all(np.array_equal(h, lowest >> 63) for h in higher) else None
+    if int(lowest.min()) < -(2**53) or int(lowest.max()) > 2**53:
+        return None
+    # A number fits in its lowest word if the higher words only repeat that word's sign.
+    return lowest if all(np.array_equal(word, lowest >> 63) for word in higher) else None
 
 
 def nulls(column: pa.Array) -> NDArray[np.bool_]:
     # A column with no nulls, or only nulls, may have no validity bitmap.
     if column.null_count in (0, len(column)):
         return np.full(len(column), column.null_count > 0)
-    return _expand(column, 0, _CLEAR_BITS)
+    return _expand(column, _VALIDITY, _CLEAR_BITS)
 
 
 def nulls_as_nan(column: pa.Array, values: NDArray[Any]) -> NDArray[Any]:
     """`values` with NaN where `column` is null, in one pass with no branch to mispredict."""
     if not column.null_count:
         return values
-    filled = _expand(column, 0, _NAN_MASKS[values.itemsize])
+    filled = _expand(column, _VALIDITY, _NAN_MASKS[values.itemsize])
     filled |= values.view(filled.dtype)
     return filled.view(values.dtype)
 

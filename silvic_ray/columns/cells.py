@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 
@@ -27,11 +26,12 @@ from silvic_ray.sources.cells import (
     unpadded,
 )
 
-_GROUPED = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{2,3})*[.,'\s]\d{3}([.,]\d+)?")
+_WITH_THOUSANDS_SEPARATORS = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{2,3})*[.,'\s]\d{3}([.,]\d+)?")
 # A leading zero, or more digits than float64 keeps.
-_CODE = r"^\s*[+-]?(0\d+|\d{16,})\s*$"
+_LOOKS_LIKE_AN_ID = r"^\s*[+-]?(0\d+|\d{16,})\s*$"
 _MOST_VALUES_QUOTED = 1000
-_CELLS_THAT_TELL_WORDS = 50
+_MOST_CHARACTERS_QUOTED = 60
+_CELLS_SEARCHED_FOR_WORDS = 50
 
 
 def untyped_for_code(name: str) -> InputError:
@@ -55,11 +55,13 @@ class CellParser:
         levels = feature.levels or ()
         self._name, self._feature = feature.name, feature
         self._is_any_text = feature.categorical and feature.takes is not None
-        self._texts = frozenset(level for level in levels if isinstance(level, str))
+        self._text_levels = frozenset(level for level in levels if isinstance(level, str))
         # Categories such as hashed ids would collide in float64.
-        self._is_wide = any(isinstance(level, int) and abs(level) > 2**53 for level in levels)
+        self._has_huge_levels = any(
+            isinstance(level, int) and abs(level) > 2**53 for level in levels
+        )
         self._is_unsigned = any(isinstance(level, int) and level >= 2**63 for level in levels)
-        is_text = self._texts or self._is_wide or self._is_any_text
+        is_text = self._text_levels or self._has_huge_levels or self._is_any_text
         self.wants_floats = not (is_text or feature.reaches_code)
 
     def __call__(
@@ -67,7 +69,7 @@ class CellParser:
     ) -> tuple[pa.Array | pa.ChunkedArray, list[BadCells]]:
         """The converted column and its bad cells. In the column, a bad cell is a missing value."""
         parsed, bad = self._parse(column, mark)
-        if self._feature.has_float32_levels and not self._texts:
+        if self._feature.has_float32_levels and not self._text_levels:
             parsed = parsed.cast(pa.float64()).cast(pa.float32(), safe=False).cast(pa.float64())
         return parsed, bad
 
@@ -78,20 +80,14 @@ class CellParser:
             return column, []
         if self._is_any_text:
             return self._by_value(column, self._any_category, _strings)
-        if self._texts:
+        if self._text_levels:
             return self._by_value(column, self._category, _strings)
-        if self._is_wide:
+        if self._has_huge_levels:
             return self._by_value(column, lambda cell: _number(cell, mark), self._integers)
-        if self._feature.reaches_code and pc.any(pc.match_substring_regex(column, _CODE)).as_py():
+        if self._feature.reaches_code and _may_hold_ids(column):
             raise untyped_for_code(self._name)
-        # Arrow is very slow to find that it cannot cast words, such as "true".
-        has_words = not all(is_missing(c) or is_number(c) for c in _first_cells(column))
-        if not has_words and (mark == "." or not pc.any(pc.match_substring(column, ".")).as_py()):
-            text = pc.ascii_trim_whitespace(column)
-            text = pc.replace_substring(text, ",", ".") if mark == "," else text
-            absent = pc.is_in(text, as_strings(list(MISSING)))
-            with suppress(pa.ArrowInvalid):
-                return pc.if_else(absent, pa.nulls(len(text), text.type), text).cast("float64"), []
+        if (floats := _cast_by_arrow(column, mark)) is not None:
+            return floats, []
         return self._by_value(column, lambda cell: _number(cell, mark), _floats)
 
     def _by_value[T](
@@ -109,25 +105,31 @@ class CellParser:
                 values.append(parse(cell))
             except _BadCellError as error:
                 values.append(None)
-                shown = repr(cell[:60]) if len(reasons) < _MOST_VALUES_QUOTED else "a value"
+                is_quoted = len(reasons) < _MOST_VALUES_QUOTED
+                shown = repr(cell[:_MOST_CHARACTERS_QUOTED]) if is_quoted else "a value"
                 reasons[entry] = f"holds {shown}, {error}"
-        rows = defaultdict(list)
-        for row, entry in enumerate(encoded.indices.to_pylist() if reasons else ()):
-            if entry in reasons:
-                rows[reasons[entry]].append(row)
-        bad = [BadCells(self._name, np.array(at, np.int64), reason) for reason, at in rows.items()]
+        rows_by_reason = defaultdict(list)
+        if reasons:
+            for row, entry in enumerate(encoded.indices.to_pylist()):
+                if entry in reasons:
+                    rows_by_reason[reasons[entry]].append(row)
+        bad = [
+            BadCells(self._name, np.array(rows, np.int64), reason)
+            for reason, rows in rows_by_reason.items()
+        ]
         return pa.DictionaryArray.from_arrays(encoded.indices, build(values), safe=False), bad
 
     def _category(self, cell: str) -> str | None:
-        if cell in self._texts:
+        if cell in self._text_levels:
             return cell
-        alike = self._levels_alike.get(_loosely(cell), [])
-        if len(same := [level for level in alike if unpadded(level) == unpadded(cell)]) == 1:
+        similar = self._levels_by_loose_form.get(_loose_form(cell), [])
+        same = [level for level in similar if unpadded(level) == unpadded(cell)]
+        if len(same) == 1:
             return same[0]
         if is_missing(cell):
             return None
-        if alike:
-            raise _BadCellError(f"which may be a new category or the model's {alike[0]!r}")
+        if similar:
+            raise _BadCellError(f"which may be a new category or the model's {similar[0]!r}")
         return cell
 
     def _any_category(self, cell: str) -> str | None:
@@ -140,9 +142,9 @@ class CellParser:
             return None if is_missing(cell) else unpadded(cell)
         if cell != unpadded(cell) and hashes(as_strings([cell]))[0] not in self._known_hashes:
             raise _BadCellError("whose spaces or quotes may or may not be part of the category")
-        return (
-            (BOOLEANS.get(cell.lower()) if self._feature.hashes_booleans else None) or cell or None
-        )
+        if self._feature.hashes_booleans:
+            cell = BOOLEANS.get(cell.lower(), cell)
+        return cell or None
 
     @cached_property
     def _known_hashes(self) -> frozenset[int]:
@@ -153,23 +155,41 @@ class CellParser:
         bounds = np.iinfo(dtype)
         exact = [Decimal(number or "nan") for number in numbers]
         fits = [n.is_finite() and bounds.min <= n <= bounds.max and n == int(n) for n in exact]
-        return _with_nulls(
-            as_arrow(np.array([int(n) if ok else 0 for n, ok in zip(exact, fits)], dtype)), fits
-        )
+        integers = np.array([int(n) if ok else 0 for n, ok in zip(exact, fits)], dtype)
+        return _with_nulls(as_arrow(integers), fits)
 
     @cached_property
-    def _levels_alike(self) -> dict[str, list[str]]:
-        alike = defaultdict(list)
-        for level in sorted(self._texts):
-            alike[_loosely(level)].append(level)
-        return alike
+    def _levels_by_loose_form(self) -> dict[str, list[str]]:
+        levels = defaultdict(list)
+        for level in sorted(self._text_levels):
+            levels[_loose_form(level)].append(level)
+        return levels
 
 
-def _first_cells(column: pa.ChunkedArray) -> list[str]:
-    return [unpadded(cell) for cell in column[:_CELLS_THAT_TELL_WORDS].to_pylist() if cell]
+def _may_hold_ids(column: pa.ChunkedArray) -> bool:
+    return bool(pc.any(pc.match_substring_regex(column, _LOOKS_LIKE_AN_ID)).as_py())
 
 
-def _loosely(cell: str) -> str:
+def _cast_by_arrow(column: pa.ChunkedArray, mark: DecimalMark) -> pa.ChunkedArray | None:
+    """The column as floats, or None if its cells need to be parsed one by one."""
+    # Arrow is very slow to find that it cannot cast words, such as "true".
+    first = [unpadded(cell) for cell in column[:_CELLS_SEARCHED_FOR_WORDS].to_pylist() if cell]
+    if not all(is_missing(cell) or is_number(cell) for cell in first):
+        return None
+    # Arrow takes every point for a decimal mark.
+    if mark != "." and pc.any(pc.match_substring(column, ".")).as_py():
+        return None
+    text = pc.ascii_trim_whitespace(column)
+    if mark == ",":
+        text = pc.replace_substring(text, ",", ".")
+    absent = pc.is_in(text, as_strings(list(MISSING)))
+    try:
+        return pc.if_else(absent, pa.nulls(len(text), text.type), text).cast("float64")
+    except pa.ArrowInvalid:
+        return None
+
+
+def _loose_form(cell: str) -> str:
     return unicodedata.normalize("NFKC", unpadded(cell)).casefold().rstrip(".")
 
 
@@ -181,16 +201,15 @@ def _number(cell: str, mark: DecimalMark) -> str | None:
     if not is_number(text):
         if text in BOOLEANS:
             return BOOLEANS[text]
-        raise _BadCellError(
-            "which has thousands separators"
-            if _GROUPED.fullmatch(text)
-            else "which is not a number"
-        )
-    own = "," if "," in text else "." if "." in text else mark
-    if own != mark and EITHER_WAY.fullmatch(text):
-        raise _BadCellError(f"where {own!r} could mark decimals or thousands")
-    if own != mark and mark:
-        raise _BadCellError(f"but the decimal mark here is {mark!r}")
+        if _WITH_THOUSANDS_SEPARATORS.fullmatch(text):
+            raise _BadCellError("which has thousands separators")
+        raise _BadCellError("which is not a number")
+    cell_mark = "," if "," in text else "."
+    if cell_mark in text and cell_mark != mark:
+        if EITHER_WAY.fullmatch(text):
+            raise _BadCellError(f"where {cell_mark!r} could mark decimals or thousands")
+        if mark:
+            raise _BadCellError(f"but the decimal mark here is {mark!r}")
     return text.replace(",", ".")
 
 

@@ -16,6 +16,7 @@ from silvic_ray.floats import cast
 from silvic_ray.kernels.cpu.columns import BITS, FLOAT32, FLOAT64, INDEX, INT32, INT64, INT128
 from silvic_ray.model.forest import InputRules
 
+# float64 holds powers of ten up to 10**22 exactly, and every integer of up to 15 digits.
 _MOST_EXACT_POWER_OF_TEN = 22
 _MOST_EXACT_DIGITS = 15
 # By Arrow's type id: the storage, the bytes of a cell, and whether float32 holds every value.
@@ -26,6 +27,7 @@ _READ_IN_PLACE = {
     pa.int64().id: (INT64, 8, False),
     pa.bool_().id: (BITS, 0, True),
 }
+# By the bytes of a cell: the storage.
 _DECIMALS_IN_PLACE = {8: INT64, 16: INT128}
 _NAN = np.full(1, np.nan, np.float32)
 ALL_MISSING = Column(FLOAT32, _NAN.ctypes.data, 0)
@@ -40,7 +42,8 @@ class _Table(NamedTuple):
     size: int
 
 
-def _place(array: pa.Array) -> tuple[object, ...]:
+def _memory_key(array: pa.Array) -> tuple[object, ...]:
+    """Equal for arrays that view the same memory in the same way."""
     addresses = [buffer.address if buffer else 0 for buffer in array.buffers()]
     return array.type, array.offset, len(array), addresses
 
@@ -49,7 +52,8 @@ class Converter:
     """Describes columns to the kernels, and keeps alive the memory that it describes."""
 
     def __init__(self, rules: InputRules) -> None:
-        self._rules, self._is_narrow = rules, rules.precision == "float32"
+        self._rules = rules
+        self._is_narrow = rules.precision == "float32"
         self._missing = missing_value(rules)
         self._owners: list[object] = []
         self._latest_table: _Table | None = None
@@ -61,8 +65,8 @@ class Converter:
         if len(chunks) == 1:
             return self._array(chunks[0], levels)
         # The chunks are copied. A separate converter reads them, so this one does not keep them.
-        own = Converter(self._rules)
-        return self._floats(np.concatenate([own._copy(chunk, levels) for chunk in chunks]))
+        reader = Converter(self._rules)
+        return self._floats(np.concatenate([reader._copy(chunk, levels) for chunk in chunks]))
 
     def keep_alive(self, other: "Converter") -> None:
         if other is not self:
@@ -95,13 +99,13 @@ class Converter:
         return self._floats(floats, array)
 
     def _in_place(
-        self, array: pa.Array, storage: int, stride: int, fits_float32: bool, **others: Any
+        self, array: pa.Array, storage: int, stride: int, fits_float32: bool, **fields: Any
     ) -> Column:
         self._owners.append(array)
         validity, cells = array.buffers()
         bitmap = validity.address if array.null_count else 0
         size = 4 if fits_float32 or self._is_narrow else 8
-        return Column(storage, cells.address, stride, array.offset, bitmap, size, **others)
+        return Column(storage, cells.address, stride, array.offset, bitmap, size, **fields)
 
     def _floats(self, floats: NDArray[Any], nulls_of: pa.Array | None = None) -> Column:
         self._owners += floats, nulls_of
@@ -115,11 +119,16 @@ class Converter:
         return column._replace(address=address, first_row=skipped, validity=bitmap)
 
     def _dictionary(self, array: pa.DictionaryArray, levels: LevelIndex | None) -> Column:
-        entries, indexes, table = array.dictionary, array.indices, self._latest_table
+        entries, indexes = array.dictionary, array.indices
         if not len(entries):
             return ALL_MISSING
         # The chunks of a column often share one dictionary.
-        if not (table and table.levels is levels and _place(table.entries) == _place(entries)):
+        table = self._latest_table
+        if (
+            table is None
+            or table.levels is not levels
+            or _memory_key(table.entries) != _memory_key(entries)
+        ):
             floats = Converter(self._rules)._copy(entries, levels)
             table = _Table(entries, levels, floats.astype(np.float64), floats.itemsize)
         self._latest_table = table
@@ -127,20 +136,22 @@ class Converter:
         if indexes.type.bit_width != 32:
             indexes = indexes.cast(pa.int32())
         look_up = {"table": table.values.ctypes.data, "last_index": len(entries) - 1}
-        return self._in_place(indexes, INDEX, 4, True, **look_up)._replace(size=table.size)
+        column = self._in_place(indexes, INDEX, stride=4, fits_float32=True, **look_up)
+        return column._replace(size=table.size)
 
     def _decimals(self, array: pa.Array, levels: LevelIndex | None) -> Column:
-        for whole in (pa.int64(), pa.uint64()) if levels and levels.has_huge_integers else ():
-            with suppress(pa.ArrowInvalid):
-                return self._array(array.cast(whole), levels)
-        # If the digits and the power of ten are exact in float64, so is their rounded quotient.
+        if levels and levels.has_huge_integers:
+            for integer_type in (pa.int64(), pa.uint64()):
+                with suppress(pa.ArrowInvalid):
+                    return self._array(array.cast(integer_type), levels)
+        # If the digits and the power of ten are exact in float64, their quotient is rounded once.
         data_type = array.type
         if 0 <= data_type.scale <= _MOST_EXACT_POWER_OF_TEN:
             width, divisor = data_type.byte_width, 10.0**data_type.scale
             is_short = data_type.precision <= _MOST_EXACT_DIGITS
             if levels is None and is_short and (storage := _DECIMALS_IN_PLACE.get(width)):
                 options = {"divisor": divisor, "missing": self._missing}
-                return self._in_place(array, storage, width, False, **options)
+                return self._in_place(array, storage, width, fits_float32=False, **options)
             if (unscaled := buffers.unscaled(array)) is not None:
                 quotients = buffers.nulls_as_nan(array, unscaled / divisor)
                 return self._array(as_arrow(quotients), levels)

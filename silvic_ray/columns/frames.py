@@ -104,10 +104,12 @@ def _from_pandas(frame: Any, find: Finder, kept: Collection[str]) -> Frame:
             names.append(str(name))
             series.append(frame.index.get_level_values(position).to_series())
     positions = sorted(set(find(names)))
-    exact = set(map(name_key, kept))
-    arrays = [_array(names[at], series[at], name_key(names[at]) in exact) for at in positions]
+    kept_keys = set(map(name_key, kept))
+    arrays = [_array(names[at], series[at], name_key(names[at]) in kept_keys) for at in positions]
     names = [names[position] for position in positions]
-    declared = frozenset(n for n, a in zip(names, arrays) if pa.types.is_dictionary(a.type))
+    declared = frozenset(
+        name for name, array in zip(names, arrays) if pa.types.is_dictionary(array.type)
+    )
     return Frame(pa.Table.from_arrays(arrays, names), declared)
 
 

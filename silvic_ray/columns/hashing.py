@@ -10,7 +10,7 @@ from silvic_ray.columns import buffers
 from silvic_ray.columns.kinds import kind_of
 from silvic_ray.sources.formats.nested import child_arrays
 
-_OF_NULL = np.uint64(0x9E3779B97F4A7C15)
+_NULL_HASH = np.uint64(0x9E3779B97F4A7C15)
 
 
 def hashes(array: pa.Array) -> NDArray[np.float64]:
@@ -31,7 +31,8 @@ def _of_texts(array: pa.Array) -> NDArray[np.uint64]:
 
     if array.type not in TEXT_TYPES:
         array = array.cast(pa.large_binary())
-    found, texts = np.empty(len(array), np.uint64), array.buffers()[2]
+    found = np.empty(len(array), np.uint64)
+    texts = array.buffers()[2]
     hash_texts(text_offsets(array), texts.address if texts else 0, found)
     return found
 
@@ -47,18 +48,21 @@ def cell_hashes(array: pa.Array) -> NDArray[np.uint64]:
     """For a column that is not nested. Equal cells give equal hashes, nulls included."""
     array = getattr(array, "storage", array)
     if array.null_count == len(array):
-        return np.full(len(array), _OF_NULL)
+        return np.full(len(array), _NULL_HASH)
     if pa.types.is_dictionary(array.type):
-        return buffers.per_row(array, cell_hashes(array.dictionary), _OF_NULL)
+        return buffers.per_row(array, cell_hashes(array.dictionary), _NULL_HASH)
     if pa.types.is_temporal(array.type):
         array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
-    if kind_of(array.type) == "text" or pa.types.is_decimal(array.type):
-        found = _of_texts(array.cast(pa.string()) if pa.types.is_decimal(array.type) else array)
+    if kind_of(array.type) == "text":
+        found = _of_texts(array)
+    elif pa.types.is_decimal(array.type):
+        found = _of_texts(array.cast(pa.string()))
     elif pa.types.is_floating(array.type):
+        # Adding 0.0 turns -0.0 into 0.0.
         found = mixed((buffers.numbers(array).astype(np.float64) + 0.0).view(np.uint64))
     else:
         found = mixed(buffers.numbers(array).astype(np.uint64))
-    return np.where(buffers.nulls(array), _OF_NULL, found) if array.null_count else found
+    return np.where(buffers.nulls(array), _NULL_HASH, found) if array.null_count else found
 
 
 def column_digest(column: pa.ChunkedArray | pa.Array) -> int:

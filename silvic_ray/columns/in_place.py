@@ -34,9 +34,8 @@ class Column(NamedTuple):
     @classmethod
     def of_floats(cls, floats: NDArray[Any]) -> Self:
         size = floats.itemsize
-        return cls(
-            FLOAT32 if size == 4 else FLOAT64, floats.ctypes.data, floats.strides[0], size=size
-        )
+        storage = FLOAT32 if size == 4 else FLOAT64
+        return cls(storage, floats.ctypes.data, floats.strides[0], size=size)
 
 
 class InPlaceValues:
@@ -46,7 +45,8 @@ class InPlaceValues:
 
     def __init__(self, columns: NDArray[Any], row_count: int, owners: object) -> None:
         """`owners` keeps alive the memory that `columns` point to."""
-        self.columns, self.row_count, self._owners = columns, row_count, owners
+        self.columns, self.row_count = columns, row_count
+        self._owners = owners
         self.shape = len(columns), row_count
 
     @classmethod

@@ -32,7 +32,8 @@ class Offset(NamedTuple):
 
     def check(self, data_type: pa.DataType) -> None:
         kind = kind_of(data_type)
-        if not (is_vector(data_type) or kind == "unknown" or (kind, self.width) == ("number", 1)):
+        is_lone_number = kind == "number" and self.width == 1
+        if not (is_vector(data_type) or kind == "unknown" or is_lone_number):
             wanted = "a number" if self.width == 1 else f"a list of {self.width} numbers"
             raise ColumnTypeError(
                 f"column {self.name!r} is {data_type}, but an offset of this model is {wanted}",
@@ -49,7 +50,8 @@ class Offset(NamedTuple):
             described = converter.describe(column.chunks or [pa.nulls(0)], None)
             numbers = converter.values([described], len(column))[0][:, None]
         offsets = apply_rules(numbers, self.rules).astype(np.float64)
-        if len(rows := np.flatnonzero(~np.isfinite(offsets).all(axis=1))):
+        rows = np.flatnonzero(~np.isfinite(offsets).all(axis=1))
+        if len(rows):
             bad.append(BadCells(self.name, rows, "is missing or infinite, but it is the offset"))
             offsets[rows] = 0
         return offsets, bad

@@ -52,8 +52,8 @@ def pair_levels(
     fits = np.array(
         [
             [
-                value_kind in ok and _could_index(feature, len(levels))
-                for levels, ok in zip(lists, accepted)
+                value_kind in kinds and _could_index(feature, len(levels))
+                for levels, kinds in zip(lists, accepted)
             ]
             for feature, value_kind in zip(forest.features, value_kinds)
         ]
@@ -62,6 +62,8 @@ def pair_levels(
         return dict(zip(declared, lists))
 
     optional = np.array([value_kind != "text" for value_kind in value_kinds])
+    # Feature i may take list j if the earlier features can take the earlier lists, and the later
+    # features the later ones. `after[i, j]` is for the features from i on, and the lists from j on.
     before = _reachable(fits, optional)
     after = _reachable(fits[::-1, ::-1], optional[::-1])[::-1, ::-1]
     stored = "; ".join(", ".join(map(repr, levels[:3])) + ", ..." for levels in lists[:5])

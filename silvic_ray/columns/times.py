@@ -26,16 +26,21 @@ def unit_shown_by(thresholds: NDArray[np.float64]) -> TimeUnit | None:
     middle = np.sort(thresholds)[len(thresholds) // 2] if len(thresholds) else 0
     if _LOOKS_LIKE_HOURS[0] < middle < _LOOKS_LIKE_HOURS[1]:
         return None
-    return next((u for u, n in _TICKS_A_SECOND.items() if _EARLIEST < middle / n < _LATEST), None)
+    for unit, rate in _TICKS_A_SECOND.items():
+        if _EARLIEST < middle / rate < _LATEST:
+            return unit
+    return None
 
 
 def ticks(array: pa.Array, unit: TimeUnit) -> pa.Array:
     """Each value as a count of `unit` since 1970, in UTC. Any fraction of a unit is dropped."""
     if pa.types.is_date(array.type):
         array = array.cast(pa.timestamp("ms"))
-    whole = array.cast(pa.int64())
-    own, wanted = _TICKS_A_SECOND[array.type.unit], _TICKS_A_SECOND[unit]
-    if own >= wanted:
-        return whole if own == wanted else pc.divide(whole, own // wanted)
+    counts = array.cast(pa.int64())
+    old_rate, new_rate = _TICKS_A_SECOND[array.type.unit], _TICKS_A_SECOND[unit]
+    if old_rate == new_rate:
+        return counts
+    if old_rate > new_rate:
+        return pc.divide(counts, old_rate // new_rate)
     # In floats, as a far date overflows 64 bits of nanoseconds.
-    return pc.multiply(whole.cast(pa.float64(), safe=False), float(wanted // own))
+    return pc.multiply(counts.cast(pa.float64(), safe=False), float(new_rate // old_rate))

@@ -20,6 +20,7 @@ _LISTS = (
     pa.LargeListViewType,
 )
 _SPARK_FIELDS = ["type", "size", "indices", "values"]
+_SPARSE, _DENSE = 0, 1  # The values of Spark's field "type".
 
 
 def is_vector(data_type: pa.DataType) -> bool:
@@ -41,8 +42,9 @@ def vector_matrix(
         matrix, is_bad = _from_spark(array, width)
     else:
         matrix, is_bad = _from_lists(array, width)
-    reason = f"does not hold {width:,} numbers"
-    return matrix, [BadCells(name, np.flatnonzero(is_bad), reason)] if is_bad.any() else []
+    if not is_bad.any():
+        return matrix, []
+    return matrix, [BadCells(name, np.flatnonzero(is_bad), f"does not hold {width:,} numbers")]
 
 
 def _whole_numbers(array: pa.Array) -> NDArray[np.int64]:
@@ -52,7 +54,8 @@ def _whole_numbers(array: pa.Array) -> NDArray[np.int64]:
 
 def _items(lists: pa.Array) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """All the items end to end, and each list's length."""
-    items, lengths = lists.flatten(), _whole_numbers(pc.list_value_length(lists)).clip(min=0)
+    items = lists.flatten()
+    lengths = _whole_numbers(pc.list_value_length(lists)).clip(min=0)
     if pa.types.is_decimal(items.type):
         items = decimals_as_floats(items)
     elif not pa.types.is_floating(items.type) and items.null_count:
@@ -62,7 +65,8 @@ def _items(lists: pa.Array) -> tuple[NDArray[Any], NDArray[np.int64]]:
 
 def _from_lists(lists: pa.Array, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     items, lengths = _items(lists)
-    if not (is_bad := lengths != width).any():
+    is_bad = lengths != width
+    if not is_bad.any():
         return items.reshape(-1, width), is_bad
     matrix = np.zeros((len(lists), width), items.dtype)
     matrix[~is_bad] = items[np.repeat(~is_bad, lengths)].reshape(-1, width)
@@ -72,18 +76,24 @@ def _from_lists(lists: pa.Array, width: int) -> tuple[NDArray[Any], NDArray[np.b
 def _from_spark(vectors: pa.StructArray, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     kinds, sizes, indexes, values = vectors.flatten()
     kinds = _whole_numbers(kinds)
-    if not len(sparse := np.flatnonzero(kinds == 0)):
+    sparse = np.flatnonzero(kinds == _SPARSE)
+    if not len(sparse):
         matrix, is_bad = _from_lists(values, width)
-        return matrix, is_bad | (kinds != 1)
-    items, lengths = _items(values.take(as_arrow(sparse)))
-    places, counts = _items(indexes.take(as_arrow(sparse)))
-    is_sound = (_whole_numbers(sizes)[sparse] == width) & (counts == lengths)
-    is_sound[np.repeat(np.arange(len(sparse)), counts)[~((places >= 0) & (places < width))]] = False
-
+        return matrix, is_bad | (kinds != _DENSE)
     matrix, is_bad = np.zeros((len(vectors), width)), np.ones(len(vectors), np.bool_)
-    dense = np.flatnonzero(kinds == 1)
+    dense = np.flatnonzero(kinds == _DENSE)
     matrix[dense], is_bad[dense] = _from_lists(values.take(as_arrow(dense)), width)
-    rows = np.repeat(sparse[is_sound], counts[is_sound])
-    places = places[np.repeat(is_sound, counts)].astype(np.int64)
-    matrix[rows, places], is_bad[sparse] = items[np.repeat(is_sound, lengths)], ~is_sound
+
+    # A sparse vector is sound if it has the right size, and an index in range for each item.
+    items, item_counts = _items(values.take(as_arrow(sparse)))
+    places, place_counts = _items(indexes.take(as_arrow(sparse)))
+    is_sound = (_whole_numbers(sizes)[sparse] == width) & (place_counts == item_counts)
+    vector_of_place = np.repeat(np.arange(len(sparse)), place_counts)
+    is_in_range = (places >= 0) & (places < width)
+    is_sound[vector_of_place[~is_in_range]] = False
+    is_bad[sparse] = ~is_sound
+
+    rows = np.repeat(sparse[is_sound], place_counts[is_sound])
+    places = places[np.repeat(is_sound, place_counts)].astype(np.int64)
+    matrix[rows, places] = items[np.repeat(is_sound, item_counts)]
     return matrix, is_bad

@@ -24,6 +24,10 @@ from silvic_ray.model.features import Feature, InputRules
 from silvic_ray.model.pipeline.lanes import Change, Lane
 from silvic_ray.model.pipeline.running import Form, Transformed
 
+# An input's codes are those of its levels, and then these two, which count from the end.
+MISSING_CODE, UNSEEN_CODE = -2, -1
+
+_PAST_EVERY_TABLE = 2**30
 _NUMBER_ROWS = 256
 _VALUES_AT_ONCE = 1 << 22
 _KINDS = {
@@ -48,22 +52,25 @@ class Folded:
         flag for each level, then one for a missing value, then one for an unseen category."""
         changed = {i: column for i, column in columns.items() if isinstance(column, Changed)}
         tabled = {i: column for i, column in columns.items() if isinstance(column, Tabled)}
-        self._coded = sorted({column.source for column in tabled.values()})
-        self._changed = list(changed), ChangedColumns(list(changed.values()))
-        own = [one._replace(source=self._coded.index(one.source)) for one in tabled.values()]
-        self._tabled = list(tabled), TabledColumns(own)
+        self._changed_lanes, self._tabled_lanes = list(changed), list(tabled)
+        self._changed = ChangedColumns(list(changed.values()))
+        # A table's source becomes a row of the `codes` that `fill` makes.
+        self._coded_inputs = sorted({column.source for column in tabled.values()})
+        self._tabled = TabledColumns(
+            [c._replace(source=self._coded_inputs.index(c.source)) for c in tabled.values()]
+        )
 
     def fill(self, columns: NDArray[Any], inputs: InPlaceValues) -> object:
         """Write this section's used lanes into a member's `columns`.
 
         Returns the objects that must stay alive while `columns` is in use.
         """
-        codes = np.empty((len(self._coded), inputs.row_count), np.int32)
-        for target, source in zip(codes, self._coded):
+        codes = np.empty((len(self._coded_inputs), inputs.row_count), np.int32)
+        for target, source in zip(codes, self._coded_inputs):
             # An unseen category is NaN. An index past the end of a table gives its last value.
-            np.fmin(inputs[source], 2**30, out=target, casting="unsafe")
-        columns[self._changed[0]] = self._changed[1].of(inputs)
-        columns[self._tabled[0]] = self._tabled[1].of(codes)
+            np.fmin(inputs[source], _PAST_EVERY_TABLE, out=target, casting="unsafe")
+        columns[self._changed_lanes] = self._changed.of(inputs)
+        columns[self._tabled_lanes] = self._tabled.of(codes)
         return self, inputs, codes
 
 
@@ -83,7 +90,7 @@ def fold(
 
 
 class _MismatchError(Exception):
-    pass
+    """No way of rounding gives the values that the real steps gave."""
 
 
 class _Folder:
@@ -95,9 +102,13 @@ class _Folder:
         rules: InputRules,
         forms: Sequence[Form],
     ) -> None:
-        self._steps, self._lanes, self._rules, self._forms = steps, lanes, rules, forms
+        self._steps = steps
+        self._lanes = lanes
+        self._rules = rules
+        self._forms = forms
         self._inputs = {index: inputs[index] for index in steps.section.sources}
-        self._samples = {i: _samples(f) for i, f in self._inputs.items() if not f.is_number}
+        self._categories = {i: _categories(f) for i, f in self._inputs.items() if not f.is_number}
+        self._source_of = {lane: lanes[lane].sources[0] for lane in steps.used}
 
     def fold(self) -> Folded:
         refused = self._refused_codes()
@@ -108,17 +119,19 @@ class _Folder:
         """Run the steps on made-up rows. An input not in `given` holds 1, or its first category."""
         first = pa.array(np.zeros(rows, np.int64))
         ones = pa.array(np.ones(rows))
-        columns = {
-            i: self._samples[i].take(first) if i in self._samples else ones for i in self._inputs
+        defaults = {
+            index: self._categories[index].take(first) if index in self._categories else ones
+            for index in self._inputs
         }
-        return self._steps.run(columns | dict(given), self._forms)
+        return self._steps.run(defaults | dict(given), self._forms)
 
     def _refused_codes(self) -> dict[int, NDArray[np.bool_]]:
-        refused = {index: np.zeros(len(one), np.bool_) for index, one in self._samples.items()}
+        """Find the inputs whose missing or unseen category makes the steps raise an error."""
+        refused = {i: np.zeros(len(cells), np.bool_) for i, cells in self._categories.items()}
 
         def try_together(indexes: Sequence[int], code: int) -> None:
             try:
-                self._run(1, {index: self._samples[index][code:][:1] for index in indexes})
+                self._run(1, {index: self._categories[index][code:][:1] for index in indexes})
             except (ValueError, TypeError):
                 if len(indexes) == 1:
                     refused[indexes[0]][code] = True
@@ -126,8 +139,9 @@ class _Folder:
                 try_together(indexes[: len(indexes) // 2], code)
                 try_together(indexes[len(indexes) // 2 :], code)
 
-        for code in (-2, -1) if refused else ():
-            try_together(list(refused), code)
+        if refused:
+            try_together(list(refused), MISSING_CODE)
+            try_together(list(refused), UNSEEN_CODE)
         return refused
 
     def _category_columns(
@@ -137,53 +151,68 @@ class _Folder:
 
         It also marks in `refused` the categories that the forest's library refuses.
         """
-        own = [i for i in self._steps.used if self._lanes[i].sources[0] in self._samples]
-        sources = {index: self._lanes[index].sources[0] for index in own}
-        tables = {index: np.empty(len(self._samples[sources[index]])) for index in own}
-        count = max(map(len, tables.values()), default=0)
-        size = max(_VALUES_AT_ONCE // len(self._steps.places), 1)
-        for start in range(0, count, size):
-            rows = np.arange(start, min(start + size, count))
-            codes = {i: np.minimum(rows, len(one) - 1) for i, one in refused.items()}
-            given = {
-                i: self._samples[i].take(np.where(refused[i][c], 0, c)) for i, c in codes.items()
-            }
+        sources = {lane: i for lane, i in self._source_of.items() if i in self._categories}
+        tables = {lane: np.empty(len(self._categories[i])) for lane, i in sources.items()}
+        row_count = max(map(len, tables.values()), default=0)
+        rows_at_once = max(_VALUES_AT_ONCE // len(self._steps.places), 1)
+        for start in range(0, row_count, rows_at_once):
+            rows = np.arange(start, min(start + rows_at_once, row_count))
+            # Row n holds code n of each input, or its last code if it has fewer.
+            codes = {index: np.minimum(rows, len(flags) - 1) for index, flags in refused.items()}
+            given = {}
+            for index, input_codes in codes.items():
+                # A refused code would fail the whole run, so the first level stands in for it.
+                safe_codes = np.where(refused[index][input_codes], 0, input_codes)
+                given[index] = self._categories[index].take(safe_codes)
             values, bad = self._steps.read(self._run(len(rows), given))
-            for index, table in tables.items():
-                table[codes[sources[index]]] = values[index]
+            for lane, table in tables.items():
+                table[codes[sources[lane]]] = values[lane]
             for cells in bad:
-                if (source := sources.get(int(cells.column))) is not None:
+                source = sources.get(int(cells.column))
+                if source is not None:
                     refused[source][codes[source][cells.rows]] = True
-        return {i: _looked_up(sources[i], self._inputs[sources[i]], t) for i, t in tables.items()}
+        return {lane: _looked_up(i, self._inputs[i], tables[lane]) for lane, i in sources.items()}
 
     def _number_columns(self) -> dict[int, Changed]:
-        rng, numbers = np.random.default_rng(0), {}
-        own = [i for i in self._steps.used if self._lanes[i].sources[0] not in self._samples]
-        for source in (self._lanes[index].sources[0] for index in own):
-            numbers[source] = _numbers(rng, self._forms[source])
-        for index in own:  # Also values that a scaler brings near 0, or between 0 and 1.
-            source = self._lanes[index].sources[0]
-            near = self._lanes[index].undo(rng.uniform(-1, 1, _NUMBER_ROWS // 2))
-            if near is not None:
-                numbers[source][-len(near) :] = near
-        transformed = self._run(_NUMBER_ROWS, {i: pa.array(one) for i, one in numbers.items()})
-        rules, ending = self._rules, []
+        """The columns of the lanes that come from numbers."""
+        sources = {lane: i for lane, i in self._source_of.items() if i not in self._categories}
+        numbers = self._test_numbers(sources)
+        transformed = self._run(_NUMBER_ROWS, {i: pa.array(cells) for i, cells in numbers.items()})
+        ending = []
         if transformed.is_sparse and np.isnan(transformed.absent):
+            # A sparse matrix leaves its zeros out, and the library reads them as missing.
             ending.append(Operation(kinds.MISSING_IF, 0))
-        reading = [Operation(kinds.TO_FLOAT32)] if rules.precision == "float32" else []
-        reading.append(Operation(kinds.MISSING_IF, missing_value(rules)))
+        marking = _marking_missing(self._rules)
+        size = 4 if self._rules.precision == "float32" else 8
 
         columns = {}
-        for index in own:
-            source, changes = self._lanes[index].sources[0], self._lanes[index].changes
-            want = transformed.column(self._steps.places[index]).cast(pa.float64())
-            operations = _matching(changes, ending, numbers[source], want.to_numpy(False))
-            operations += reading if rules.missing_value is not None else []
-            columns[index] = Changed(source, operations, 4 if rules.precision == "float32" else 8)
+        for lane, source in sources.items():
+            want = transformed.column(self._steps.places[lane]).cast(pa.float64()).to_numpy(False)
+            operations = _matching(self._lanes[lane].changes, ending, numbers[source], want)
+            columns[lane] = Changed(source, operations + marking, size)
         return columns
 
+    def _test_numbers(self, sources: Mapping[int, int]) -> dict[int, NDArray[Any]]:
+        """Random numbers for each input in `sources`, which maps lanes to their inputs."""
+        rng = np.random.default_rng(0)
+        numbers = {source: _numbers(rng, self._forms[source]) for source in sources.values()}
+        # Half are replaced by values that the lane's scalers bring to between -1 and 1.
+        for lane, source in sources.items():
+            unscaled = self._lanes[lane].undo(rng.uniform(-1, 1, _NUMBER_ROWS // 2))
+            if unscaled is not None:
+                numbers[source][-len(unscaled) :] = unscaled
+        return numbers
 
-def _samples(feature: Feature) -> pa.Array:
+
+def _marking_missing(rules: InputRules) -> list[Operation]:
+    """The operations that turn the library's missing value, if it has one, into NaN."""
+    if rules.missing_value is None:
+        return []
+    rounding = [Operation(kinds.TO_FLOAT32)] if rules.precision == "float32" else []
+    return [*rounding, Operation(kinds.MISSING_IF, missing_value(rules))]
+
+
+def _categories(feature: Feature) -> pa.Array:
     """Each level, then a missing value, then an unseen category."""
     levels: Any = feature.levels or ("a",)
     unseen = max(levels) + ("~" if isinstance(levels[0], str) else 1)
@@ -199,12 +228,14 @@ def _numbers(rng: np.random.Generator, form: Form) -> NDArray[Any]:
 
 def _looked_up(source: int, feature: Feature, table: NDArray[np.float64]) -> Changed | Tabled:
     if feature.takes == "hashed":
-        return Changed(source, [Operation(kinds.FILL, table[-2])], 8)
-    # A one-hot column has one code that differs from the rest.
-    odd = np.flatnonzero(table.view(np.int64) != table[-1:].view(np.int64))
-    return (
-        Tabled(source, table[[-1, odd[0]]], int(odd[0])) if len(odd) == 1 else Tabled(source, table)
-    )
+        return Changed(source, [Operation(kinds.FILL, table[MISSING_CODE])], size=8)
+    # In a one-hot column, only one code's value differs from that of an unseen category.
+    bits = table.view(np.int64)
+    differing = np.flatnonzero(bits != bits[UNSEEN_CODE])
+    if len(differing) != 1:
+        return Tabled(source, table)
+    hot = int(differing[0])
+    return Tabled(source, table[[UNSEEN_CODE, hot]], chosen=hot)
 
 
 def _matching(
@@ -217,7 +248,7 @@ def _matching(
     values = InPlaceValues.of([numbers])
     for ways in product(*map(_roundings, steps)):
         operations = [operation for way in ways for operation in way] + ending
-        changed = ChangedColumns([Changed(0, operations, 8)])
+        changed = ChangedColumns([Changed(source=0, operations=operations, size=8)])
         got = InPlaceValues(changed.of(values), len(numbers), values)[0]
         if np.array_equal(got, want, equal_nan=True):
             return operations
@@ -231,7 +262,8 @@ def _roundings(step: Sequence[Change]) -> Iterator[list[Operation]]:
     """
     yield [Operation(_KINDS[kind], value) for kind, value in step]
     for dtype in (np.float32, np.float64):
-        rounded = (
-            [Operation(_KINDS[k], float(dtype(v))), Operation(kinds.TO_FLOAT32)] for k, v in step
-        )
-        yield [operation for pair in rounded for operation in pair]
+        operations = []
+        for kind, value in step:
+            operations.append(Operation(_KINDS[kind], float(dtype(value))))
+            operations.append(Operation(kinds.TO_FLOAT32))
+        yield operations

@@ -24,6 +24,8 @@ _DIRECT_SLOTS_A_KEY, _FEW_DIRECT_SLOTS = 32, 1 << 12
 
 
 class _Table(NamedTuple):
+    """One projection's share of `KeyTables`, which explains the fields."""
+
     parts: list[tuple[Any, ...]]
     shift: int
     numbers: NDArray[np.int32]
@@ -37,7 +39,8 @@ def key_tables(projections: Sequence[Projection], read: Sequence[int]) -> hashes
     tables = [_direct(p, projections, alone, column) or _hashed(p, column) for p in projections]
     parts: list[tuple[Any, ...]] = []
     places, first_slot = [], 0
-    order = sorted(range(len(tables)), key=lambda row: not tables[row].shift)
+    # Hashed tables go first, because direct ones use the numbers that they find.
+    order = sorted(range(len(tables)), key=lambda row: tables[row].shift == 0)
     for row in order:
         parts += tables[row].parts
         places.append((row, len(parts), first_slot, tables[row].shift, len(projections[row].keys)))
@@ -61,12 +64,19 @@ def _hashed(projection: Projection, column: Mapping[int, int]) -> _Table:
     # The keys are sorted. Each takes the slot that its top bits name or, if that is taken, the
     # slot after the previous key's.
     order = np.arange(len(keys))
-    slots = np.maximum.accumulate((keys >> 64 - bits).astype(np.int64) - order) + order
+    shift = 64 - bits
+    slots = np.maximum.accumulate((keys >> shift).astype(np.int64) - order) + order
+    # One more slot stays empty, to end every search.
     size = max(1 << bits, int(slots.max(initial=0)) + 1) + 1
-    numbers, stored = np.full(size, len(keys), np.int32), np.full(size, 2**64 - 1, np.uint64)
-    numbers[slots], stored[slots] = order, keys
-    own = [(column[p.input], _KINDS[p.kind], p.value, w) for p, w in zip(parts, _weights(parts))]
-    return _Table(own, 64 - bits, numbers, stored)
+    numbers = np.full(size, len(keys), np.int32)
+    numbers[slots] = order
+    stored_keys = np.full(size, 2**64 - 1, np.uint64)
+    stored_keys[slots] = keys
+    records = [
+        (column[part.input], _KINDS[part.kind], part.value, weight)
+        for part, weight in zip(parts, _weights(parts))
+    ]
+    return _Table(records, shift, numbers, stored_keys)
 
 
 def _direct(
@@ -88,20 +98,24 @@ def _direct(
         for part in parts
     ]
     # A hashed part has a place for each known hash, and one more for all unseen categories.
-    shape = [len(own) + (part.kind == "hash") for part, own in zip(parts, values)]
+    shape = [len(known) + (part.kind == "hash") for part, known in zip(parts, values)]
     if math.prod(shape) > max(_DIRECT_SLOTS_A_KEY * len(keys), _FEW_DIRECT_SLOTS):
         return None
-    terms = (own.astype(np.uint64) * np.uint64(w) for own, w in zip(values, _weights(parts)))
-    every: Any = sum(np.ix_(*terms))
-    is_known = np.isin(every, keys)
+    terms = [
+        known.astype(np.uint64) * np.uint64(weight)
+        for known, weight in zip(values, _weights(parts))
+    ]
+    possible_keys: Any = sum(np.ix_(*terms))  # It has an axis for each part.
+    is_known = np.isin(possible_keys, keys)
     if is_known.sum() != len(keys):
         return None
     numbers = np.full(shape, len(keys), np.int32)
-    numbers[np.nonzero(is_known)] = np.searchsorted(keys, every[is_known])
-    own = [
-        (alone[part.input], hashes.NUMBER, 0, stride // 4)
-        if part.kind == "hash"
-        else (column[part.input], _KINDS[part.kind], part.value, stride // 4)
-        for part, stride in zip(parts, numbers.strides)
-    ]
-    return _Table(own, 0, numbers.ravel(), np.zeros(0, np.uint64))
+    numbers[np.nonzero(is_known)] = np.searchsorted(keys, possible_keys[is_known])
+    records: list[tuple[Any, ...]] = []
+    for part, stride in zip(parts, numbers.strides):
+        weight = stride // numbers.itemsize
+        if part.kind == "hash":
+            records.append((alone[part.input], hashes.NUMBER, 0, weight))
+        else:
+            records.append((column[part.input], _KINDS[part.kind], part.value, weight))
+    return _Table(records, shift=0, numbers=numbers.ravel(), keys=np.zeros(0, np.uint64))

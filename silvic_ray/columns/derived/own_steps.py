@@ -29,7 +29,8 @@ class OwnSteps:
     """Runs one section's steps on columns. Safe to share between threads."""
 
     def __init__(self, pipeline: Pipeline, member: Member, section: Section) -> None:
-        self._pipeline, self._member, self.section = pipeline, member, section
+        self._pipeline, self._member = pipeline, member
+        self.section = section
         inner = member.inputs
         self.places = {position: place for place, position in enumerate(section.positions)}
         """For each of the member's inputs that the steps give, its column in their result."""
@@ -40,8 +41,8 @@ class OwnSteps:
         self._binding = Binding(features, self.used, inner.rules, frozenset(), named=True)
 
     def run(self, columns: Columns, forms: Sequence[Form]) -> Transformed:
-        own = {index: columns[index] for index in self.section.sources}
-        transformed = self._pipeline.run(self._member, self.section.steps, own, forms)
+        sources = {index: columns[index] for index in self.section.sources}
+        transformed = self._pipeline.run(self._member, self.section.steps, sources, forms)
         if (width := transformed.result.shape[1]) != len(self.places):
             raise ValueError(f"they gave {width} columns, and the forest reads {len(self.places)}")
         return transformed
@@ -73,20 +74,23 @@ class OwnSteps:
                 transformed = self.run(taken, forms)
             except Exception as error:  # A step may raise anything.
                 if refused:
-                    raise InputError(f"the pipeline's steps fail: {_words(error)}") from None
-                self._search(columns, forms, rows[is_good], refused)
-                if len(refused) in (0, is_good.sum()) and is_good.sum() > 1:
-                    raise InputError(f"the pipeline's steps fail: {_words(error)}") from None
+                    raise InputError(f"the pipeline's steps fail: {_summary(error)}") from None
+                self._find_refused(columns, forms, rows[is_good], refused)
+                # If no single row fails, or every one does, the fault is not in the rows.
+                good_count = is_good.sum()
+                if good_count > 1 and len(refused) in (0, good_count):
+                    raise InputError(f"the pipeline's steps fail: {_summary(error)}") from None
                 is_good[list(refused)] = False
             else:
                 values, bad = self.read(transformed)
-                own = [replace(cells, rows=cells.rows[is_good[cells.rows]]) for cells in bad]
-                return values, [cells for cells in own if len(cells.rows)], refused
+                # Leave out the rows that hold another row's values.
+                real = [replace(cells, rows=cells.rows[is_good[cells.rows]]) for cells in bad]
+                return values, [cells for cells in real if len(cells.rows)], refused
         if refused:
             raise InputError(f"the pipeline's steps fail: {next(iter(refused.values()))}")
         return None
 
-    def tells_from_integers(self, columns: Columns, forms: Sequence[Form], index: int) -> bool:
+    def differs_as_integers(self, columns: Columns, forms: Sequence[Form], index: int) -> bool:
         """Whether the first rows get other values if this input's floats are made integers."""
         if index not in self._pipeline.reach_code or index not in self.section.sources:
             return False
@@ -94,18 +98,19 @@ class OwnSteps:
         if not pa.types.is_floating(first[index].type):
             return False
         try:
-            whole = pa.array(first[index].to_numpy(), from_pandas=True).cast(pa.int64())
-            one, other = (
-                self.read(self.run(own, forms))[0] for own in (first, {**first, index: whole})
-            )
+            integers = pa.array(first[index].to_numpy(), from_pandas=True).cast(pa.int64())
+            of_floats, _ = self.read(self.run(first, forms))
+            of_integers, _ = self.read(self.run({**first, index: integers}, forms))
         except Exception:  # They are not whole, or a step takes only one of the two types.
             return False
-        return not all(np.array_equal(one[i], other[i], equal_nan=True) for i in self.used)
+        return not all(
+            np.array_equal(of_floats[i], of_integers[i], equal_nan=True) for i in self.used
+        )
 
     def _take(self, columns: Columns, rows: NDArray[Any]) -> Columns:
         return {i: decoded_column(columns[i]).take(as_arrow(rows)) for i in self.section.sources}
 
-    def _search(
+    def _find_refused(
         self, columns: Columns, forms: Sequence[Form], rows: NDArray[Any], refused: dict[int, str]
     ) -> None:
         """Halve the rows until each error is down to one row."""
@@ -115,14 +120,14 @@ class OwnSteps:
             if len(refused) >= _MOST_REFUSED_ROWS:
                 raise InputError(
                     f"the pipeline's steps refuse more than {_MOST_REFUSED_ROWS} rows of one "
-                    f"batch, with errors such as {_words(error)}; repair or remove those rows"
+                    f"batch, with errors such as {_summary(error)}; repair or remove those rows"
                 ) from None
             if len(rows) == 1:
-                refused[int(rows[0])] = _words(error)
+                refused[int(rows[0])] = _summary(error)
                 return
             for half in np.array_split(rows, 2):
-                self._search(columns, forms, half, refused)
+                self._find_refused(columns, forms, half, refused)
 
 
-def _words(error: Exception) -> str:
+def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"

@@ -9,7 +9,7 @@ import numpy as np
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.cells import untyped_for_code
 from silvic_ray.columns.conversion import ALL_MISSING
-from silvic_ray.columns.derived.folding import Folded, fold
+from silvic_ray.columns.derived.folding import MISSING_CODE, UNSEEN_CODE, Folded, fold
 from silvic_ray.columns.derived.own_steps import OwnSteps
 from silvic_ray.columns.derived.target_statistics import StatisticsDeriver
 from silvic_ray.columns.in_place import InPlaceValues
@@ -22,6 +22,7 @@ from silvic_ray.model.pipeline.running import Form
 from silvic_ray.model.target_statistics import TargetStatistics
 
 _REFUSES_INFINITE = InputRules(refuses_infinite=True)
+_MOST_NAMES_LISTED = 4
 
 
 class PipelineDeriver:
@@ -42,8 +43,12 @@ class PipelineDeriver:
 class _MemberDeriver:
     def __init__(self, inputs: Inputs, pipeline: Pipeline, number: int) -> None:
         member = pipeline.members[number]
-        self._inputs, self._inner, self._lanes = inputs, member.inputs, pipeline.lanes[number]
-        self._sections = [OwnSteps(pipeline, member, one) for one in pipeline.sections[number]]
+        self._inputs = inputs
+        self._forest_rules = member.inputs.rules
+        self._lanes = pipeline.lanes[number]
+        self._sections = [
+            OwnSteps(pipeline, member, section) for section in pipeline.sections[number]
+        ]
         inner = member.inputs.derivation
         self._statistics = StatisticsDeriver(inner) if isinstance(inner, TargetStatistics) else None
         self._folded: dict[tuple[Form, ...], list[Folded | None]] = {}
@@ -61,23 +66,25 @@ class _MemberDeriver:
             if folded:
                 owners.append(folded.fill(columns, features.values))
                 bad += self._refused_inputs(steps, folded, features, names)
-                numbers = {i: str(i) for i in used if self._lanes[i].state != "encoded"}
-                inner_bad = list(refused_cells(values, numbers, self._inner.rules))
-            elif result := steps.values(features.columns, forms, [*features.bad, *bad]):
-                own, inner_bad, refused = result
+                number_lanes = {i: str(i) for i in used if self._lanes[i].state != "encoded"}
+                bad_in_lanes = list(refused_cells(values, number_lanes, self._forest_rules))
+            else:
+                result = steps.values(features.columns, forms, skipped=[*features.bad, *bad])
+                if result is None:
+                    continue
+                computed, bad_in_lanes, refused = result
                 for index in sorted(features.untyped):
-                    if steps.tells_from_integers(features.columns, forms, index):
+                    if steps.differs_as_integers(features.columns, forms, index):
                         raise untyped_for_code(names[index])
-                columns[used] = own.columns[used]
-                owners.append(own)
+                columns[used] = computed.columns[used]
+                owners.append(computed)
                 name = _listed(names, steps.section.sources)
                 bad += [
                     BadCells(name, np.array([row]), f"is refused by the pipeline ({error})")
                     for row, error in refused.items()
                 ]
-            else:
-                continue
-            for cells in inner_bad:
+            # These cells have a lane's index for a column name. Users know only the inputs.
+            for cells in bad_in_lanes:
                 sources = self._lanes[int(cells.column)].sources
                 bad.append(replace(cells, column=_listed(names, sources)))
         return self._statistics(values) if self._statistics else values
@@ -85,9 +92,11 @@ class _MemberDeriver:
     def _folded_for(self, forms: tuple[Form, ...]) -> list[Folded | None]:
         with self._first_use:
             if forms not in self._folded:
-                facts = self._inputs.features, self._lanes, self._inner.rules, forms
+                features = self._inputs.features
                 self._folded[forms] = [
-                    fold(steps, *facts) if steps.section.is_traced else None
+                    fold(steps, features, self._lanes, self._forest_rules, forms)
+                    if steps.section.is_traced
+                    else None
                     for steps in self._sections
                 ]
             return self._folded[forms]
@@ -100,24 +109,28 @@ class _MemberDeriver:
         changed = {lane.sources[0] for lane in lanes if lane.changes and lane.state != "encoded"}
         yield from refused_cells(features.values, {i: names[i] for i in changed}, _REFUSES_INFINITE)
         for index in steps.section.sources:
-            has_levels = self._inputs.features[index].levels is not None
-            if has_levels and len(rows := infinite_rows(features.columns[index])):
+            if self._inputs.features[index].levels is None:
+                continue
+            rows = infinite_rows(features.columns[index])
+            if len(rows):
                 yield BadCells(names[index], rows, "is infinite, which this model does not allow")
-        for index, refused in folded.refused_codes.items():
-            values, feature = features.values[index], self._inputs.features[index]
-            if feature.takes == "hashed":
-                codes = np.where(np.isnan(values), len(refused) - 2, 0)
+        for index, is_refused in folded.refused_codes.items():
+            values = features.values[index]
+            missing_code = len(is_refused) + MISSING_CODE
+            unseen_code = len(is_refused) + UNSEEN_CODE
+            if self._inputs.features[index].takes == "hashed":
+                codes = np.where(np.isnan(values), missing_code, 0)
             else:
-                codes = np.fmin(values, len(refused) - 1).astype(np.int64)
-            rows = np.flatnonzero(refused[codes])
-            is_missing = codes[rows] == len(refused) - 2
-            for some, reason in (
-                (rows[is_missing], "is missing, which this model does not allow"),
-                (rows[~is_missing], UNSEEN),
-            ):
-                if len(some):
-                    yield BadCells(names[index], some, reason)
+                codes = np.fmin(values, unseen_code).astype(np.int64)  # An unseen category is NaN.
+            rows = np.flatnonzero(is_refused[codes])
+            is_missing = codes[rows] == missing_code
+            missing, unseen = rows[is_missing], rows[~is_missing]
+            if len(missing):
+                yield BadCells(names[index], missing, "is missing, which this model does not allow")
+            if len(unseen):
+                yield BadCells(names[index], unseen, UNSEEN)
 
 
 def _listed(names: Sequence[str], indexes: Sequence[int]) -> str:
-    return " or ".join(names[index] for index in indexes[:4]) + " or another" * (len(indexes) > 4)
+    listed = " or ".join(names[index] for index in indexes[:_MOST_NAMES_LISTED])
+    return f"{listed} or another" if len(indexes) > _MOST_NAMES_LISTED else listed

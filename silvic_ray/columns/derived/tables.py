@@ -34,5 +34,10 @@ class TabledColumns:
 def _described(column: Tabled, table: NDArray[np.float64]) -> Column:
     with np.errstate(over="ignore"):
         size = 4 if np.array_equal(table.astype(np.float32), table, equal_nan=True) else 8
-    storage, last = (INDEX, len(table) - 1) if column.chosen is None else (CHOICE, column.chosen)
-    return Column(storage, 0, 4, size=size, table=table.ctypes.data, last_index=last)
+    if column.chosen is None:
+        storage, last_index = INDEX, len(table) - 1
+    else:
+        storage, last_index = CHOICE, column.chosen
+    return Column(
+        storage, address=0, stride=4, size=size, table=table.ctypes.data, last_index=last_index
+    )

@@ -18,12 +18,14 @@ class StatisticsDeriver:
 
     def __init__(self, derivation: TargetStatistics) -> None:
         projections, statistics = derivation.projections, derivation.statistics
-        self._read = sorted({part.input for one in projections for part in one.parts})
+        self._read = sorted({part.input for projection in projections for part in projection.parts})
         self._tables = key_tables(projections, self._read)
         self._hashed = sorted({part.input for part in derivation.one_hots})
+        # The columns read an array with a row for each projection, then one for each hashed input.
+        row_of = {index: row for row, index in enumerate(self._hashed, len(projections))}
         one_hots = [
-            Tabled(len(projections) + self._hashed.index(p.input), np.arange(2.0), int(p.value))
-            for p in derivation.one_hots
+            Tabled(row_of[part.input], np.array([0.0, 1.0]), chosen=int(part.value))
+            for part in derivation.one_hots
         ]
         self._columns = TabledColumns(
             one_hots + [Tabled(number, values.astype(np.float64)) for number, values in statistics]

@@ -44,9 +44,15 @@ def common_schema(types: Mapping[KeptTypes, str]) -> pa.Schema:
     """
     fields = []
     for index, name in enumerate(next(iter(types)).schema.names):
-        found = [(kept.schema.field(index), file, kept) for kept, file in types.items()]
-        filled = [(field, file) for field, file, kept in found if name not in kept.empty]
-        fields.append(_common_field(filled) if filled else _any_field([f for f, _, _ in found]))
+        filled = [
+            (kept.schema.field(index), file)
+            for kept, file in types.items()
+            if name not in kept.empty
+        ]
+        if filled:
+            fields.append(_common_field(filled))
+        else:
+            fields.append(_any_field([kept.schema.field(index) for kept in types]))
     return pa.schema(fields)
 
 
@@ -66,7 +72,9 @@ def _any_field(fields: Sequence[pa.Field]) -> pa.Field:
 
 
 def _common_field(found: Sequence[tuple[pa.Field, str]]) -> pa.Field:
-    if (widest := _widest_or_none([field for field, _ in found])) is not None:
+    """`found` pairs each field with a file that has it."""
+    widest = _widest_or_none([field for field, _ in found])
+    if widest is not None:
         return widest
     clashes = (
         pair for pair in combinations(found, 2) if _widest_or_none([f for f, _ in pair]) is None
@@ -93,14 +101,17 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def _bare_field(data_type: pa.DataType) -> pa.Field:
+    """A field of this type or, for an extension type, of its storage type."""
+    return with_extension_tag(pa.field("", data_type)).remove_metadata()
+
+
 def _conform_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
     if column.type == field.type:
         return column
     if column.null_count == len(column):
         return pa.chunked_array([pa.nulls(len(column), field.type)])
-    old, new = (
-        with_extension_tag(pa.field("", t)).remove_metadata() for t in (column.type, field.type)
-    )
+    old, new = _bare_field(column.type), _bare_field(field.type)
     try:
         # Arrow's cast silently rounds decimals and floats, so unless the new type is wider, we cast
         # back and compare. It also reads a time with no zone as UTC, which `widest_field` refuses.

@@ -15,8 +15,11 @@ from silvic_ray.sources.formats.nested import (
 )
 from silvic_ray.sources.formats.refusals import UNKEEPABLE
 
+# The digits of decimal128 and of decimal256.
 MOST_PORTABLE_DIGITS = 38
-EXTENSION_NAME, _EXTENSION_METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
+MOST_DIGITS = 76
+EXTENSION_NAME = b"ARROW:extension:name"
+_EXTENSION_METADATA = b"ARROW:extension:metadata"
 _UNCHANGED = {
     pa.type_for_alias(name).id
     for name in (
@@ -56,15 +59,16 @@ def with_extension_tag(field: pa.Field) -> pa.Field:
     """
     data_type, metadata = field.type, field.metadata or {}
     if isinstance(data_type, pa.BaseExtensionType) and not isinstance(data_type, pa.UuidType):
-        # Only a serialized schema shows the parameters of every extension type.
+        # Only a serialized schema shows the parameters of every extension type. With the key of
+        # its name misspelled, pyarrow reads the type back as plain metadata.
         stored = pa.schema([("", data_type)]).serialize().to_pybytes()
         hidden = stored.replace(EXTENSION_NAME, EXTENSION_NAME.lower())
         metadata = dict(pa.ipc.read_schema(pa.py_buffer(hidden)).field(0).metadata)
         metadata[EXTENSION_NAME] = data_type.extension_name.encode()
         data_type = data_type.storage_type
     if EXTENSION_NAME in metadata:
-        label = {key: metadata.get(key, b"") for key in (EXTENSION_NAME, _EXTENSION_METADATA)}
-        return pa.field(field.name, data_type, metadata=label)
+        tag = {key: metadata.get(key, b"") for key in (EXTENSION_NAME, _EXTENSION_METADATA)}
+        return pa.field(field.name, data_type, metadata=tag)
     if children := child_fields(data_type):
         data_type = with_child_fields(data_type, list(map(with_extension_tag, children)))
     return pa.field(field.name, data_type)
@@ -138,7 +142,7 @@ def _portable_type(data_type: pa.DataType, chunks: Sequence[pa.Array]) -> pa.Dat
         digits = max(data_type.precision - data_type.scale, 0) + scale
         if digits <= MOST_PORTABLE_DIGITS:
             return pa.decimal128(digits, scale)
-        widest = pa.decimal256(min(digits, 76), min(scale, 76))
+        widest = pa.decimal256(min(digits, MOST_DIGITS), min(scale, MOST_DIGITS))
         if scale > MOST_PORTABLE_DIGITS:
             return widest
         return if_exact(pa.decimal128(MOST_PORTABLE_DIGITS, scale), widest)
@@ -163,9 +167,13 @@ def _portable_nested_type(
     return with_child_fields(data_type, portable_fields)
 
 
-def _has_alike_names(data_type: pa.DataType) -> bool:
+def _has_clashing_names(data_type: pa.DataType) -> bool:
     names = [field.name.lower() for field in child_fields(data_type)]
     return len(set(names)) < len(names)
+
+
+def _is_uuid(data_type: pa.DataType) -> bool:
+    return isinstance(data_type, pa.UuidType)
 
 
 _WARNINGS: dict[str, Callable[[pa.DataType], bool]] = {
@@ -176,13 +184,11 @@ _WARNINGS: dict[str, Callable[[pa.DataType], bool]] = {
         _types.is_time(t) and t.unit == "ns"
     ),
     "times of day, which Spark cannot read by default": _types.is_time,
-    "UUIDs, which Spark cannot read, nor pandas inside a list": lambda t: isinstance(
-        t, pa.UuidType
-    ),
+    "UUIDs, which Spark cannot read, nor pandas inside a list": _is_uuid,
     "decimals of over 38 digits, which Spark cannot read and DuckDB rounds": lambda t: (
         _types.is_decimal(t) and t.precision > MOST_PORTABLE_DIGITS
     ),
-    "fields whose names differ at most in case, which Spark cannot read": _has_alike_names,
+    "fields whose names differ at most in case, which Spark cannot read": _has_clashing_names,
     "durations, which Spark and DuckDB read as bare integers": _types.is_duration,
 }
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from silvic_ray.columns.kept.portability import MOST_PORTABLE_DIGITS
+from silvic_ray.columns.kept.portability import MOST_DIGITS, MOST_PORTABLE_DIGITS
 from silvic_ray.sources.formats.nested import child_fields
 
 _UNITS = ("s", "ms", "us", "ns")
-_MOST_DIGITS = 76
+_ANY_LENGTH = -1  # As a list's size, it makes `pa.list_` give an ordinary list.
 _types = pa.types
 
 
@@ -69,8 +69,8 @@ def _widest_type(types: Sequence[pa.DataType]) -> pa.DataType:
         item = widest_field([t.value_field for t in types])
         if any(map(_types.is_large_list, types)):
             return pa.large_list(item)
-        sizes = {getattr(t, "list_size", -1) for t in types}
-        return pa.list_(item, sizes.pop() if len(sizes) == 1 else -1)
+        sizes = {getattr(t, "list_size", _ANY_LENGTH) for t in types}
+        return pa.list_(item, sizes.pop() if len(sizes) == 1 else _ANY_LENGTH)
     raise ClashError
 
 
@@ -84,15 +84,20 @@ def _numpy_name(number: pa.DataType) -> str:
     return f"i{number.byte_width}" if _types.is_signed_integer(number) else f"u{number.byte_width}"
 
 
+def _digits_before_point(number: pa.DataType) -> int:
+    if _types.is_decimal(number):
+        return int(number.precision - number.scale)
+    return len(str(np.iinfo(_numpy_name(number)).max))
+
+
 def _widest_decimal(types: Sequence[pa.DataType]) -> pa.DataType:
     scale = max(getattr(t, "scale", 0) for t in types)
-    digits = scale + max(
-        t.precision - t.scale if _types.is_decimal(t) else len(str(np.iinfo(_numpy_name(t)).max))
-        for t in types
-    )
-    if digits > _MOST_DIGITS:
+    digits = scale + max(map(_digits_before_point, types))
+    if digits > MOST_DIGITS:
         raise ClashError
-    return (pa.decimal128 if digits <= MOST_PORTABLE_DIGITS else pa.decimal256)(digits, scale)
+    if digits > MOST_PORTABLE_DIGITS:
+        return pa.decimal256(digits, scale)
+    return pa.decimal128(digits, scale)
 
 
 def _widest_timestamp(types: Sequence[pa.DataType]) -> pa.DataType:
