@@ -17,19 +17,20 @@ class Difference(NamedTuple):
 
 def first_difference(got: NDArray[Any], want: NDArray[Any], ulps: int = 0) -> Difference | None:
     """Compare the bits of two (rows, outputs) arrays, allowing `ulps` units in the last place."""
-    bits = [floats.view(f"u{want.itemsize}") for floats in (got, want)]
-    if np.array_equal(bits[0], bits[1]):
+    unsigned = f"u{want.itemsize}"
+    got_bits, want_bits = got.view(unsigned), want.view(unsigned)
+    if np.array_equal(got_bits, want_bits):
         return None
-    differing = np.argwhere(np.maximum(*bits) - np.minimum(*bits) > ulps)
+    distances = np.maximum(got_bits, want_bits) - np.minimum(got_bits, want_bits)
+    differing = np.argwhere(distances > ulps)
     if not len(differing):
         return None
     row, output = differing[0]
-    ours, right = (
-        f"{floats[row, output]!s} (0x{own[row, output]:0{2 * want.itemsize}x})"
-        for floats, own in zip((got, want), bits)
-    )
+    digits = 2 * want.itemsize
+    wrong = f"{got[row, output]!s} (0x{got_bits[row, output]:0{digits}x})"
+    right = f"{want[row, output]!s} (0x{want_bits[row, output]:0{digits}x})"
     which = f" for output {output}" if got.shape[1] > 1 else ""
-    return Difference(int(row), f"{ours}{which}, but should be {right}")
+    return Difference(int(row), f"{wrong}{which}, but should be {right}")
 
 
 def first_written_difference(
@@ -47,7 +48,8 @@ def first_written_difference(
 
 def first_other_leaf(got: NDArray[np.int32], want: NDArray[np.int32]) -> Difference | None:
     """Compare two (rows, trees) arrays."""
-    if not len(differing := np.argwhere(got != want)):
+    differing = np.argwhere(got != want)
+    if not len(differing):
         return None
     row, tree = differing[0]
     return Difference(
@@ -59,14 +61,16 @@ def first_beyond(
     got: NDArray[np.float32], want: NDArray[np.float64], tolerance: NDArray[np.float64]
 ) -> Difference | None:
     """Compare contributions, of shape (rows, outputs, features + 1). NaN is beyond any bound."""
-    if not len(differing := np.argwhere(~(np.abs(got - want) <= tolerance))):
+    differing = np.argwhere(~(np.abs(got - want) <= tolerance))
+    if not len(differing):
         return None
-    _, output, feature = cell = tuple(differing[0])
+    cell = tuple(differing[0])
+    row, output, feature = cell
     which = "the bias" if feature == got.shape[2] - 1 else f"feature {feature}"
     if got.shape[1] > 1:
         which += f" of output {output}"
     right = f"{want[cell]:.9g} to within {np.broadcast_to(tolerance, got.shape)[cell]:.2g}"
-    return Difference(int(cell[0]), f"{got[cell]!s} for {which}, but should be {right}")
+    return Difference(int(row), f"{got[cell]!s} for {which}, but should be {right}")
 
 
 def first_wrong_sum(
@@ -92,19 +96,28 @@ def first_wrong_sum(
 
 def written_lists(column: pa.ChunkedArray, shape: tuple[int, ...]) -> NDArray[Any] | Difference:
     """A written column of lists as an array, or else the first row of a different `shape`."""
-    cells, per_row = column.combine_chunks(), 1
-    wrong: Any
-    for width in (*shape, None):
+    cells = column.combine_chunks()
+    cells_per_row = 1
+
+    def wrong_shape(cell: int) -> Difference:
+        wanted = " lists of ".join(map(str, shape))
+        return Difference(cell // cells_per_row, f"not {wanted} numbers")
+
+    for width in shape:
         if cells.null_count:
-            wrong = [cells.is_valid().to_pylist().index(False)]
-        else:
-            wrong = np.flatnonzero(np.diff(cells.offsets.to_tensor()) != width) if width else []
-        if len(wrong):
-            wanted = " lists of ".join(map(str, shape))
-            return Difference(int(wrong[0]) // per_row, f"not {wanted} numbers")
-        if width:
-            cells, per_row = cells.flatten(), per_row * width
+            return wrong_shape(_first_null(cells))
+        other_widths = np.flatnonzero(np.diff(cells.offsets.to_tensor()) != width)
+        if len(other_widths):
+            return wrong_shape(int(other_widths[0]))
+        cells = cells.flatten()
+        cells_per_row *= width
+    if cells.null_count:
+        return wrong_shape(_first_null(cells))
     return np.asarray(cells.to_tensor()).reshape(len(column), *shape)
+
+
+def _first_null(cells: pa.Array) -> int:
+    return int(cells.is_valid().to_pylist().index(False))
 
 
 def first_changed_value(written: pa.ChunkedArray, read: pa.ChunkedArray) -> Difference | None:
@@ -128,7 +141,8 @@ def first_changed_value(written: pa.ChunkedArray, read: pa.ChunkedArray) -> Diff
 
 def spelled(column: pa.Array, row: int) -> str:
     """One cell as text. Arrow formats it, as Python's types cannot hold every date and time."""
+    no_limit = 1 << 30
     text: str = column.slice(row, 1).to_string(
-        window=1 << 30, container_window=1 << 30, skip_new_lines=True, element_size_limit=1 << 30
+        window=no_limit, container_window=no_limit, skip_new_lines=True, element_size_limit=no_limit
     )
     return text.removeprefix("[").removesuffix("]")

@@ -25,6 +25,8 @@ from silvic_ray.model.forest import ZERO_BAND, Forest, starts_of
 # - From _FIRST_WORD on: 32-bit words, with a 1 for each category that is ruled out.
 _LOW, _HIGH, _ZERO_LOW, _ZERO_HIGH, _NAN, _FIRST_WORD = range(6)
 _EMPTY_RANGE = (np.inf, -np.inf)
+_LEFT, _RIGHT = 0, 1  # The sides of a split.
+_SPLIT, _SIDE, _LOGGED = range(3)  # The columns of `_Search.path`.
 _COINS = 1 << 16  # How many random bits the searches share.
 
 
@@ -81,6 +83,7 @@ def _rows_for(
         return np.empty((len(forest.features), 0))
     max_rows = min(max_rows, max_leaves, len(wanted))
     rng = np.random.default_rng(0)
+    # `draws` has a random number for each row, which picks its first tree and its place in `coins`.
     coins = rng.integers(2, size=_COINS, dtype=np.uint8)
     draws = rng.integers(1 << 40, size=max_rows)
     rows = np.empty((max_rows, len(forest.features)))
@@ -131,9 +134,10 @@ def _fill_rows(
     """Fill `rows` until no leaf of `trees` is pending or a limit is met, and give their count."""
     _allow_every_value(search)
     for tree in trees:
-        _search_tree(search, tree, wanted, coins, 0, True)
+        _search_tree(search, tree, wanted, coins, draw=0, survey=True)
     tree_count = len(trees)
     for row in range(len(rows)):
+        # Move the trees that still have a pending leaf to the front of `trees`.
         kept = 0
         for i in range(tree_count):
             if _is_pending(search, search.split_starts[trees[i]]):
@@ -146,7 +150,7 @@ def _fill_rows(
         start = draws[row] % tree_count
         for i in range(start - tree_count, start):
             tree = trees[i + tree_count if i < 0 else i]
-            leaves_left -= _search_tree(search, tree, wanted, coins, draws[row], False)
+            leaves_left -= _search_tree(search, tree, wanted, coins, draws[row], survey=False)
         for feature in range(rows.shape[1]):
             at_top = coins[(draws[row] + feature) % _COINS]
             rows[row, feature] = _allowed_value(search, feature, at_top)
@@ -165,12 +169,16 @@ def _search_tree(
     With `survey`, it instead visits every leaf and narrows nothing. After a survey, a leaf is
     pending only if it was wanted and some row can reach it. `wanted` is cleared for those leaves.
     """
-    pending, path, root = search.pending, search.path, search.split_starts[tree]
-    split, depth, logged = root, 0, 0
+    pending, path = search.pending, search.path
+    root = search.split_starts[tree]
+    first_leaf = root + tree  # Each earlier tree has one more leaf than it has splits.
+    split = root
+    depth = logged = 0
     side = np.int64(coins[(draw + split) % _COINS])
     while True:
         if pending[split, side]:
-            path[depth, 0], path[depth, 1], path[depth, 2] = split, side, logged
+            path[depth, _SPLIT], path[depth, _SIDE] = split, side
+            path[depth, _LOGGED] = logged
             possible, logged = _take_turn(search, split, side, logged)
             child = search.right[split] if side else search.left[split]
             if possible and child >= 0:
@@ -178,36 +186,38 @@ def _search_tree(
                 side = np.int64(coins[(draw + split) % _COINS])
                 continue
             if survey:
-                pending[split, side] = possible and wanted[root + tree + ~child]
+                pending[split, side] = possible and wanted[first_leaf + ~child]
                 if possible:
-                    wanted[root + tree + ~child] = False
+                    wanted[first_leaf + ~child] = False
             elif possible:
+                # This leaf is done, as is each turn above it that leads to no other pending one.
                 for above in range(depth, -1, -1):
-                    pending[path[above, 0], path[above, 1]] = False
-                    if _is_pending(search, path[above, 0]):
+                    pending[path[above, _SPLIT], path[above, _SIDE]] = False
+                    if _is_pending(search, path[above, _SPLIT]):
                         break
                 return True
-            logged = _undo(search, logged, path[depth, 2])
+            logged = _undo(search, logged, path[depth, _LOGGED])
         # Back out of every split whose second side has now been tried.
         while side != coins[(draw + split) % _COINS]:
             if depth == 0:
                 return False
             depth -= 1
-            pending[path[depth, 0], path[depth, 1]] = _is_pending(search, split)
-            split, side = path[depth, 0], path[depth, 1]
-            logged = _undo(search, logged, path[depth, 2])
+            pending[path[depth, _SPLIT], path[depth, _SIDE]] = _is_pending(search, split)
+            split, side = path[depth, _SPLIT], path[depth, _SIDE]
+            logged = _undo(search, logged, path[depth, _LOGGED])
         side = 1 - side
 
 
 @_inlined
 def _is_pending(search: _Search, split: int) -> Any:
-    return search.pending[split, 0] | search.pending[split, 1]
+    return search.pending[split, _LEFT] | search.pending[split, _RIGHT]
 
 
 @_inlined
 def _take_turn(search: _Search, split: int, side: int, logged: int) -> tuple[bool, int]:
     """Allow only the values that go to `side`. Gives whether any is left, and the log's length."""
-    allowed, feature, float32 = search.allowed, search.feature[split], search.float32
+    allowed, float32 = search.allowed, search.float32
+    feature = search.feature[split]
     at, end = search.cell_starts[feature], search.cell_starts[feature + 1]
     low, high = allowed[at + _LOW], allowed[at + _HIGH]
     zeros = allowed[at + _ZERO_LOW], allowed[at + _ZERO_HIGH]
@@ -234,10 +244,11 @@ def _take_turn(search: _Search, split: int, side: int, logged: int) -> tuple[boo
             logged = _write(search, cell, float(np.int64(allowed[cell]) | ruled_out), logged)
         below_categories = np.nextafter(search.lowest_category, -np.inf)
         if not side:
-            low, high = _narrow((low, high), below_categories, 1, float32)
+            # Only categories go left, so the range shrinks to those that the set has bits for.
+            low, high = _narrow((low, high), below_categories, _RIGHT, float32)
             last = np.nextafter(32.0 * word_count, -np.inf)
-            low, high = _narrow((low, high), last, 0, float32) if word_count else _EMPTY_RANGE
-        if word_count and search.set_words[first_word] & 1:
+            low, high = _narrow((low, high), last, _LEFT, float32) if word_count else _EMPTY_RANGE
+        if word_count and search.set_words[first_word] & 1:  # The set holds category 0.
             new_zeros = _narrow(zeros, below_categories, 1 - side, float32)
         else:
             new_zeros = zeros if side else _EMPTY_RANGE
@@ -280,7 +291,7 @@ def _skip_ruled_out(search: _Search, words: int, end: int, low: float, high: flo
 
 @_inlined
 def _narrow(bounds: Any, threshold: float, side: int, float32: bool) -> Any:
-    """The numbers of a closed range that are above the threshold (side 1), or are not (side 0)."""
+    """The numbers of a closed range that go to `side`: right if above the threshold, else left."""
     low, high = bounds
     if high <= threshold:
         return _EMPTY_RANGE if side else bounds

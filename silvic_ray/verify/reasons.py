@@ -36,12 +36,13 @@ def fault_in_ranking(
     reasons: Sequence[Reason], sign: int, right: Mapping[str, float], tolerance: Mapping[str, float]
 ) -> str | None:
     """After `fault_in_form` passes, find a wrong value, or a larger reason that was left out."""
-    given, last = dict(reasons), reasons[-1].value
+    given = dict(reasons)
+    smallest_given = sign * (reasons[-1].value or 0)  # 0 if there was room for another reason.
     for name, value in right.items():
         allowed = tolerance[name]
         if name in given:
             if not abs(given[name] - value) <= allowed:
                 return f"{name!r} should be {value:.9g} to within {allowed:.2g}"
-        elif sign * value - allowed > max(allowed, sign * (last or 0)):
+        elif sign * value - allowed > max(allowed, smallest_given):
             return f"{name!r}, at {value:.9g}, should be among them"
     return None

@@ -67,20 +67,23 @@ def float64_scores(
 
 
 def _add_trees(forest: Forest, leaf_values: Any, values: Any, sums: NDArray[Any]) -> None:
-    trees, no_leaves = _trees(forest)._replace(leaf_values=leaf_values), np.zeros((0, 0), np.int32)
+    trees = _trees(forest)._replace(leaf_values=leaf_values)
+    no_leaves = np.zeros((0, 0), np.int32)
     for rows, columns in _in_slices(values, _ROWS_AT_ONCE):
         if forest.linear:
             reached = leaves(forest, columns) + forest.leaf_starts[:-1]
-            own = _linear_values(tuple(forest.linear), leaf_values, ZERO_BAND, columns, reached)
+            by_tree = _linear_values(tuple(forest.linear), leaf_values, ZERO_BAND, columns, reached)
             with np.errstate(all="ignore"):
-                for output, of_tree in zip(forest.tree_output, own.astype(sums.dtype)):
+                for output, of_tree in zip(forest.tree_output, by_tree.astype(sums.dtype)):
                     sums[rows, output] += of_tree
         else:
             _walk(trees, ZERO_BAND, forest.rules.lowest_category, columns, sums[rows], no_leaves)
 
 
 @cached_njit()
-def _linear_values(linear: Any, plain: Any, zero_band: float, columns: Any, reached: Any) -> Any:
+def _linear_values(
+    linear: Any, leaf_values: Any, zero_band: float, columns: Any, reached: Any
+) -> Any:
     """Each row's value in each tree, in shape (trees, rows)."""
     constants, term_starts, features, coefficients = linear
     result = np.empty(reached.T.shape)
@@ -89,7 +92,7 @@ def _linear_values(linear: Any, plain: Any, zero_band: float, columns: Any, reac
         for term in range(term_starts[leaf], term_starts[leaf + 1]):
             x = columns[features[term], row]
             if np.isnan(x):
-                result[tree, row] = plain[leaf, 0]
+                result[tree, row] = leaf_values[leaf, 0]
                 break
             result[tree, row] += coefficients[term] * (x if abs(x) > zero_band else 0.0)
     return result
@@ -107,21 +110,22 @@ def contributions(
 
     A device's may differ from them by `tolerance.contribution_tolerance`.
     """
-    covers, leaf_values, trees = forest.required_covers(), forest.exact_leaf_values, _trees(forest)
+    covers, leaf_values = forest.required_covers(), forest.exact_leaf_values
+    trees = _trees(forest)
     sums = np.zeros((len(values[0]), forest.output_count, len(forest.features) + 1))
     sums[:, :, -1] = forest.exact_base
     for rows, columns in _in_slices(values, _SHAP_ROWS_AT_ONCE):
         for tree, output in enumerate(forest.tree_output):
             splits = slice(*forest.split_starts[tree : tree + 2])
-            own_leaves = slice(*forest.leaf_starts[tree : tree + 2])
+            tree_leaves = slice(*forest.leaf_starts[tree : tree + 2])
             outputs = slice(output, output + forest.leaf_width)
             add_tree(
                 forest.player[splits],
                 forest.left[splits],
                 forest.right[splits],
                 covers.splits[splits],
-                covers.leaves[own_leaves],
-                leaf_values[own_leaves],
+                covers.leaves[tree_leaves],
+                leaf_values[tree_leaves],
                 _goes_left(trees, forest.rules.lowest_category, splits, columns),
                 sums[rows, outputs],
             )
@@ -168,7 +172,8 @@ def _goes_left(trees: _Trees, lowest_category: float, splits: slice, columns: An
         right=np.full(count, ~1, np.int32),
         **{name: getattr(trees, name)[splits] for name in per_split},
     )
-    no_scores, sides = np.zeros((row_count, 0), np.float32), np.empty((row_count, count), np.int32)
+    no_scores = np.zeros((row_count, 0), np.float32)
+    sides = np.empty((row_count, count), np.int32)
     _walk(stumps, ZERO_BAND, lowest_category, columns, no_scores, sides)
     return np.ascontiguousarray(sides.T == 0)
 
@@ -183,12 +188,14 @@ def _walk(
     Indexes are unsigned, which avoids Numba's test for negative ones.
     """
     row_count = len(scores)
-    node, walking = np.empty(row_count, np.int32), np.empty(row_count, np.uint64)
+    node = np.empty(row_count, np.int32)  # Each row's split or, once negative, its `~leaf`.
+    walking = np.empty(row_count, np.uint64)  # The rows that have not reached a leaf come first.
     for tree in range(len(trees.tree_output)):
         first = trees.split_starts[tree]
         has_splits = trees.split_starts[tree + 1] > first
         for row in range(row_count):
-            node[row], walking[row] = (0 if has_splits else ~0), row
+            node[row] = 0 if has_splits else ~0
+            walking[row] = row
         walking_count = row_count if has_splits else 0
         while walking_count:
             still_walking = 0
@@ -208,6 +215,7 @@ def _walk(
                         goes_left = (trees.set_words[start + int(x) // 32] >> int(x) % 32) & 1 == 1
                 left, right = trees.left[split], trees.right[split]
                 node[row] = left if goes_left else right
+                # Keep the row if it is still at a split, with no branch to mispredict.
                 walking[uint64(still_walking)] = row
                 still_walking += node[row] >= 0
             walking_count = still_walking

@@ -36,14 +36,14 @@ class Sample(msgspec.Struct, frozen=True):
 
     def moved(self, positions: NDArray[np.int64]) -> "Sample":
         """A copy with these `positions`, leaving out the rows whose position is negative."""
-        own = np.flatnonzero(positions >= 0)
+        kept = np.flatnonzero(positions >= 0)
         return Sample(
-            take_rows(self.columns, own) if self.columns.num_columns else self.columns,
+            take_rows(self.columns, kept) if self.columns.num_columns else self.columns,
             self.untyped,
-            [self.files[at] for at in own],
-            [self.rows[at] for at in own],
-            positions[own].tolist(),
-            {name: array[own] for name, array in self.quantities.items()},
+            [self.files[at] for at in kept],
+            [self.rows[at] for at in kept],
+            positions[kept].tolist(),
+            {name: array[kept] for name, array in self.quantities.items()},
         )
 
 
@@ -89,16 +89,17 @@ def join_alike(samples: Sequence[Sample]) -> list[Sample]:
     Most of the verifier's time is a fixed cost per column of a sample, however few rows it has.
     """
     joined = []
-    for _, group in groupby(samples, lambda sample: (sample.columns.schema, sample.untyped)):
-        first, *_ = alike = list(group)
+    for _, run in groupby(samples, lambda sample: (sample.columns.schema, sample.untyped)):
+        group = list(run)
+        first = group[0]
         joined.append(
             Sample(
-                pa.concat_tables([sample.columns for sample in alike]),
+                pa.concat_tables([sample.columns for sample in group]),
                 first.untyped,
-                [file for sample in alike for file in sample.files],
-                [row for sample in alike for row in sample.rows],
-                [position for sample in alike for position in sample.positions],
-                {n: np.concatenate([s.quantities[n] for s in alike]) for n in first.quantities},
+                [file for sample in group for file in sample.files],
+                [row for sample in group for row in sample.rows],
+                [position for sample in group for position in sample.positions],
+                {n: np.concatenate([s.quantities[n] for s in group]) for n in first.quantities},
             )
         )
     return joined

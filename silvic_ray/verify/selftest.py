@@ -42,27 +42,36 @@ def probe_values(
     `special` is the share of them to replace with edge cases, such as NaN, zeros and infinities.
     """
     rng = np.random.default_rng(seed)
-    values = np.zeros((len(forest.features), rows))
-    splits = np.arange(len(forest.feature))
-    if len(splits) > _MAX_SPLITS:
-        splits = rng.integers(len(splits), size=_MAX_SPLITS)
-    # NumPy sorts keys of up to 16 bits by radix, in linear time.
-    features = forest.feature[splits].astype(np.min_scalar_type(len(forest.features)))
-    splits, counts = splits[np.argsort(features, kind="stable")], np.bincount(features)
-    used = np.flatnonzero(counts)
-    first, count = (np.cumsum(counts) - counts)[used], counts[used]
-    chosen = splits[first[:, None] + rng.integers(count[:, None], size=(len(used), rows))]
-    picked, sets = forest.threshold[chosen], forest.category_set[chosen]
-    bit_counts = 32 * np.diff(forest.set_starts)[sets[sets >= 0]]
-    picked[sets >= 0] = rng.integers(bit_counts + 1)
-    values[used] = picked
+    values = _random_thresholds(forest, rows, rng)
     with np.errstate(over="ignore"):
         typed: NDArray[Any] = values.astype(dtype)
         toward: NDArray[Any] = rng.choice(np.array([-np.inf, np.inf], dtype), values.shape)
         typed = np.where(rng.random(values.shape) < 0.5, typed, np.nextafter(typed, toward))
-    odd = rng.random(values.shape) < special
-    typed[odd] = rng.choice(_SPECIAL, odd.sum())
+    is_special = rng.random(values.shape) < special
+    typed[is_special] = rng.choice(_SPECIAL, is_special.sum())
     return typed
+
+
+def _random_thresholds(forest: Forest, rows: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    """For each feature and row, a random split's threshold, or a random category."""
+    splits = np.arange(len(forest.feature))
+    if len(splits) > _MAX_SPLITS:
+        splits = rng.integers(len(splits), size=_MAX_SPLITS)
+    # Group the splits by feature. NumPy sorts keys of up to 16 bits by radix, in linear time.
+    features = forest.feature[splits].astype(np.min_scalar_type(len(forest.features)))
+    splits = splits[np.argsort(features, kind="stable")]
+    counts = np.bincount(features)
+    starts = np.cumsum(counts) - counts
+    used = np.flatnonzero(counts)
+    chosen = splits[starts[used, None] + rng.integers(counts[used, None], size=(len(used), rows))]
+
+    picked, sets = forest.threshold[chosen], forest.category_set[chosen]
+    is_categorical = sets >= 0
+    bit_counts = 32 * np.diff(forest.set_starts)[sets[is_categorical]]
+    picked[is_categorical] = rng.integers(bit_counts + 1)
+    values = np.zeros((len(forest.features), rows))
+    values[used] = picked
+    return values
 
 
 def self_test(
@@ -83,9 +92,8 @@ def self_test(
         search = pool.submit(leaf_rows, forest, _row_limit(forest), _MAX_LEAVES)
         short = probe_values(forest, _SHORT_BATCH_ROWS, np.float32, seed=1)
         check(short, reference.raw_scores(forest, short), np.arange(_SHORT_BATCH_ROWS))
-        probes32, probes64 = (
-            probe_values(forest, _PROBE_ROWS, t) for t in (np.float32, np.float64)
-        )
+        probes32 = probe_values(forest, _PROBE_ROWS, np.float32)
+        probes64 = probe_values(forest, _PROBE_ROWS, np.float64)
         leaves32, leaves64 = search.result()
 
     singles = np.hstack([probes32, leaves32])
@@ -107,19 +115,22 @@ def self_test_quantity(
     elif quantity == "contributions":
         compare = partial(first_beyond, tolerance=contribution_tolerance(forest))
         count = _CONTRIBUTION_ROWS
-    singles, doubles = (probe_values(forest, count, t) for t in (np.float32, np.float64))
-    want = getattr(reference, quantity)(forest, np.hstack([singles, doubles]))
-    for values, first, rows in (
-        (singles, 0, np.arange(_SHORT_BATCH_ROWS)),
-        (doubles, count, _repeated_rows(count)[: max(_MAX_CELLS // want[0].size, count)]),
-    ):
+    singles = probe_values(forest, count, np.float32)
+    doubles = probe_values(forest, count, np.float64)
+    expected = getattr(reference, quantity)(forest, np.hstack([singles, doubles]))
+
+    def check(values: NDArray[Any], want: NDArray[Any], rows: NDArray[np.intp]) -> None:
         got = kernel(values.take(rows, axis=1))
         # Comparing makes several float64 copies, so compare only `count` rows at a time.
         for start in range(0, len(rows), count):
-            some = slice(start, start + count)
-            if difference := compare(got[some], want[first + rows[some]]):
+            window = slice(start, start + count)
+            if difference := compare(got[window], want[rows[window]]):
                 row = f"{values.dtype} test row {start + difference.row}"
                 raise _failure(device, quantity, f"the result for {row} is {difference.words}")
+
+    check(singles, expected[:count], np.arange(_SHORT_BATCH_ROWS))
+    most_rows = max(_MAX_CELLS // expected[0].size, count)
+    check(doubles, expected[count:], _repeated_rows(count)[:most_rows])
 
 
 def _failure(device: str, kernel: str, fault: str) -> WrongScoreError:

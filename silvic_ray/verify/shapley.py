@@ -51,7 +51,9 @@ def add_tree(
         count = 0
         for node in path[:-1]:
             split = parent[node]
-            features[count], i = feature[split], 0
+            # Find the feature among those met so far. If it is new, the search ends at `count`.
+            features[count] = feature[split]
+            i = 0
             while features[i] != feature[split]:
                 i += 1
             count = max(count, i + 1)
@@ -60,10 +62,11 @@ def add_tree(
             for row in range(row_count):
                 known[i, row] *= goes_left[split, row] == is_left[node]
 
-        values, reach = _shapley_values(known[:count], unknown[:count]), unknown.prod()
+        values = _shapley_values(known[:count], unknown[:count])
+        leaf_share = unknown.prod()
         for row in range(row_count):
             for k in range(leaf_values.shape[1]):
-                sums[row, k, -1] += leaf_values[leaf, k] * reach
+                sums[row, k, -1] += leaf_values[leaf, k] * leaf_share
                 for i in range(count):
                     sums[row, k, features[i]] += leaf_values[leaf, k] * values[i, row]
 

@@ -18,7 +18,8 @@ def with_statistics(
         for part in parts:
             keys = KEY_FACTOR * (keys + KEY_FACTOR * _part(part, inputs).astype(np.uint64))
         at = np.searchsorted(known, keys)
-        numbers.append(np.where(np.searchsorted(known, keys, "right") > at, at, len(known)))
+        is_known = np.searchsorted(known, keys, "right") > at
+        numbers.append(np.where(is_known, at, len(known)))
     one_hots = [_part(part, inputs) for part in derivation.one_hots]
     statistics = [values[numbers[projection]] for projection, values in derivation.statistics]
     return np.array([*inputs, *one_hots, *statistics], np.float64)

@@ -24,8 +24,11 @@ def contribution_tolerance(forest: Forest) -> NDArray[np.float64]:
     feature_count = len(forest.features)
     sizes, outputs = _tree_sizes(forest), _tree_outputs(forest)
     depths = np.maximum.reduceat(forest.leaf_depths, forest.leaf_starts[:-1])
-    owner = np.repeat(np.arange(forest.tree_count), np.diff(forest.split_starts))
-    pairs, split_counts = np.unique(owner * feature_count + forest.player, return_counts=True)
+    tree_of_split = np.repeat(np.arange(forest.tree_count), np.diff(forest.split_starts))
+    # Each pair of a tree and a feature that it tests, as one number.
+    pairs, split_counts = np.unique(
+        tree_of_split * feature_count + forest.player, return_counts=True
+    )
     tree, feature = np.divmod(pairs, feature_count)
     cells = outputs[tree], feature[:, None]
 

@@ -24,6 +24,7 @@ from silvic_ray.model.target_statistics import TargetStatistics
 from silvic_ray.verify.cityhash import category_hash
 from silvic_ray.verify.target_statistics import with_statistics
 
+_SPARK_DENSE = 1
 _NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _MISSING_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
 
@@ -42,9 +43,10 @@ def feature_values(
     """
     inputs = forest.inputs
     typed = input_columns(inputs, features, columns, untyped, vector)
-    if not isinstance(pipeline := inputs.derivation, Pipeline):
+    pipeline = inputs.derivation
+    if not isinstance(pipeline, Pipeline):
         return _values(inputs, features, typed, rows)
-    return np.vstack([_through_steps(pipeline, one, typed, rows) for one in pipeline.members])
+    return np.vstack([_through_steps(pipeline, member, typed, rows) for member in pipeline.members])
 
 
 def input_columns(
@@ -57,9 +59,10 @@ def input_columns(
     """A column for each used input. Those that came as text are parsed."""
     by_name = dict(zip(columns.column_names, columns.columns))
     if vector and inputs.used:
-        lists = [_dense(cell) for cell in _plain(by_name[vector]).to_pylist()]
-        kind = getattr(_plain(by_name[vector]).type, "value_type", pa.float64())
-        return {i: pa.array([items[i] for items in lists], kind) for i in inputs.used}
+        vectors = _one_array(by_name[vector])
+        lists = [_dense(cell) for cell in vectors.to_pylist()]
+        item_type = getattr(vectors.type, "value_type", pa.float64())
+        return {i: pa.array([items[i] for items in lists], item_type) for i in inputs.used}
     return {i: _typed(by_name[features[i].name], features[i], untyped) for i in inputs.used}
 
 
@@ -67,20 +70,21 @@ def offset_values(
     forest: Forest, name: str, columns: pa.Table, untyped: Collection[str]
 ) -> NDArray[np.float64]:
     """Shape (rows, outputs)."""
-    cells = _typed(_plain(columns[name]), Feature(name), untyped).to_pylist()
+    cells = _typed(_one_array(columns[name]), Feature(name), untyped).to_pylist()
     rows = [_dense(cell) if isinstance(cell, list | dict) else [cell] for cell in cells]
     return np.array(rows, forest.rules.precision).astype(np.float64)
 
 
-def _plain(column: pa.ChunkedArray) -> pa.Array:
+def _one_array(column: pa.ChunkedArray) -> pa.Array:
     array = column.combine_chunks()
     return getattr(array, "storage", array)
 
 
 def _dense(cell: Any) -> list[Any]:
+    """The items of a list, or of one of Spark's vectors."""
     if isinstance(cell, list):
         return cell
-    if cell["type"] == 1:
+    if cell["type"] == _SPARK_DENSE:
         return list(cell["values"])
     given = dict(zip(cell["indices"], cell["values"]))
     return [given.get(index, 0.0) for index in range(cell["size"])]
@@ -97,6 +101,7 @@ def _typed(column: Any, feature: Feature, untyped: Collection[str]) -> Any:
     # These are built without `pa.array`, whose first call imports pandas.
     if all(isinstance(cell, float | None) for cell in cells):
         return as_arrow(np.array(cells, np.float64))
+    # Taking a null index gives a null.
     rows = as_nullable(np.arange(len(cells)), np.array([cell is not None for cell in cells]))
     texts = as_strings(["0" if cell is None else str(cell) for cell in cells]).take(rows)
     return texts.cast(pa.decimal256(76, 0)) if any(isinstance(c, int) for c in cells) else texts
@@ -144,9 +149,9 @@ def _hash(cell: Any) -> float:
 
 def _ticks(column: pa.Array, unit: str) -> list[int]:
     is_days = column.type == pa.date32()
-    own = _NANOSECONDS["D" if is_days else getattr(column.type, "unit", "ms")]
+    tick_ns = _NANOSECONDS["D" if is_days else getattr(column.type, "unit", "ms")]
     counts = column.cast(pa.int32() if is_days else pa.int64()).to_pylist()
-    return [int(Fraction(count * own, _NANOSECONDS[unit])) for count in counts]
+    return [int(Fraction(count * tick_ns, _NANOSECONDS[unit])) for count in counts]
 
 
 def _numbers(cells: list[Any], data_type: pa.DataType, rules: InputRules) -> NDArray[Any]:
@@ -191,11 +196,14 @@ def _parsed(cells: list[str | None], feature: Feature) -> list[Any]:
         by_unpadded = {_unpadded(text): text for text in texts}
 
         def category(cell: str) -> str | None:
-            plain = _unpadded(cell)
-            is_missing = cell.strip().casefold() in _MISSING_WORDS
-            return by_unpadded.get(plain, None if is_missing else cell if texts else plain)
+            unpadded = _unpadded(cell)
+            if unpadded in by_unpadded:
+                return by_unpadded[unpadded]
+            if cell.strip().casefold() in _MISSING_WORDS:
+                return None
+            return cell if texts else unpadded
 
-        return [c if c is None or c in texts else category(c) for c in cells]
+        return [cell if cell is None or cell in texts else category(cell) for cell in cells]
     is_exact = any(isinstance(level, int) and abs(level) > 2**53 for level in levels)
     return [None if cell is None else _number(cell, is_exact) for cell in cells]
 
