@@ -23,8 +23,9 @@ def as_arrow(numbers: NDArray[Any]) -> pa.Array:
 
 
 def as_nullable(numbers: NDArray[Any], is_there: NDArray[np.bool_]) -> pa.Array:
-    plain, bits = as_arrow(numbers), pa.py_buffer(np.packbits(is_there, bitorder="little"))
-    return pa.Array.from_buffers(plain.type, len(plain), [bits, plain.buffers()[1]])
+    values = as_arrow(numbers)
+    validity = pa.py_buffer(np.packbits(is_there, bitorder="little"))
+    return pa.Array.from_buffers(values.type, len(values), [validity, values.buffers()[1]])
 
 
 def as_strings(texts: Sequence[str]) -> pa.Array:
@@ -55,7 +56,10 @@ def decimals_as_floats(decimals: Any) -> Any:
 
 
 def text_offsets(texts: pa.Array) -> NDArray[Any]:
-    """For one of `TEXT_TYPES`: where each cell starts in the array's bytes, and the last ends."""
+    """Where each cell starts in the array's bytes, and then where the last one ends.
+
+    The array's type must be one of `TEXT_TYPES`.
+    """
     width = 8 if texts.type in (pa.large_string(), pa.large_binary()) else 4
     stored = memoryview(texts.buffers()[1]).toreadonly()
     return np.frombuffer(stored, f"i{width}", len(texts) + 1, width * texts.offset)

@@ -1,5 +1,6 @@
 """Score rows that are in memory, without Ray."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -40,6 +41,8 @@ from silvic_ray.verify.sample import generator, rows_to_verify, take_sample
 # multiple of `_SLICE_STEP_ROWS`, which is a whole number of CPU tiles.
 _SLICE_VALUES = 1 << 22
 _SLICE_STEP_ROWS = 4096
+# A wider model's slices are sized as if it had this many inputs.
+_MOST_INPUTS_COUNTED = 64
 _OFFSET = "the offset"
 
 
@@ -48,11 +51,26 @@ class _Rows(NamedTuple):
 
     row_count: int
     convert: Callable[[slice], tuple[Any, list[BadCells]]]
+    """The values that the trees test, and the bad cells."""
     features: Sequence[Feature]
     columns: Callable[[slice], pa.Table]
     """The rows as the verifier takes them: unconverted, under the names of `features`."""
     vector: str | None = None
     offsets: Offsets = None
+
+
+class _BoundTable(NamedTuple):
+    """A binding, which later tables of the same schema reuse."""
+
+    schema: pa.Schema
+    declared: frozenset[str] | None
+    binding: Binding
+    positions: list[int]
+
+    def fits(self, frame: Frame) -> bool:
+        return self.declared == frame.declared and bool(
+            self.schema.equals(frame.table.schema, check_metadata=True)
+        )
 
 
 def _is_matrix(rows: Any) -> bool:
@@ -125,14 +143,15 @@ class Predictor:
                 trust_model=trust_model,
                 storage=storage,
             )
-        self.forest, self.device, self.threads = forest, device, threads or usable_cores()
+        self.forest, self.device = forest, device
+        self.threads = threads or usable_cores()
         self._given_threads, self._verify_rate = threads, verify_rate
         self._features, self._categories = features, categories
         self._names = name_columns(forest, features)
         self._offset = offset or forest.offset_column
         may_stack = can_stack(forest) and not (categories or self._names.vector)
         self._stack = Stacker(self._names) if may_stack else None
-        self._bound: tuple[Frame, Binding, list[int]] | None = None
+        self._bound: _BoundTable | None = None
         self._options = options = Scoring.parse(
             {
                 "model": "",
@@ -210,8 +229,8 @@ class Predictor:
             frame = as_frame(rows, self._names.find)
             names = frame.table.column_names
             output = self._reasons.with_columns([names[at] for at in self._names.find(names)])
-            own = self._with_offsets(self._table_rows(frame), rows, offset)
-            ranked = self._compute_in_slices(own, output)
+            ready = self._with_offsets(self._table_rows(frame), rows, offset)
+            ranked = self._compute_in_slices(ready, output)
         return pa.Table.from_arrays(output.arrays(ranked), schema=pa.schema(output.fields))
 
     @cached_property
@@ -223,7 +242,8 @@ class Predictor:
         return Reasons.of(self.forest, self._options)
 
     def _run(self, rows: Any, output: Output, offset: Any) -> Any:
-        is_cupy, is_derived = is_a(rows, "cupy", "ndarray"), self._names.is_derived
+        is_cupy = is_a(rows, "cupy", "ndarray")
+        is_derived = self._names.is_derived
         if is_cupy and not devices.backend(self.device).TAKES_CUPY:
             raise InputError(f"a CuPy array needs a GPU, but the device is {self.device!r}")
         if is_cupy and is_derived:
@@ -246,7 +266,9 @@ class Predictor:
             return self._compute(ready, output, slice(0, len(rows)))
 
     def _with_offsets(self, ready: _Rows, rows: Any, given: Any) -> _Rows:
-        if (given := self._offset if given is None else given) is None:
+        if given is None:
+            given = self._offset
+        if given is None:
             return ready
         offset = Offset.of(self.forest, given if isinstance(given, str) else _OFFSET)
         column = offset_column(rows, on_host(given))
@@ -257,13 +279,18 @@ class Predictor:
         _refuse(bad, 0)
         return ready._replace(offsets=offsets)
 
-    def _compute_in_slices(self, rows: _Rows, output: Output) -> Any:
+    def _slice_size(self, row_count: int) -> int:
+        """A thread's share of the rows, or fewer if those would take too much memory."""
         inputs = self.forest.inputs
-        held = inputs.derivation.values_held if inputs.derivation else 0
-        count, largest = rows.row_count, _SLICE_VALUES // max(min(len(inputs.features), 64), held)
-        size = int(
-            -(-min(max(largest, 1), count / self.threads) // _SLICE_STEP_ROWS) * _SLICE_STEP_ROWS
-        )
+        derived_values = inputs.derivation.values_held if inputs.derivation else 0
+        values_per_row = max(min(len(inputs.features), _MOST_INPUTS_COUNTED), derived_values)
+        most_rows = max(_SLICE_VALUES // values_per_row, 1)
+        rows = min(most_rows, row_count / self.threads)
+        return math.ceil(rows / _SLICE_STEP_ROWS) * _SLICE_STEP_ROWS
+
+    def _compute_in_slices(self, rows: _Rows, output: Output) -> Any:
+        count = rows.row_count
+        size = self._slice_size(count)
         if count <= size:
             return self._compute(rows, output, slice(0, count))
         slices = [slice(start, min(start + size, count)) for start in range(0, count, size)]
@@ -273,30 +300,32 @@ class Predictor:
         with ThreadPoolExecutor(self.threads) as pool:
             return np.concatenate(list(pool.map(compute, slices)))
 
-    def _compute(self, rows: _Rows, output: Output, some: slice) -> Any:
-        values, bad = rows.convert(some)
-        _refuse(bad, some.start)
-        offsets = None if rows.offsets is None else rows.offsets[some]
+    def _compute(self, rows: _Rows, output: Output, window: slice) -> Any:
+        values, bad = rows.convert(window)
+        _refuse(bad, window.start)
+        offsets = None if rows.offsets is None else rows.offsets[window]
         quantities, computed = self._scorer.compute(
-            values, offsets, [output], lambda row: ("the rows", some.start + row)
+            values, offsets, [output], lambda row: ("the rows", window.start + row)
         )
-        if self._verify_rate and some.stop > some.start:
-            self._verify(rows, output, some, quantities, computed[output.name])
+        if self._verify_rate and window.stop > window.start:
+            self._verify(rows, output, window, quantities, computed[output.name])
         return computed[output.name]
 
     def _verify(
-        self, rows: _Rows, output: Output, some: slice, quantities: dict[str, Any], scores: Any
+        self, rows: _Rows, output: Output, window: slice, quantities: dict[str, Any], scores: Any
     ) -> None:
-        count = some.stop - some.start
-        drawn, _ = rows_to_verify(generator(some.start, count), count, self._verify_rate)
-        columns, others = rows.columns(some), OtherColumns(rows.vector)
+        count = window.stop - window.start
+        drawn, _ = rows_to_verify(generator(window.start, count), count, self._verify_rate)
+        columns = rows.columns(window)
+        others = OtherColumns(rows.vector)
         if rows.offsets is not None:
             columns = pa.Table.from_arrays(
-                [*columns.columns, as_lists(rows.offsets[some])], [*columns.column_names, _OFFSET]
+                [*columns.columns, as_lists(rows.offsets[window])], [*columns.column_names, _OFFSET]
             )
             others = others._replace(offset=_OFFSET)
-        batch = Batch(columns, [Span("the rows", some.start, count)])
-        sample = take_sample(batch, drawn, drawn, {n: on_host(q) for n, q in quantities.items()})
+        batch = Batch(columns, [Span("the rows", window.start, count)])
+        quantities = {name: on_host(array) for name, array in quantities.items()}
+        sample = take_sample(batch, rows=drawn, positions=drawn, quantities=quantities)
         written = pa.Table.from_arrays(
             output.arrays(on_host(scores)), schema=pa.schema(output.fields)
         )
@@ -304,31 +333,29 @@ class Predictor:
         verifier.check(sample, written, self._scorer.device)
 
     def _table_rows(self, frame: Frame) -> _Rows:
-        table, bound = frame.table, self._bound
-        if not (
-            bound
-            and bound[0].declared == frame.declared
-            and bound[0].table.schema.equals(table.schema, check_metadata=True)
-        ):
+        table = frame.table
+        bound = self._bound  # Read once, as another thread may replace it.
+        if bound is None or not bound.fits(frame):
             schema, declared = table.schema, frame.declared
             binding = bind(self.forest, schema, self._features, self._categories, declared)
-            no_rows = Frame(pa.Table.from_batches([], schema), declared)
-            bound = self._bound = no_rows, binding, binding.locate(schema, declared)
-        _, binding, positions = bound
+            bound = _BoundTable(schema, declared, binding, binding.locate(schema, declared))
+            self._bound = bound
+        binding, positions = bound.binding, bound.positions
 
-        def columns(some: slice) -> pa.Table:
+        def columns(window: slice) -> pa.Table:
             used = {binding.vector or binding.names[i]: positions[i] for i in binding.used}
-            return table[some].select(list(used.values())).rename_columns(list(used))
+            return table[window].select(list(used.values())).rename_columns(list(used))
 
-        def convert(some: slice) -> tuple[Any, list[BadCells]]:
-            features = table_features(binding, table[some], positions, some.stop - some.start)
-            _refuse(features.bad, some.start)
+        def convert(window: slice) -> tuple[Any, list[BadCells]]:
+            features = table_features(binding, table[window], positions, window.stop - window.start)
+            _refuse(features.bad, window.start)
             return self._scorer.derive(features, binding.names)
 
         return _Rows(len(table), convert, binding.features, columns, binding.vector)
 
     def _matrix_rows(self, matrix: Any) -> _Rows:
-        forest, width = self.forest, len(self.forest.features)
+        forest = self.forest
+        width = len(forest.features)
         if matrix.ndim != 2 or matrix.shape[1] != width or matrix.dtype.kind not in "biuf":
             raise InputError(
                 f"the matrix is {matrix.dtype} of shape {matrix.shape}, "
@@ -336,15 +363,16 @@ class Predictor:
             )
         features = self._names.features
         if self._verify_rate and forest.rules.arrays_hold_codes:
+            # The matrix already holds codes, so the verifier must not look them up as levels.
             features = tuple(replace(feature, levels=None) for feature in features)
 
-        def columns(some: slice) -> pa.Table:
-            numbers = on_host(matrix[some])
+        def columns(window: slice) -> pa.Table:
+            numbers = on_host(matrix[window])
             native = np.uint8 if numbers.dtype.kind == "b" else numbers.dtype.newbyteorder("=")
             return pa.Table.from_arrays(
                 list(map(as_arrow, numbers.astype(native).T)), self.feature_names
             )
 
         return _Rows(
-            len(matrix), lambda some: matrix_values(forest, matrix[some]), features, columns
+            len(matrix), lambda window: matrix_values(forest, matrix[window]), features, columns
         )
