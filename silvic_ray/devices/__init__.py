@@ -35,11 +35,10 @@ class Kind:
         return self.ray_resource != "CPU"
 
 
-CPU = Kind("cpu", "CPU", 1)
-KINDS = {
-    kind.name: kind
-    for kind in (CPU, Kind("cuda", "GPU", 200, 4), Kind("neuron", "neuron_cores", 1))
-}
+CPU = Kind("cpu", "CPU", worth_in_cores=1)
+_CUDA = Kind("cuda", "GPU", worth_in_cores=200, cores_per_actor=4)
+_NEURON = Kind("neuron", "neuron_cores", worth_in_cores=1)
+KINDS = {kind.name: kind for kind in (CPU, _CUDA, _NEURON)}
 
 
 def kind_named(name: str) -> Kind:
@@ -57,18 +56,23 @@ def label(name: str) -> str:
     return f"{name} ({backend(name).describe()})"
 
 
+def _lacking(name: str, needs: "Collection[Quantity]") -> "list[Quantity]":
+    """Those of `needs` that the device has no kernel for."""
+    return sorted(set(needs) - backend(name).QUANTITIES)
+
+
 def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> str:
     """Text for a job's plan that says which of these kinds leave a quantity to their host."""
     return "".join(
-        f"; {name} has no kernel for {' or '.join(sorted(lacking))}, so its host's cores do that"
+        f"; {name} has no kernel for {' or '.join(lacking)}, so its host's cores do that"
         for name in names
-        if (lacking := set(needs) - backend(name).QUANTITIES)
+        if (lacking := _lacking(name, needs))
     )
 
 
 def require(name: str, needs: "Collection[Quantity]") -> None:
     """Refuse float64 scores if the device lacks them, as its host would then do all the work."""
-    if "float64_scores" in set(needs) - backend(name).QUANTITIES:
+    if "float64_scores" in _lacking(name, needs):
         raise DeviceError(
             f"device {name!r} cannot add in float64, which precision 'library' needs for this "
             "model; use another device"
@@ -96,20 +100,24 @@ def choose(
     `needs`. If there is no such accelerator, it is the CPU. A kind in `names` leaves what it
     cannot compute to its host's cores.
     """
+    if names:
+        return [_checked(kind_named(name), forests, needs) for name in names]
     chosen = []
-    for kind in map(kind_named, names or KINDS):
-        if not names and not (kind.is_accelerator and is_present(kind)):
+    for kind in KINDS.values():
+        if not (kind.is_accelerator and is_present(kind)):
             continue
         try:
-            if not names and (lacking := set(needs) - backend(kind.name).QUANTITIES):
-                raise DeviceError(f"it has no kernel for {min(lacking)}")
-            require(kind.name, needs)
-            for forest in forests:
-                backend(kind.name).check(forest)
+            if lacking := _lacking(kind.name, needs):
+                raise DeviceError(f"it has no kernel for {lacking[0]}")
+            chosen.append(_checked(kind, forests, needs))
         except (DeviceError, ModelError) as error:
-            if names:
-                raise
             log.info("Not using %s: %s", kind.name, error)
-        else:
-            chosen.append(kind)
     return chosen or [CPU]
+
+
+def _checked(kind: Kind, forests: "Sequence[Forest]", needs: "Collection[Quantity]") -> Kind:
+    """The same kind. Raises DeviceError or ModelError if it cannot do the job."""
+    require(kind.name, needs)
+    for forest in forests:
+        backend(kind.name).check(forest)
+    return kind

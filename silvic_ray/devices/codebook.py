@@ -66,7 +66,22 @@ def round_down(cuts: NDArray[np.float64]) -> NDArray[np.float32]:
         return np.where(near > cuts, np.nextafter(near, np.float32(-np.inf)), near)
 
 
+def bit_lengths(numbers: NDArray[np.integer]) -> NDArray[np.int32]:
+    """`int.bit_length` of each number."""
+    return np.asarray(np.frexp(numbers)[1])
+
+
+def distinct_rows(flags: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Number a matrix's distinct rows. Gives each number's first row, and each row's number."""
+    packed = np.packbits(flags, axis=1)
+    # With each row viewed as one item, this is faster than `np.unique(axis=0)`.
+    whole_rows = packed.view(f"V{packed.shape[1]}").ravel()
+    _, first_rows, numbers = np.unique(whole_rows, return_index=True, return_inverse=True)
+    return first_rows, numbers
+
+
 def build_codebook(forest: Forest) -> Codebook:
+    # Splits with the same key share a channel.
     key = 4 * forest.feature + 2 * (forest.category_set >= 0) + forest.zero_is_missing
     # NumPy sorts 16-bit keys by radix, in linear time.
     order = np.argsort(key.astype(np.min_scalar_type(4 * len(forest.features))), kind="stable")
@@ -90,14 +105,7 @@ def _categorical(
     forest: Forest, splits: NDArray[np.intp]
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.intp]]:
     """A categorical channel's cuts, its `goes_right` table, and each split's row in the table."""
-    sets = forest.category_set[splits]
-    starts, sizes = forest.set_starts[sets], np.diff(forest.set_starts)[sets]
-    owner = np.repeat(np.arange(len(splits)), sizes)
-    word = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    words = forest.set_words[starts[owner] + word]
-    filled = np.flatnonzero(words)
-    bit = np.flatnonzero(np.unpackbits(words[filled].view(np.uint8), bitorder="little"))
-    owner, category = owner[filled[bit // 32]], 32 * word[filled[bit // 32]] + bit % 32
+    owner, category = _set_members(forest, forest.category_set[splits])
 
     # Category k is the values in [k, k + 1), and a cut lies just below each end.
     named = np.flatnonzero(np.bincount(category))
@@ -106,8 +114,22 @@ def _categorical(
 
     goes_right = np.ones((len(splits), len(cuts) + 2), np.bool_)
     goes_right[:, 0] = ~forest.missing_left[splits]
+    # The categories in a split's set go left. A category's code is 1 plus the cuts below it, which
+    # are those of the earlier ends and that of its own start.
     goes_right[owner, np.searchsorted(ends, category) + 2] = False
-    packed = np.packbits(goes_right, axis=1)
-    whole_rows = packed.view(f"V{packed.shape[1]}").ravel()
-    _, distinct, ranks = np.unique(whole_rows, return_index=True, return_inverse=True)
+    distinct, ranks = distinct_rows(goes_right)
     return cuts, goes_right[distinct], ranks
+
+
+def _set_members(
+    forest: Forest, sets: NDArray[np.int32]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Unpack bit sets of 32-bit words. Gives each member's position in `sets`, and its category."""
+    starts, sizes = forest.set_starts[sets], np.diff(forest.set_starts)[sets]
+    owner = np.repeat(np.arange(len(sets)), sizes)
+    word_in_set = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    words = forest.set_words[starts[owner] + word_in_set]
+    nonzero = np.flatnonzero(words)
+    bits = np.flatnonzero(np.unpackbits(words[nonzero].view(np.uint8), bitorder="little"))
+    word = nonzero[bits // 32]
+    return owner[word], 32 * word_in_set[word] + bits % 32

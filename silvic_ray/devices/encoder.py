@@ -6,20 +6,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.columns.in_place import InPlaceValues
-from silvic_ray.devices.codebook import Codebook, round_down
+from silvic_ray.devices.codebook import Codebook, bit_lengths, round_down
 from silvic_ray.kernels.cpu.encode import CHANNEL, SearchTables, encode, index_cuts
 from silvic_ray.model.forest import ZERO_BAND
 
 
 def _lay_out_heaps(channels: NDArray[Any], cuts: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The cuts of each one-byte channel, as a full binary search tree, breadth first."""
-    depths = np.where(channels["plane_count"] == 1, np.frexp(channels["cut_count"])[1], 0)
+    """The cuts of each one-byte channel, as a full binary search tree, breadth first.
+
+    Cuts 1 to 7 go in the order 4, 2, 6, 1, 3, 5, 7, after one unused entry. This also sets each
+    channel's `heap_depth` and `first_heap`.
+    """
+    depths = np.where(channels["plane_count"] == 1, bit_lengths(channels["cut_count"]), 0)
     sizes = 1 << depths
     channels["heap_depth"], channels["first_heap"] = depths, np.cumsum(sizes) - sizes
     owner = np.repeat(np.arange(len(channels)), sizes)
     node = np.arange(len(owner)) - channels["first_heap"][owner]
-    node_bits = np.frexp(node)[1]
-    rank = np.where(node > 0, (2 * node + 1 << depths[owner] - node_bits) - sizes[owner], 0)
+    height = depths[owner] - bit_lengths(node)
+    rank = np.where(node > 0, ((2 * node + 1) << height) - sizes[owner], 0)
     # The kernel loads a whole register even for a few cuts, so the end is padded.
     return np.pad(cuts[channels["first_cut"][owner] + rank], (0, 16))
 

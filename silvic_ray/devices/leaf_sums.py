@@ -12,6 +12,7 @@ from silvic_ray.devices.base import Starts, Values
 from silvic_ray.kernels.cpu.total import add_leaves, add_linear_leaves
 from silvic_ray.kernels.cpu.vectors import TILE_ROWS
 from silvic_ray.model.forest import ZERO_BAND, Forest, starts_of
+from silvic_ray.model.linear import LinearLeaves
 from silvic_ray.model.precision import Float64Sum, float64_sum
 
 _LEAVES_AT_ONCE = 1 << 23
@@ -29,7 +30,7 @@ class LeafSums:
         return float64_sum(self._forest)
 
     @cached_property
-    def _padded(self) -> tuple[Any, ...]:
+    def _padded(self) -> LinearLeaves:
         """The linear leaves, padded so that every leaf of a tree has the same number of terms.
 
         A padding term is -0 times an extra feature that is always 1, so it changes no sum.
@@ -37,13 +38,14 @@ class LeafSums:
         forest, starts = self._forest, self._forest.leaf_starts
         linear: Any = forest.linear
         counts = np.diff(linear.term_starts)
-        padded = starts_of(np.repeat(np.maximum.reduceat(counts, starts[:-1]), np.diff(starts)))
-        shifts = np.repeat((padded - linear.term_starts)[:-1], counts)
+        most_in_tree = np.maximum.reduceat(counts, starts[:-1])
+        term_starts = starts_of(np.repeat(most_in_tree, np.diff(starts)))
+        shifts = np.repeat((term_starts - linear.term_starts)[:-1], counts)
         places = np.arange(len(shifts)) + shifts
-        features = np.full(padded[-1], len(forest.features), np.int32)
-        coefficients = np.full(padded[-1], -0.0)
+        features = np.full(term_starts[-1], len(forest.features), np.int32)
+        coefficients = np.full(term_starts[-1], -0.0)
         features[places], coefficients[places] = linear.features, linear.coefficients
-        return linear.constants, padded, features, coefficients
+        return LinearLeaves(linear.constants, term_starts, features, coefficients)
 
     def raw_scores(self, values: Values, starts: Starts = None) -> NDArray[np.float32]:
         forest = self._forest
@@ -58,17 +60,23 @@ class LeafSums:
         forest, columns = self._forest, InPlaceValues.of(values)
         sums = np.empty((columns.row_count, forest.output_count), leaf_values.dtype)
         sums[:] = starts
-        width = forest.tree_count + (len(columns) if forest.linear else 0)
-        size = min(max(_LEAVES_AT_ONCE // width, 1), _MOST_ROWS_AT_ONCE)
-        size -= size % TILE_ROWS if size > TILE_ROWS else 0
-        for start in range(0, len(sums), size):
-            some, target = columns[:, start : start + size], sums[start : start + size]
-            trees = self._find_leaves(some), forest.leaf_starts, forest.tree_output, leaf_values
+        rows_at_once = self._rows_at_once(len(columns))
+        for start in range(0, len(sums), rows_at_once):
+            span = slice(start, start + rows_at_once)
+            inputs, target = columns[:, span], sums[span]
+            trees = self._find_leaves(inputs), forest.leaf_starts, forest.tree_output, leaf_values
             if forest.linear:
+                # The last column stays 1, for the padding terms.
                 rows = np.ones((len(target), len(columns) + 1))
-                rows[:, :-1] = some.gather(slice(None), np.arange(len(target))).T
+                rows[:, :-1] = inputs.gather(slice(None), np.arange(len(target))).T
                 rows[np.abs(rows) <= ZERO_BAND] = 0
                 add_linear_leaves(*trees, self._padded, rows, target)
             else:
                 add_leaves(*trees, target)
         return sums
+
+    def _rows_at_once(self, feature_count: int) -> int:
+        """As many as the limits allow, in whole tiles if that is more than one."""
+        items_per_row = self._forest.tree_count + (feature_count if self._forest.linear else 0)
+        rows = min(max(_LEAVES_AT_ONCE // items_per_row, 1), _MOST_ROWS_AT_ONCE)
+        return rows - rows % TILE_ROWS if rows > TILE_ROWS else rows

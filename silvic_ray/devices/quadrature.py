@@ -35,6 +35,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.devices.nodes import child_nodes
 from silvic_ray.jit import cached_njit
 from silvic_ray.model.extras import Covers
 from silvic_ray.model.forest import Forest, starts_of
@@ -70,10 +71,9 @@ class Quadrature:
         """All trees, in ranges whose tables fit `max_bytes`. A larger tree has its own range."""
         first, max_cells = 0, max_bytes // CELL_BYTES
         while first < len(self.point_counts):
-            fitting = np.searchsorted(
-                self.cell_starts, self.cell_starts[first] + max_cells, "right"
-            )
-            end = max(int(fitting) - 1, first + 1)
+            cell_limit = self.cell_starts[first] + max_cells
+            last_fitting_end = int(np.searchsorted(self.cell_starts, cell_limit, "right")) - 1
+            end = max(last_fitting_end, first + 1)
             yield range(first, end)
             first = end
 
@@ -105,7 +105,7 @@ def build_quadrature(forest: Forest) -> Quadrature:
     """Everything but the tables, which are far larger. Raises ModelError if there are no covers."""
     covers, sizes = forest.required_covers(), np.diff(forest.split_starts)
     children = np.column_stack([forest.left, forest.right])
-    shares = _shares(forest, children, covers)
+    shares = _shares(forest, covers)
     preorder, earlier_edge = np.empty((2, len(children)), np.int32)
     feature_counts = np.zeros(forest.tree_count, np.int64)
     reach = np.ones(len(forest.leaf_values))
@@ -137,14 +137,10 @@ def build_quadrature(forest: Forest) -> Quadrature:
         )
 
 
-def _shares(forest: Forest, children: NDArray[np.int32], covers: Covers) -> NDArray[np.float64]:
+def _shares(forest: Forest, covers: Covers) -> NDArray[np.float64]:
     """Each edge's share. If a split's cover is 0, both edges get 0.5, as in XGBoost."""
-    sizes = np.diff(forest.split_starts)
-    first_split = np.repeat(forest.split_starts[:-1], sizes)[:, None]
-    first_leaf = len(children) + np.repeat(forest.leaf_starts[:-1], sizes)[:, None]
-    nodes = np.where(children >= 0, first_split + children, first_leaf + ~children)
-    below, above = np.concatenate(covers)[nodes], covers.splits[:, None]
-    shares = np.full(children.shape, 0.5)
+    below, above = np.concatenate(covers)[child_nodes(forest)], covers.splits[:, None]
+    shares = np.full(below.shape, 0.5)
     np.divide(below, above, out=shares, where=above > 0)
     return shares
 
@@ -191,11 +187,14 @@ def _trace_paths(
     product of the shares above each leaf.
     """
     largest = np.diff(split_starts).max() + 1
-    pending, edge_above, distinct = np.empty((3, largest), np.int64)
+    pending, edge_above, features_seen = np.empty((3, largest), np.int64)
     split_reach = np.empty(largest)
     for tree in range(len(feature_counts)):
-        first, pending_count = split_starts[tree], 1
-        pending[0], edge_above[0], distinct[0], split_reach[0] = 0, NO_EDGE, 0, 1.0
+        first = split_starts[tree]
+        pending[0], pending_count = 0, 1  # A stack of splits, which starts with the root.
+        edge_above[0] = NO_EDGE
+        features_seen[0] = 0
+        split_reach[0] = 1.0
         for place in range(first, split_starts[tree + 1]):
             pending_count -= 1
             split = preorder[place] = pending[pending_count]
@@ -203,16 +202,17 @@ def _trace_paths(
             while edge != NO_EDGE and feature[first + edge // 2] != feature[first + split]:
                 edge = edge_above[edge // 2]
             earlier_edge[first + split] = edge
-            distinct[split] += edge == NO_EDGE
-            feature_counts[tree] = max(feature_counts[tree], distinct[split])
+            features_seen[split] += edge == NO_EDGE
+            feature_counts[tree] = max(feature_counts[tree], features_seen[split])
             for side in (1, 0):
                 child = children[first + split, side]
                 child_reach = split_reach[split] * shares[first + split, side]
                 if child < 0:
                     reach[first + tree + ~child] = child_reach
                 else:
-                    edge_above[child], distinct[child] = 2 * split + side, distinct[split]
-                    split_reach[child], pending[pending_count] = child_reach, child
+                    edge_above[child], features_seen[child] = 2 * split + side, features_seen[split]
+                    split_reach[child] = child_reach
+                    pending[pending_count] = child
                     pending_count += 1
 
 
@@ -235,7 +235,8 @@ def _fill_cells(
     edge_z = np.empty(2 * np.diff(split_starts).max())
     first_cell = 0
     for tree in range(len(point_counts)):
-        first, end, point_count = split_starts[tree], split_starts[tree + 1], point_counts[tree]
+        first, end = split_starts[tree], split_starts[tree + 1]
+        point_count = point_counts[tree]
         for split in preorder[first:end]:
             earlier = earlier_edge[first + split]
             old_z = 1.0 if earlier == NO_EDGE else edge_z[earlier]

@@ -53,21 +53,25 @@ class SharedSearch:
         """Takes each forest's values for the same rows, and replaces the shared columns."""
         if not self._encoder:
             return values
-        rows, first_readers = values[0].row_count, (c.readers[0] for c in self._columns)
+        rows = values[0].row_count
+        first_readers = (shared.readers[0] for shared in self._columns)
         sources = np.array([values[r.forest].columns[r.feature] for r in first_readers], COLUMN)
         planes = np.empty((self._encoder.plane_count, rows), np.uint8)
         self._encoder.encode(InPlaceValues(sources, rows, values), 0, rows, planes)
         all_codes = np.empty((len(self._columns), rows), np.uint16)
-        replaced = [own.columns.copy() for own in values]
-        own_planes = np.split(planes, self._plane_starts[1:-1])
-        for (readers, table), codes, (low, *high) in zip(self._columns, all_codes, own_planes):
-            np.left_shift(high[0] if high else 0, 8, out=codes, dtype=np.uint16)
-            codes |= low
-            look_up = {"table": table.ctypes.data, "last_index": len(table) - 1}
+        replaced = [forest_values.columns.copy() for forest_values in values]
+        planes_by_column = np.split(planes, self._plane_starts[1:-1])
+        for shared, codes, code_bytes in zip(self._columns, all_codes, planes_by_column):
+            high_bytes = code_bytes[1] if len(code_bytes) > 1 else 0
+            np.left_shift(high_bytes, 8, out=codes, dtype=np.uint16)
+            codes |= code_bytes[0]
+            look_up = {"table": shared.table.ctypes.data, "last_index": len(shared.table) - 1}
             column = Column(INDEX, codes.ctypes.data, codes.itemsize, size=8, **look_up)
-            for forest, feature in readers:
+            for forest, feature in shared.readers:
                 replaced[forest][feature] = column
-        return [InPlaceValues(columns, rows, (self, values, all_codes)) for columns in replaced]
+        # The columns hold only addresses, so the owners of that memory must be kept alive.
+        owners = self, values, all_codes
+        return [InPlaceValues(columns, rows, owners) for columns in replaced]
 
 
 def _shared_columns(
@@ -75,16 +79,20 @@ def _shared_columns(
 ) -> list[_SharedColumn]:
     readers: dict[Hashable, set[_Reader]] = defaultdict(set)
     cuts: dict[Hashable, list[NDArray[np.float64]]] = defaultdict(list)
-    for number, (forest, own_keys) in enumerate(zip(forests, keys)):
-        # A linear leaf computes with the value itself.
-        for channel in () if forest.linear or not own_keys else build_codebook(forest).channels:
-            if (key := own_keys.get(channel.feature)) is not None:
+    for number, (forest, feature_keys) in enumerate(zip(forests, keys)):
+        # A linear leaf computes with the value itself, so its forest cannot take rounded values.
+        if forest.linear or not feature_keys:
+            continue
+        for channel in build_codebook(forest).channels:
+            if (key := feature_keys.get(channel.feature)) is not None:
                 readers[key].add(_Reader(number, channel.feature))
-                cuts[key] += [channel.cuts, *[_ZERO_BAND_CUTS] * channel.zero_is_missing]
+                cuts[key].append(channel.cuts)
+                if channel.zero_is_missing:
+                    cuts[key].append(_ZERO_BAND_CUTS)
     columns = []
-    for key, own_readers in readers.items():
+    for key, key_readers in readers.items():
         all_cuts = np.unique(np.concatenate(cuts[key]))
-        if len(own_readers) >= _FEWEST_FORESTS and _FEWEST_CUTS <= len(all_cuts) <= _MOST_CUTS:
+        if len(key_readers) >= _FEWEST_FORESTS and _FEWEST_CUTS <= len(all_cuts) <= _MOST_CUTS:
             table = np.concatenate([[np.nan], all_cuts, [np.inf]])
-            columns.append(_SharedColumn(sorted(own_readers), table))
+            columns.append(_SharedColumn(sorted(key_readers), table))
     return columns

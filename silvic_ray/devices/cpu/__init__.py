@@ -48,6 +48,7 @@ _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
 _SCAN_ROWS_AT_ONCE = 8 * TILE_ROWS
 _WALK_CODES_AT_ONCE = 1 << 20
+_MOST_ONE_BYTE_LEAVES = 256
 
 _Leaves = NDArray[np.int32] | None
 
@@ -84,9 +85,10 @@ class CpuDevice:
         masks = 2 * tests + 8 * self._encoder.plane_count
         if np.diff(forest.leaf_starts).max() > MAX_LEAVES or masks > _MAX_SCAN_MASKS:
             return np.inf
-        tile_ns = _SCAN_NS_PER_MASK * (len(forest.feature) + masks)
-        tile_ns += _SCAN_NS_PER_TREE * forest.tree_count
-        rows = tile_ns / (_WALK_NS_PER_NODE * forest.tree_count * (forest.leaf_depths.mean() + 1))
+        tile_scan_ns = _SCAN_NS_PER_MASK * (len(forest.feature) + masks)
+        tile_scan_ns += _SCAN_NS_PER_TREE * forest.tree_count
+        row_walk_ns = _WALK_NS_PER_NODE * forest.tree_count * (forest.leaf_depths.mean() + 1)
+        rows = tile_scan_ns / row_walk_ns
         return float(rows) if rows < TILE_ROWS else np.inf
 
     @cached_property
@@ -107,9 +109,9 @@ class CpuDevice:
 
     @cached_property
     def _scan_terms(self) -> Float64Sum | None:
-        """The float64 terms, laid out for `ScanSums`. None if a tree has over 256 leaves."""
+        """The float64 terms, laid out for `ScanSums`. None if a leaf's number needs two bytes."""
         terms, starts = float64_sum(self._forest), self._forest.leaf_starts
-        if np.diff(starts).max() > 256:
+        if np.diff(starts).max() > _MOST_ONE_BYTE_LEAVES:
             return None
         order = np.repeat(starts[:-1], np.diff(starts)) + self._leaves_from_left
         return terms._replace(leaf_values=np.ascontiguousarray(terms.leaf_values[order].T))
@@ -128,7 +130,8 @@ class CpuDevice:
         columns, terms = InPlaceValues.of(values), self._scan_terms
         if terms is None or columns.row_count < self.scan_min_rows:
             return self._leaf_sums.float64_scores(values)
-        sums = np.empty((len(terms.start), -(-columns.row_count // TILE_ROWS) * TILE_ROWS))
+        padded_rows = -(-columns.row_count // TILE_ROWS) * TILE_ROWS
+        sums = np.empty((len(terms.start), padded_rows))
         sums[:] = terms.start[:, None]
         self._scan(columns, exact_sums=sums)
         return terms.finished(np.ascontiguousarray(sums[:, : columns.row_count].T))
@@ -158,7 +161,7 @@ class CpuDevice:
         kernel = self._scan if values.row_count >= self.scan_min_rows else self._walk
         return kernel(values, leaves, starts)
 
-    def _started(self, rows: int, starts: Starts) -> NDArray[np.float32]:
+    def _initial_scores(self, rows: int, starts: Starts) -> NDArray[np.float32]:
         scores = np.empty((rows, self._forest.output_count), np.float32)
         scores[:] = self._forest.base if starts is None else starts
         return scores
@@ -171,7 +174,7 @@ class CpuDevice:
         exact_sums: NDArray[np.float64] | None = None,
     ) -> NDArray[np.float32]:
         columns, program = InPlaceValues.of(values), self._scan_program
-        scores = self._started(columns.row_count, starts)
+        scores = self._initial_scores(columns.row_count, starts)
         if not hasattr(self._local, "buffers"):
             # In a partial tile, the spare rows keep earlier codes. Their scores are discarded.
             self._local.buffers = (
@@ -181,11 +184,12 @@ class CpuDevice:
             )
         planes, slots, sums = self._local.buffers
         for start in range(0, len(scores), _SCAN_ROWS_AT_ONCE):
-            target = scores[start : start + _SCAN_ROWS_AT_ONCE]
+            span = slice(start, start + _SCAN_ROWS_AT_ONCE)
+            target = scores[span]
             self._encoder.encode(columns, start, len(target), planes)
-            wanted = None if leaves is None else self._scan_leaves(leaves[start:][: len(target)])
-            exact = None if exact_sums is None else self._scan_sums(exact_sums, start)
-            scan(planes, program, slots, sums, target, wanted, exact)
+            scan_leaves = None if leaves is None else self._scan_leaves(leaves[span])
+            scan_sums = None if exact_sums is None else self._scan_sums(exact_sums, start)
+            scan(planes, program, slots, sums, target, scan_leaves, scan_sums)
         return scores
 
     def _scan_leaves(self, reached: NDArray[np.int32]) -> ScanLeaves:
@@ -201,17 +205,16 @@ class CpuDevice:
         self, values: Values, leaves: _Leaves = None, starts: Starts = None
     ) -> NDArray[np.float32]:
         columns, plane_count = InPlaceValues.of(values), self._encoder.plane_count
-        scores = self._started(columns.row_count, starts)
+        scores = self._initial_scores(columns.row_count, starts)
         if not len(scores):
             return scores
         rows_at_once = min(len(scores), _WALK_CODES_AT_ONCE // (plane_count + 16) + 1)
         planes = np.empty((plane_count, rows_at_once), np.uint8)
-        scratch = np.empty(
-            4 * PAIRS_AT_ONCE + rows_at_once * len(self._codebook.channels), np.int32
-        )
+        code_count = rows_at_once * len(self._codebook.channels)
+        scratch = np.empty(4 * PAIRS_AT_ONCE + code_count, np.int32)
         for start in range(0, len(scores), rows_at_once):
             target = scores[start : start + rows_at_once]
             self._encoder.encode(columns, start, len(target), planes)
-            reached = None if leaves is None else leaves[start:][: len(target)]
+            reached = None if leaves is None else leaves[start : start + rows_at_once]
             walk(planes, self._walk_program, scratch, target, reached)
         return scores

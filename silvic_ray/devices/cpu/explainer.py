@@ -27,7 +27,7 @@ from silvic_ray.model.forest import Forest
 _KEPT_TABLE_BYTES = 256 << 20
 _RANGE_TABLE_BYTES = 32 << 20
 
-_Step = Callable[..., None]
+_BoundKernel = Callable[..., None]
 """A kernel, with its tables for some of the trees."""
 
 
@@ -36,7 +36,8 @@ class Explainer:
 
     def __init__(self, forest: Forest, encoder: Encoder, walk_program: WalkProgram) -> None:
         self._quadrature = quadrature = build_quadrature(forest)
-        self._encoder, self._row_shape = encoder, (forest.output_count, len(forest.features) + 1)
+        self._encoder = encoder
+        self._row_shape = (forest.output_count, len(forest.features) + 1)
         split_count = len(forest.feature)
         visits, frame = np.empty(2 * split_count, np.int32), np.empty(split_count, np.int32)
         order_visits(forest.split_starts, forest.left, forest.right, visits, frame)
@@ -55,13 +56,13 @@ class Explainer:
             frame=frame,
             leaf_values=quadrature.leaf_values,
         )
-        self._kept: list[_Step] = []
+        self._kept: list[_BoundKernel] = []
         if (patterns := pattern_tables(self._program, quadrature)) is not None:
             self._kept = [partial(look_up, program=self._program, tables=patterns)]
         elif CELL_BYTES * quadrature.cell_starts[-1] <= _KEPT_TABLE_BYTES:
-            self._kept = [self._step(range(forest.tree_count))]
+            self._kept = [self._kernel_for(range(forest.tree_count))]
 
-    def _step(self, trees: range) -> _Step:
+    def _kernel_for(self, trees: range) -> _BoundKernel:
         bounds, tables = (trees.start, trees.stop), self._quadrature.tables(trees)
         return partial(explain, program=self._program, trees=bounds, tables=tables)
 
@@ -73,16 +74,17 @@ class Explainer:
         tile_rows = min(EXPLAIN_ROWS, -(-len(result) // WORD_ROWS) * WORD_ROWS)
         planes = aligned_zeros((self._encoder.plane_count, tile_rows), np.uint8)
         sums = aligned_zeros((*self._row_shape, tile_rows), np.float32)
-        steps = self._kept or map(self._step, self._quadrature.tree_ranges(_RANGE_TABLE_BYTES))
-        for number, step in enumerate(steps):
+        tree_ranges = self._quadrature.tree_ranges(_RANGE_TABLE_BYTES)
+        kernels = self._kept or map(self._kernel_for, tree_ranges)
+        for number, kernel in enumerate(kernels):
             for start in range(0, len(result), tile_rows):
                 target = result[start : start + tile_rows].transpose(1, 2, 0)
                 rows = target.shape[2]
                 self._encoder.encode(columns, start, rows, planes)
                 # The kernel adds to the sums so far, so dividing the trees into ranges does not
                 # change the result's bits.
-                sums[:, :, :rows] = target if number else 0
-                step(planes, rows, sums=sums)
+                sums[:, :, :rows] = 0 if number == 0 else target
+                kernel(planes, rows, sums=sums)
                 target[...] = sums[:, :, :rows]
         result[:, :, -1] = self._quadrature.bias
         return result

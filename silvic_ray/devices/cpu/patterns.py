@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from silvic_ray.devices.codebook import bit_lengths
 from silvic_ray.devices.cpu.aligned import aligned_zeros
 from silvic_ray.devices.quadrature import Quadrature
 from silvic_ray.kernels.cpu.explain import EXPLAIN_ROWS, WORD_ROWS, ExplainProgram, explain
@@ -15,13 +16,14 @@ _MOST_LEVELS = 10
 def pattern_tables(program: ExplainProgram, quadrature: Quadrature) -> PatternTables | None:
     """None unless every tree is symmetric, and has few enough levels."""
     sizes, depth = np.diff(program.split_starts), program.frame // 2
-    owner, levels = np.repeat(np.arange(len(sizes)), sizes), np.frexp(sizes)[1]
+    owner = np.repeat(np.arange(len(sizes)), sizes)
+    levels = bit_lengths(sizes)
     is_full = (sizes == 2**levels - 1).all() and (depth < levels[owner]).all()
     if not is_full or levels.max() > _MOST_LEVELS:
         return None
     level_starts = starts_of(levels)
     level = level_starts[owner] + depth
-    splits = np.unique(level, return_index=True)[1]
+    _, splits = np.unique(level, return_index=True)  # The first split of each level.
     if not np.array_equal(program.tests[:, :2], program.tests[splits[level], :2]):
         return None
 
@@ -34,7 +36,9 @@ def pattern_tables(program: ExplainProgram, quadrature: Quadrature) -> PatternTa
         tests=tests,
         feature=_read_only(depth),
     )
-    tables = [_tree_table(by_level, quadrature, *tree) for tree in enumerate(levels.tolist())]
+    tables = [
+        _tree_table(by_level, quadrature, tree, count) for tree, count in enumerate(levels.tolist())
+    ]
     return PatternTables(level_starts, splits, np.concatenate(tables, axis=None))
 
 
@@ -42,11 +46,12 @@ def _tree_table(
     by_level: ExplainProgram, quadrature: Quadrature, tree: int, levels: int
 ) -> NDArray[np.float32]:
     """Shape (leaf width, levels, patterns)."""
-    cells, tiles = quadrature.tables(range(tree, tree + 1)), []
+    cells = quadrature.tables(range(tree, tree + 1))
+    tiles = []
     rows = min(1 << levels, EXPLAIN_ROWS)
     for first in range(0, 1 << levels, rows):
         patterns = first + np.arange(max(rows, WORD_ROWS))
-        planes = (patterns >> np.arange(levels)[:, None] & 1).astype(np.uint8)
+        planes = ((patterns >> np.arange(levels)[:, None]) & 1).astype(np.uint8)
         sums = aligned_zeros((by_level.leaf_values.shape[1], levels, len(patterns)), np.float32)
         explain(planes, rows, by_level, (tree, tree + 1), cells, sums)
         tiles.append(sums[:, :, :rows])

@@ -35,44 +35,50 @@ def plan_sets(forest: Forest, codebook: Codebook, first_slot: int) -> SetPlan:
     splits = np.flatnonzero(forest.category_set >= 0)
     widths = np.where(codebook.code_counts <= MAX_PERMUTED_CODES, 8, 64)
     channel_of = codebook.channel[splits]
-    indexes = np.unique(channel_of)
+    channels = np.unique(channel_of)
     # In each phase, a channel's last group may be partly empty, which wastes work. So a phase is
     # made long enough to fill several groups for each channel.
-    phase_splits = max(_LEAST_PHASE_SPLITS, 4 * widths[indexes].sum())
+    phase_splits = max(_LEAST_PHASE_SPLITS, 4 * widths[channels].sum())
     tree_phase = np.searchsorted(splits, forest.split_starts[:-1]) // phase_splits
     phase_of = np.repeat(tree_phase, np.diff(forest.split_starts))[splits]
 
-    owners: list[int] = []
-    phases, tables = [], []
+    # These lists have an item for each group.
+    group_channels: list[int] = []
+    group_phases: list[int] = []
+    tables: list[NDArray[np.uint8]] = []
     group_of, bit_of = np.empty((2, len(splits)), np.int64)
-    for index in indexes:
-        goes_right, mine = codebook.channels[index].goes_right, channel_of == index
+    for channel in channels:
+        goes_right = codebook.channels[channel].goes_right
         assert goes_right is not None
-        phase, place, table = _group(
-            goes_right, phase_of[mine], codebook.rank[splits[mine]], widths[index]
+        in_channel = channel_of == channel
+        phases, places, channel_tables = _group(
+            goes_right, phase_of[in_channel], codebook.rank[splits[in_channel]], widths[channel]
         )
-        group_of[mine], bit_of[mine] = np.divmod(place, widths[index])
-        group_of[mine] += len(owners)
-        owners += [index] * len(phase)
-        phases += list(phase)
-        tables += list(table)
+        group_of[in_channel], bit_of[in_channel] = np.divmod(places, widths[channel])
+        group_of[in_channel] += len(tables)
+        group_channels += [channel] * len(phases)
+        group_phases += list(phases)
+        tables += list(channel_tables)
 
-    groups, owner = np.zeros(len(owners), SET_GROUP), np.array(owners, np.intp)
+    owner = np.array(group_channels, np.intp)
+    groups = np.zeros(len(tables), SET_GROUP)
     groups["first_plane"] = codebook.plane_starts[owner]
     groups["plane_count"] = np.diff(codebook.plane_starts)[owner]
     groups["code_count"] = codebook.code_counts[owner]
     groups["table"] = starts_of([len(table) for table in tables])[:-1]
-    order = np.argsort(phases, kind="stable")
-    in_order, starts = np.array(phases, np.int64)[order], starts_of(widths[owner][order])
-    groups["first_slot"][order] = (
-        first_slot + starts[:-1] - starts[np.searchsorted(in_order, in_order)]
-    )
+
+    # Groups are tested phase by phase, and each phase reuses the slots from `first_slot` on.
+    order = np.argsort(group_phases, kind="stable")
+    sorted_phases = np.array(group_phases, np.int64)[order]
+    sets_before = starts_of(widths[owner][order])[:-1]
+    first_in_phase = np.searchsorted(sorted_phases, sorted_phases)
+    groups["first_slot"][order] = first_slot + sets_before - sets_before[first_in_phase]
     return SetPlan(
-        groups[order],
-        np.concatenate([*tables, np.zeros(TABLE_SIZE, np.uint8)]),
-        np.searchsorted(in_order, tree_phase, side="right"),
-        groups["first_slot"][group_of] + bit_of,
-        int((groups["first_slot"] + widths[owner]).max(initial=first_slot)),
+        groups=groups[order],
+        answers=np.concatenate([*tables, np.zeros(TABLE_SIZE, np.uint8)]),
+        end_groups=np.searchsorted(sorted_phases, tree_phase, side="right"),
+        slots=groups["first_slot"][group_of] + bit_of,
+        end_slot=int((groups["first_slot"] + widths[owner]).max(initial=first_slot)),
     )
 
 
@@ -83,11 +89,14 @@ def _group(
 
     Returns each group's phase, each split's place (`group * width + bit`), and each group's table.
     """
+    # Splits that test the same set in the same phase share a place.
     distinct, which = np.unique(phases * len(goes_right) + ranks, return_inverse=True)
     phase, rank = np.divmod(distinct, len(goes_right))
     used, first, counts = np.unique(phase, return_index=True, return_counts=True)
     group_counts = -(-counts // width)
-    place = np.arange(len(rank)) + np.repeat(width * starts_of(group_counts)[:-1] - first, counts)
+    # Each phase starts a new group, so empty places may come before it.
+    empty_before = width * starts_of(group_counts)[:-1] - first
+    place = np.arange(len(rank)) + np.repeat(empty_before, counts)
     answers = np.zeros((width * group_counts.sum(), goes_right.shape[1]), np.bool_)
     answers[place] = goes_right[rank]
     by_code = answers.reshape(-1, width, answers.shape[1]).swapaxes(1, 2)
