@@ -14,8 +14,10 @@ PLANE_MASKS = 32
 STEP = np.dtype([("masks", "u2", 3), ("pop", "u1"), ("push", "u1")])
 
 _STEPS_AT_ONCE = 8
-_NO_ROWS_MASK = _LOW_MASKS_AFTER = 16
-_SLOT, _EXIT_IS_LEFT = 4, 0x80
+_NO_ROWS_MASK = 16  # The mask of `high >= 16`.
+_LOW_MASKS_AFTER = 16
+_SLOT_UNIT = 4  # A step stores a slot's number times this.
+_EXIT_IS_LEFT = 0x80
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Chains:
         """The kernel's `steps`, `values` and `bundle_starts`, with `teams` trees in a bundle."""
         counts = np.bincount(forest.tree_output, minlength=forest.output_count)
         bundle_starts = starts_of(-(-counts // teams))
+        # Each output's last bundle is filled up with the tree that changes no sum.
         gaps = np.repeat(teams * bundle_starts[:-1] - starts_of(counts)[:-1], counts)
         trees = np.full(teams * bundle_starts[-1], forest.tree_count)
         trees[np.arange(forest.tree_count) + gaps] = np.argsort(forest.tree_output, kind="stable")
@@ -47,13 +50,13 @@ class Chains:
 def build_chains(forest: Forest, planes: Planes, exit_bits: int) -> Chains:
     """For numeric splits on codes of one byte, and at most `2**exit_bits` leaves a tree."""
     sizes = np.diff(forest.split_starts)
-    largest = int(sizes.max())
+    step_count = -(-int(sizes.max()) // _STEPS_AT_ONCE) * _STEPS_AT_ONCE
     step, pop, push = np.zeros((3, len(forest.feature)), np.int64)
     leaves = np.zeros((forest.tree_count, 1 << exit_bits), np.int64)
     children = np.column_stack([forest.left, forest.right]).astype(np.int64)
     _cut_trees(forest.split_starts, children, step, pop, push, leaves)
 
-    steps = np.zeros((forest.tree_count + 1, largest + -largest % _STEPS_AT_ONCE), STEP)
+    steps = np.zeros((forest.tree_count + 1, step_count), STEP)
     steps["masks"] = _NO_ROWS_MASK
     high, low = np.divmod(planes.index + 1, 16)
     # `low >= 0` is true of every row, so it uses mask 0, which is `high >= 0`.
@@ -80,24 +83,28 @@ def _cut_trees(
     for tree in range(len(leaves)):
         first, end = split_starts[tree], split_starts[tree + 1]
         sizes = _subtree_sizes(children[first:end])
-        node, last_exit, height, popped = 0, -1, 0, 0
+        node = height = next_pop = 0
+        last_exit = -1  # The rows that take no exit have the last item of `leaves`.
         for number in range(end - first):
             split = first + node
             left, right = children[split]
             exit_is_left = right >= 0 and (left < 0 or sizes[left] > sizes[right])
-            beside, node = (left, right) if exit_is_left else (right, left)
-            step[split], pop[split], popped = number, popped, 0
-            push[split] = _EXIT_IS_LEFT * exit_is_left
-            if beside < 0:
-                leaves[tree, number] = ~beside
+            exit_child, node = (left, right) if exit_is_left else (right, left)
+            step[split] = number
+            pop[split] = next_pop
+            push[split] = _EXIT_IS_LEFT if exit_is_left else 0
+            next_pop = 0
+            if exit_child < 0:
+                leaves[tree, number] = ~exit_child
             else:
-                waiting[height] = beside, number
+                waiting[height] = exit_child, number
                 height += 1
-                push[split] += _SLOT * height
+                push[split] += _SLOT_UNIT * height
             if node < 0:
                 leaves[tree, last_exit] = ~node
                 if height:
-                    popped, height = _SLOT * height, height - 1
+                    next_pop = _SLOT_UNIT * height
+                    height -= 1
                     node, last_exit = waiting[height]
 
 

@@ -71,7 +71,7 @@ class CudaDevice:
             *scan_routes(gpu, forest, planes),
         )
         outputs = forest.output_count
-        return [tuning.time_route(gpu, each, probe, outputs, _SPARE_BYTES) for each in routes]
+        return [tuning.time_route(gpu, route, probe, outputs, _SPARE_BYTES) for route in routes]
 
     def _route_for(self, quantity: Quantity) -> Route:
         gpu = self._gpu
@@ -89,6 +89,7 @@ class CudaDevice:
         return walker.leaves_route() if quantity == "leaves" else walker.float64_route()
 
     def _row_type(self, quantity: Quantity) -> tuple[tuple[int, ...], type]:
+        """The shape and dtype of one row's result."""
         outputs, features = self._forest.output_count, len(self._forest.features)
         return {
             "raw_scores": ((outputs,), np.float32),
@@ -121,9 +122,9 @@ class CudaDevice:
 
     def _queue(self, route: Route | None, rows: GpuRows, results: Any, spare_bytes: int) -> None:
         route = route or tuning.fastest(self._timings, rows.row_count, spare_bytes).route
-        size = route.rows_at_once(spare_bytes)
-        for first in range(0, rows.row_count, size):
-            part = results[first : first + size]
+        part_rows = route.rows_at_once(spare_bytes)
+        for first in range(0, rows.row_count, part_rows):
+            part = results[first : first + part_rows]
             # It is safe to free working memory while a kernel runs: CuPy gives that memory only to
             # later work on the same stream.
             route.queue(self._encoder.encode(rows, first, len(part)), part)

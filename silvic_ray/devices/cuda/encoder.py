@@ -26,9 +26,15 @@ class GpuRows(NamedTuple):
     @classmethod
     def of_matrix(cls, values: Any) -> "GpuRows":
         """For a CuPy array of shape (features, rows)."""
-        across, down = values.strides
-        row_major = abs(across) < abs(down)
-        return cls(values.shape[1], values.data.ptr, values.itemsize, row_major, 0, across, down)
+        feature_stride, row_stride = values.strides
+        return cls(
+            row_count=values.shape[1],
+            values_at=values.data.ptr,
+            item_bytes=values.itemsize,
+            row_major=abs(feature_stride) < abs(row_stride),
+            feature_stride=feature_stride,
+            row_stride=row_stride,
+        )
 
 
 class Encoder:
@@ -45,10 +51,12 @@ class Encoder:
         blocks = -(-strip_count // _WARPS) * -(-self._plane_count // WARP)
         layout = rows.feature_stride, rows.row_stride, rows.item_bytes, int(rows.row_major)
         where = rows.values_at, rows.columns_at, *layout, first, count
+        # Row-major values pass through shared memory: a padded square of them for each warp.
+        shared_bytes = _WARPS * WARP * (WARP + 1) * rows.item_bytes if rows.row_major else 0
         self._kernel(
             (blocks,),
             (_WARPS * WARP,),
             (*where, strips, self._plane_count, *self._tables),
-            shared_mem=rows.row_major * _WARPS * WARP * (WARP + 1) * rows.item_bytes,
+            shared_mem=shared_bytes,
         )
         return strips

@@ -14,7 +14,7 @@ from silvic_ray.model.forest import Forest, starts_of
 
 _THREADS = 256
 _ENTER, _TURN, _LEAVE = range(3)
-_FRAME_BYTES = 40
+_FRAME_BYTES = 40  # The size of a `Frame` in `explain.cu`.
 # The driver sets local memory aside for every thread that the GPU can hold, so the frames of a
 # deeper tree go in ordinary memory.
 _LOCAL_DEPTH = 32
@@ -70,24 +70,47 @@ def _tables(forest: Forest, planes: Planes, quadrature: Quadrature) -> tuple[NDA
     _list_moves(forest.split_starts, children, kinds, splits, depths)
 
     first_split = np.repeat(forest.split_starts[:-1], sizes)
-    own_numbers = splits - first_split[splits]
-    moves = [4 * depths[splits] + kinds, own_numbers, forest.player[splits], leaves[splits, 1]]
     earlier = quadrature.earlier_edge
     earlier_depths = np.where(earlier == NO_EDGE, -1, depths[first_split + earlier // 2])
     tests, sets = _tests(planes)
-    entries = [planes.places, tests, earlier_depths, leaves[:, 0]]
-    trees = [move_starts[:-1], move_starts[1:], quadrature.cell_starts[:-1]]
-    trees += [quadrature.point_counts, forest.leaf_starts[:-1], forest.tree_output.astype(np.int64)]
-    narrow = [np.column_stack(fields).astype(np.int32) for fields in (moves, entries)]
-    return np.column_stack(trees), *narrow, sets
+    trees = _structs(
+        np.int64,
+        first_move=move_starts[:-1],
+        end_move=move_starts[1:],
+        first_cell=quadrature.cell_starts[:-1],
+        point_count=quadrature.point_counts,
+        first_leaf=forest.leaf_starts[:-1],
+        output=forest.tree_output,
+    )
+    moves = _structs(
+        np.int32,
+        depth_and_kind=4 * depths[splits] + kinds,
+        split=splits - first_split[splits],
+        feature=forest.player[splits],
+        right_leaf=leaves[splits, 1],
+    )
+    entries = _structs(
+        np.int32,
+        place=planes.places,
+        test=tests,
+        earlier_depth=earlier_depths,
+        left_leaf=leaves[:, 0],
+    )
+    return trees, moves, entries, sets
+
+
+def _structs(dtype: type, **fields: NDArray[Any]) -> NDArray[Any]:
+    """An array of one of the kernel's structs. The fields must be in the struct's order."""
+    return np.column_stack(list(fields.values())).astype(dtype)
 
 
 def _tests(planes: Planes) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     """Each split's `test`, and the bit sets that the negative ones locate."""
-    tests, sets, start = planes.index.copy(), [np.zeros(0, np.uint8)], 0
+    tests = planes.index.copy()
+    sets, start = [np.zeros(0, np.uint8)], 0
     for plane, bits in planes.sets.items():
-        mine = planes.plane == plane
-        tests[mine] = ~(start + planes.index[mine] * bits.shape[1])
+        in_plane = planes.plane == plane
+        tests[in_plane] = ~(start + planes.index[in_plane] * bits.shape[1])
         sets.append(bits.ravel())
         start += bits.size
     return tests, np.concatenate(sets)
@@ -96,13 +119,20 @@ def _tests(planes: Planes) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
 @cached_njit()
 def _list_moves(split_starts: Any, children: Any, kinds: Any, splits: Any, depths: Any) -> None:
     """Fill in each move's kind and split, in the order of a visit, and each split's depth."""
-    waiting, count = np.empty((np.diff(split_starts).max() + 1, 2), np.int64), 0
+    # For each depth above the current one, the kind and split of the move that resumes there.
+    waiting = np.empty((np.diff(split_starts).max() + 1, 2), np.int64)
+    count = 0
     for tree in range(len(split_starts) - 1):
         first = split_starts[tree]
-        kind, split, depth = _ENTER, first, 0 if first < split_starts[tree + 1] else -1
+        if first == split_starts[tree + 1]:
+            continue
+        kind, split = _ENTER, first
+        depth = 0
         while depth >= 0:
-            kinds[count], splits[count], depths[split] = kind, split, depth
+            kinds[count], splits[count] = kind, split
+            depths[split] = depth
             count += 1
+            # _ENTER is 0 and _TURN is 1, which is also the side of the child that each goes to.
             while kind != _LEAVE and children[split, kind] < 0:
                 kind += 1
             if kind == _LEAVE:
@@ -110,4 +140,5 @@ def _list_moves(split_starts: Any, children: Any, kinds: Any, splits: Any, depth
                 kind, split = waiting[depth]
             else:
                 waiting[depth] = kind + 1, split
-                kind, split, depth = _ENTER, first + children[split, kind], depth + 1
+                kind, split = _ENTER, first + children[split, kind]
+                depth += 1

@@ -21,6 +21,7 @@ def linked(link: Link, raw: Any, width: int) -> Any:
 
 @cache
 def _compile(function: str, item_bytes: int, gpu_id: int) -> tuple[Gpu, Any]:
+    """For the current GPU. `gpu_id` only keeps each GPU's entry in the cache apart."""
     gpu = Gpu()
     constants = {"LINK": function, "SCORE_TYPE": "float" if item_bytes == 4 else "double"}
     return gpu, gpu.compile("link", ["link.cu"], constants)

@@ -13,13 +13,14 @@ In a categorical channel, categories that every split sends the same way form on
 value's code is the number of its class.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.devices.codebook import Channel, Codebook, round_down
+from silvic_ray.devices.codebook import Channel, Codebook, bit_lengths, distinct_rows, round_down
 from silvic_ray.devices.cuda.runtime import WARP, Constants
 from silvic_ray.model.forest import ZERO_BAND, Forest
 
@@ -71,6 +72,8 @@ class _Plane:
     cuts: NDArray[np.float64]
     missing_code: int
     classes: NDArray[np.intp] | None = None
+    sets: NDArray[np.uint8] | None = None
+    """This and `classes` are None for a numeric channel."""
 
     @property
     def largest_code(self) -> int:
@@ -80,50 +83,76 @@ class _Plane:
 
 
 def build_planes(forest: Forest, codebook: Codebook) -> Planes:
-    order = np.argsort(codebook.channel, kind="stable")
-    ends = np.cumsum(np.bincount(codebook.channel))
-    whole: list[tuple[_Plane, NDArray[np.intp]]] = []
-    index, set_tables = codebook.rank.astype(np.int64), {}
-    for channel, splits in zip(codebook.channels, np.split(order, ends[:-1])):
-        if channel.goes_right is not None:
-            classes, set_tables[channel] = _classes(channel.goes_right)
-            whole.append((_Plane(channel, channel.cuts, int(classes[0]), classes[1:]), splits))
-            continue
-        rank, left = codebook.rank[splits], forest.missing_left[splits]
-        agree = rank[~left].max(initial=0) < rank[left].min(initial=channel.code_count)
-        for side in [splits] if agree else [splits[left], splits[~left]]:
-            ranks, index[side] = np.unique(codebook.rank[side], return_inverse=True)
-            missing_code = int(index[side][~forest.missing_left[side]].max(initial=-1)) + 1
-            whole.append((_Plane(channel, channel.cuts[ranks - 1], missing_code), side))
-
-    code_bytes = _code_bytes([plane for plane, _ in whole])
-    room = 256**code_bytes - 1
+    index = codebook.rank.astype(np.int64)
+    undivided = list(_undivided_planes(forest, codebook, index))
+    code_bytes = _code_bytes([plane for plane, _ in undivided])
+    most_cuts = 256**code_bytes - 1
     planes: list[_Plane] = []
     plane_of, sets = np.empty_like(index), {}
-    for plane, splits in whole:
-        if plane.classes is not None:
-            plane_of[splits], sets[len(planes)] = len(planes), set_tables[plane.channel]
+    for plane, splits in undivided:
+        if plane.sets is not None:
+            plane_of[splits] = len(planes)
+            sets[len(planes)] = plane.sets
             planes.append(plane)
             continue
-        division, index[splits] = np.divmod(index[splits], room)
+        division, index[splits] = np.divmod(index[splits], most_cuts)
         plane_of[splits] = len(planes) + division
-        for first in range(0, len(plane.cuts), room):
-            cuts = plane.cuts[first : first + room]
+        for first in range(0, len(plane.cuts), most_cuts):
+            cuts = plane.cuts[first : first + most_cuts]
             missing_code = min(max(plane.missing_code - first, 0), len(cuts))
             planes.append(_Plane(plane.channel, cuts, missing_code))
 
     # A forest with no split gets a plane too, so that no table or row is empty.
     planes = planes or [_Plane(Channel(0, False, np.zeros(0), None), np.zeros(0), 0)]
+    # Planes with no cuts fill up the last group.
     planes += [_Plane(planes[-1].channel, np.zeros(0), 0)] * (-len(planes) % GROUP)
     largest_code = max(plane.largest_code for plane in planes)
-    return Planes(*_tables(planes), sets, code_bytes, largest_code, plane_of, index)
+    table = np.zeros(len(planes), PLANE)
+    features = _describe_inputs(planes, table)
+    cuts = _lay_out_cuts(planes, table)
+    classes = _lay_out_classes(planes, table)
+    return Planes(
+        features=features,
+        table=table,
+        cuts32=_keys(round_down(cuts)),
+        cuts64=_keys(cuts),
+        classes=classes,
+        sets=sets,
+        code_bytes=code_bytes,
+        largest_code=largest_code,
+        plane=plane_of,
+        index=index,
+    )
+
+
+def _undivided_planes(
+    forest: Forest, codebook: Codebook, index: NDArray[np.int64]
+) -> Iterator[tuple[_Plane, NDArray[np.intp]]]:
+    """Yield each plane, however many cuts it has, with the splits that test it.
+
+    This also sets the `index` of each numeric split to the position of its cut in its plane.
+    """
+    order = np.argsort(codebook.channel, kind="stable")
+    ends = np.cumsum(np.bincount(codebook.channel))
+    for channel, splits in zip(codebook.channels, np.split(order, ends[:-1])):
+        if channel.goes_right is not None:
+            classes, sets = _classes(channel.goes_right)
+            yield _Plane(channel, channel.cuts, int(classes[0]), classes[1:], sets), splits
+            continue
+        rank, missing_left = codebook.rank[splits], forest.missing_left[splits]
+        if rank[~missing_left].max(initial=0) < rank[missing_left].min(initial=channel.code_count):
+            groups = [splits]
+        else:
+            groups = [splits[missing_left], splits[~missing_left]]
+        for group in groups:
+            ranks, index[group] = np.unique(codebook.rank[group], return_inverse=True)
+            missing_code = int(index[group][~forest.missing_left[group]].max(initial=-1)) + 1
+            yield _Plane(channel, channel.cuts[ranks - 1], missing_code), group
 
 
 def _classes(goes_right: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
     """The class of each codebook code, and for each set a row of bits with one for each class."""
-    answers = np.packbits(np.ascontiguousarray(goes_right.T), axis=1)
-    whole_rows = answers.view(f"V{answers.shape[1]}").ravel()
-    _, examples, classes = np.unique(whole_rows, return_index=True, return_inverse=True)
+    examples, classes = distinct_rows(np.ascontiguousarray(goes_right.T))
     return classes, np.packbits(goes_right[:, examples], axis=1, bitorder="little")
 
 
@@ -132,43 +161,47 @@ def _code_bytes(planes: list[_Plane]) -> int:
     largest_class = max((p.largest_code for p in planes if p.classes is not None), default=0)
 
     def row_bytes(width: int) -> int:
-        return width * sum(max(-(-p.largest_code // (256**width - 1)), 1) for p in planes)
+        most_cuts = 256**width - 1
+        return width * sum(max(-(-plane.largest_code // most_cuts), 1) for plane in planes)
 
     return min((width for width in (1, 2, 4) if largest_class < 256**width), key=row_bytes)
 
 
-def _tables(
-    planes: list[_Plane],
-) -> tuple[
-    NDArray[np.int64], NDArray[Any], NDArray[np.int32], NDArray[np.int64], NDArray[np.uint32]
-]:
-    table = np.zeros(len(planes), PLANE)
+def _describe_inputs(planes: list[_Plane], table: NDArray[Any]) -> NDArray[np.int64]:
+    """Say in `table` what each plane reads and takes as missing. Gives the distinct features."""
     table["feature"] = [plane.channel.feature for plane in planes]
     features, table["column"] = np.unique(table["feature"], return_inverse=True)
     table["missing_code"] = [plane.missing_code for plane in planes]
     banded = [plane.channel.zero_is_missing for plane in planes]
     table["zero_band"] = np.where(banded, ZERO_BAND, -1).astype(np.float32).view(np.int32)
+    return features.astype(np.int64)
 
+
+def _lay_out_classes(planes: list[_Plane], table: NDArray[Any]) -> NDArray[np.uint32]:
+    """All the planes' classes, end to end. Notes in `table` where they start."""
     classes = [np.zeros(0, np.intp) if p.classes is None else p.classes for p in planes]
-    sizes = np.array([len(own) for own in classes])
+    sizes = np.array([len(plane_classes) for plane_classes in classes])
     table["first_class"] = np.where(sizes > 0, np.cumsum(sizes) - sizes, -1)
+    return np.concatenate(classes).astype(np.uint32)
 
+
+def _lay_out_cuts(planes: list[_Plane], table: NDArray[Any]) -> NDArray[np.float64]:
+    """All the planes' search trees, end to end. Notes in `table` their starts and depths."""
     counts = np.array([len(plane.cuts) for plane in planes])
-    table["search_depth"] = np.frexp(counts.reshape(-1, GROUP).max(axis=1))[1].repeat(GROUP)
+    table["search_depth"] = bit_lengths(counts.reshape(-1, GROUP).max(axis=1)).repeat(GROUP)
     sizes = 1 << table["search_depth"].astype(np.int64)
     table["first_cut"] = np.cumsum(sizes) - sizes
     # Place the sorted cuts in a full search tree, breadth first. Counting from 1, cut k lies as
     # far above the bottom of the tree as k has trailing zero bits.
     k = np.arange(1, counts.sum() + 1) - np.repeat(np.cumsum(counts) - counts, counts)
     places = table["first_cut"].repeat(counts) + (sizes.repeat(counts) + k) // (2 * (k & -k))
-    wide = np.full(sizes.sum(), np.inf)
-    wide[places] = np.concatenate([plane.cuts for plane in planes])
-    all_classes = np.concatenate(classes).astype(np.uint32)
-    return features.astype(np.int64), table, _keys(round_down(wide)), _keys(wide), all_classes
+    cuts = np.full(sizes.sum(), np.inf)
+    cuts[places] = np.concatenate([plane.cuts for plane in planes])
+    return cuts
 
 
 def _keys(floats: NDArray[Any]) -> NDArray[Any]:
     """Integers in the same order as the floats, with both zeros as 0."""
-    sizes = np.abs(floats).view(f"i{floats.itemsize}")
-    keys: NDArray[Any] = np.where(floats < 0, -sizes, sizes)
+    magnitudes = np.abs(floats).view(f"i{floats.itemsize}")
+    keys: NDArray[Any] = np.where(floats < 0, -magnitudes, magnitudes)
     return keys

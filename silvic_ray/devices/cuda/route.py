@@ -21,4 +21,6 @@ class Route:
     def rows_at_once(self, spare_bytes: int) -> int:
         """As many as fit, but whole waves if possible: a part of one leaves the GPU partly idle."""
         fitting = spare_bytes // self.row_bytes
-        return fitting // self.wave_rows * self.wave_rows or max(fitting // WARP, 1) * WARP
+        if fitting >= self.wave_rows:
+            return fitting // self.wave_rows * self.wave_rows
+        return max(fitting // WARP, 1) * WARP

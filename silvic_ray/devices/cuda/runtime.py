@@ -59,7 +59,9 @@ def import_cupy() -> Any:
 def _brief(error: Exception) -> str:
     """The error's first line. For a failed import it is the last, where CuPy puts the cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip("= ")]
-    return lines[-1 if isinstance(error, ImportError) else 0] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[-1] if isinstance(error, ImportError) else lines[0]
 
 
 @contextmanager

@@ -56,9 +56,11 @@ class HostTransfer:
         self, cupy: Any, features: NDArray[np.int64], row_shape: tuple[int, ...], dtype: type
     ) -> None:
         """`row_shape` and `dtype` are those of one row's result."""
-        self._cupy, self._features, self._row_shape, self._dtype = cupy, features, row_shape, dtype
+        self._cupy, self._features = cupy, features
+        self._row_shape, self._dtype = row_shape, dtype
         self._result_bytes = np.dtype(dtype).itemsize * math.prod(row_shape)
         self._values_at = -(-_COLUMN_BYTES * len(features) // _LINE_BYTES) * _LINE_BYTES
+        # A buffer should hold a tile of float32 rows, and must hold two float64 rows.
         wanted = min((4 * len(features) + self._result_bytes) * _TILE_ROWS, _MAX_BUFFER_BYTES)
         least = self._values_at + 2 * (8 * len(features) + self._result_bytes)
         # CuPy rounds pinned allocations up to a power of two.
@@ -85,9 +87,11 @@ class HostTransfer:
         in_place = InPlaceValues.of(values)
         results: NDArray[Any] = np.empty((in_place.row_count, *self._row_shape), self._dtype)
         sizes = in_place.columns["size"][self._features]
-        values = values if _by_rows(values) else in_place
+        row_major = _is_row_major(values)
+        if not row_major:
+            values = in_place
         row_bytes = int(sizes.sum()) + self._result_bytes
-        tile_rows = (self._size - self._values_at) // row_bytes // 2 * 2
+        tile_rows = (self._size - self._values_at) // row_bytes // 2 * 2  # Even, as `_fill` pads.
         running: list[tuple[_Buffer, NDArray[Any], NDArray[np.uint8]]] = []
 
         def finish_oldest() -> None:
@@ -101,8 +105,14 @@ class HostTransfer:
             buffer, tile = pair[number % len(pair)], results[start : start + tile_rows]
             buffer.stream.synchronize()  # A call that failed may have left work on the stream.
             end = self._fill(buffer.host, values, sizes, start, len(tile))
-            at = buffer.device.data.ptr
-            rows = GpuRows(len(tile), at + self._values_at, int(sizes.max()), _by_rows(values), at)
+            address = buffer.device.data.ptr
+            rows = GpuRows(
+                row_count=len(tile),
+                values_at=address + self._values_at,
+                item_bytes=int(sizes.max()),
+                row_major=row_major,
+                columns_at=address,
+            )
             running.append((buffer, tile, self._start_tile(buffer, rows, end, queue)))
         while running:
             finish_oldest()
@@ -130,12 +140,15 @@ class HostTransfer:
     ) -> int:
         """Copy rows into `host` as floats of these `sizes`, and give the offset of their end."""
         columns = host[: _COLUMN_BYTES * len(sizes)].view(np.int64).reshape(-1, 3)
-        room, before = host[self._values_at :], np.cumsum(sizes) - sizes
+        starts, strides, item_bytes = columns.T  # Views of the fields of `Column`.
+        item_bytes[:] = sizes
+        room = host[self._values_at :]
+        bytes_before = np.cumsum(sizes) - sizes
         # An even length keeps a float64 column aligned after a float32 one.
         length = count + count % 2
-        if isinstance(values, np.ndarray) and _by_rows(values):
+        if isinstance(values, np.ndarray) and _is_row_major(values):
             # The GPU transposes faster than the host can.
-            columns[:, 0], columns[:, 1] = before, sizes.sum()
+            starts[:], strides[:] = bytes_before, sizes.sum()
             rows = values.T[start : start + count]
             pinned = np.ndarray((count, len(sizes)), values.dtype, room)
             if len(sizes) == len(values):
@@ -143,12 +156,11 @@ class HostTransfer:
             else:
                 rows.take(self._features, axis=1, out=pinned, mode="clip")
         else:
-            columns[:, 0], columns[:, 1] = before * length, sizes
-            targets = room.ctypes.data + columns[:, 0]
+            starts[:], strides[:] = bytes_before * length, sizes
+            targets = room.ctypes.data + starts
             InPlaceValues.of(values).copy(self._features, start, count, targets)
-        columns[:, 2] = sizes
         return self._values_at + int(sizes.sum()) * length
 
 
-def _by_rows(values: Values) -> bool:
+def _is_row_major(values: Values) -> bool:
     return isinstance(values, np.ndarray) and abs(values.strides[0]) < abs(values.strides[1])

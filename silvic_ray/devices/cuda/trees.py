@@ -1,12 +1,14 @@
 """Pack trees into the records that the CUDA kernels walk. `trees.cuh` describes the format."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.devices.cuda.planes import Planes
 from silvic_ray.devices.cuda.runtime import WARP, Constants
+from silvic_ray.devices.nodes import child_nodes
 from silvic_ray.errors import ModelError
 from silvic_ray.model.forest import Forest, starts_of
 
@@ -51,6 +53,7 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
     """With `numbered`, a leaf's word holds its number even if its value would fit."""
     split_counts = np.diff(forest.split_starts)
     is_one_leaf = split_counts == 0
+    # A tree that is one leaf gets an extra node: a root that sends every row left to the leaf.
     node_counts = 2 * split_counts + 1 + is_one_leaf
     tree = np.repeat(np.arange(forest.tree_count), split_counts)
     set_splits = np.flatnonzero(forest.category_set >= 0)
@@ -66,7 +69,7 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
     node_bytes = 4 if node_bits <= 32 else 8
 
     set_unit, set_offsets, set_bytes = _place_sets(forest, planes, set_splits, set_tree, rank_bits)
-    root_offset = 8 + node_bytes
+    root_offset = 8 + node_bytes  # ROOT_OFFSET in `trees.cuh`.
     sets_offset = root_offset + node_counts * node_bytes
     sizes = sets_offset + set_bytes
     sizes += -sizes % QUAD_BYTES
@@ -83,8 +86,10 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
 
     records = np.zeros(starts[-1], np.uint8)
     words, nodes = records.view(np.uint32), records.view(f"u{node_bytes}")
-    for field, column in enumerate([forest.tree_output, sets_offset, sizes]):
-        words[header_at // 4 + field] = column
+    header_word = header_at // 4
+    words[header_word] = forest.tree_output
+    words[header_word + 1] = sets_offset
+    words[header_word + 2] = sizes
 
     left_index, split_index, leaf_index = _node_indexes(forest, tree)
     rank_field = (1 << rank_bits) - 1 - planes.index
@@ -97,17 +102,16 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
     fits = forest.leaf_width == 1 and bool(np.abs(forest.leaf_values).max() < _LEAST_UNMARKED)
     inline = fits and not numbered
     held = forest.leaf_values[:, 0] if inline else np.arange(len(leaf_tree), dtype=np.uint32)
-    leaves = (~held.view(np.uint32)).astype(nodes.dtype)
-    rotated = leaves << leaf_rotation | leaves >> -leaf_rotation % (8 * node_bytes)
-    # A tree that is one leaf gets a root that sends every row left to it.
-    nodes[first_node[is_one_leaf]] = 1 << rank_bits
-    nodes[(first_node + is_one_leaf)[leaf_tree] + leaf_index] = rotated
+    complemented = (~held.view(np.uint32)).astype(nodes.dtype)
+    leaf_words = _rotated_left(complemented, leaf_rotation)
+    nodes[(first_node + is_one_leaf)[leaf_tree] + leaf_index] = leaf_words
+    nodes[first_node[is_one_leaf]] = 1 << rank_bits  # The extra root, whose left child is node 1.
 
     set_at = (header_at + sets_offset)[set_tree] + set_unit * set_offsets
     set_plane, set_index = planes.plane[set_splits], planes.index[set_splits]
     for plane, bits in planes.sets.items():
-        mine = set_plane == plane
-        records[set_at[mine, None] + np.arange(bits.shape[1])] = bits[set_index[mine]]
+        in_plane = set_plane == plane
+        records[set_at[in_plane, None] + np.arange(bits.shape[1])] = bits[set_index[in_plane]]
     constants: Constants = {
         "NODE_TYPE": f"u{8 * node_bytes}",
         "RANK_BITS": rank_bits,
@@ -118,6 +122,11 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
         "LEAVES_INLINE": int(inline),
     }
     return Trees(records, starts, header_at, set_unit, inline, constants)
+
+
+def _rotated_left(words: NDArray[Any], bits: int) -> NDArray[Any]:
+    width = 8 * words.itemsize
+    return np.asarray((words << bits) | (words >> (width - bits) % width))
 
 
 def _record_order(forest: Forest) -> NDArray[np.intp]:
@@ -147,7 +156,8 @@ def _place_sets(
         before = starts_of(-(-widths[planes.plane[splits]] // unit))
         offsets = before[:-1] - before[first_set[tree]]
         if offsets.max(initial=0) < 1 << rank_bits:
-            return unit if len(splits) else 0, offsets, unit * np.diff(before[first_set])
+            tree_bytes = unit * np.diff(before[first_set])
+            return (unit if len(splits) else 0), offsets, tree_bytes
         unit *= 2
 
 
@@ -156,19 +166,18 @@ def _node_indexes(forest: Forest, tree: NDArray[np.intp]) -> tuple[NDArray[np.in
 
     The order is breadth first, so the nodes that a warp reads at once are in different banks.
     """
-    first_split, first_leaf = forest.split_starts[tree], forest.leaf_starts[tree]
-    children = np.column_stack([forest.left, forest.right])
-    inner = children >= 0
-    targets = np.where(inner, first_split[:, None] + children, first_leaf[:, None] + ~children)
-    by_depth = [forest.split_starts[:-1][np.diff(forest.split_starts) > 0]]
-    while len(by_depth[-1]):
-        by_depth.append(targets[by_depth[-1]][inner[by_depth[-1]]])
+    children = child_nodes(forest)
+    is_split = children < len(tree)
+    roots = forest.split_starts[:-1][np.diff(forest.split_starts) > 0]
+    by_depth = [roots]
+    while len(parents := by_depth[-1]):
+        by_depth.append(children[parents][is_split[parents]])
     order = np.concatenate(by_depth)
     order = order[np.argsort(tree[order], kind="stable")]
 
-    left_index, split_index = np.zeros((2, len(tree)), np.int64)
-    left_index[order] = 1 + 2 * (np.arange(len(tree)) - first_split)
-    child_at = left_index[:, None] + np.arange(2)
-    leaf_index = np.zeros(len(forest.leaf_values), np.int64)
-    split_index[targets[inner]], leaf_index[targets[~inner]] = child_at[inner], child_at[~inner]
-    return left_index, split_index, leaf_index
+    # A root is node 0. The children of a tree's split number `n` in this order follow at `2n + 1`.
+    left_index = np.zeros(len(tree), np.int64)
+    left_index[order] = 1 + 2 * (np.arange(len(tree)) - forest.split_starts[tree])
+    node_index = np.zeros(len(tree) + len(forest.leaf_values), np.int64)
+    node_index[children] = left_index[:, None] + np.arange(2)
+    return left_index, node_index[: len(tree)], node_index[len(tree) :]

@@ -30,9 +30,9 @@ class Timing(NamedTuple):
     def estimate_ms(self, rows: int, spare_bytes: int) -> float:
         parts = -(-rows // self.route.rows_at_once(spare_bytes))
         share = rows / parts / self.rows
-        return parts * max(
-            self.least_ms + share * (self.full_ms - self.least_ms), share * self.full_ms
-        )
+        # The time rises in a line from one strip's to a wave's, and then in proportion to the rows.
+        interpolated_ms = self.least_ms + share * (self.full_ms - self.least_ms)
+        return parts * max(interpolated_ms, share * self.full_ms)
 
 
 def fastest(timings: Iterable[Timing], rows: int, spare_bytes: int) -> Timing:
@@ -48,7 +48,9 @@ def time_route(gpu: Gpu, route: Route, probe: Any, outputs: int, spare_bytes: in
     """`probe` holds a few strips, which are repeated to fill the GPU."""
     rows = min(route.wave_rows, route.rows_at_once(spare_bytes), spare_bytes // (4 * outputs))
     rows = max(rows, WARP)
-    strips = gpu.cupy.tile(probe, (-(-rows // (WARP * len(probe))), 1))[: -(-rows // WARP)]
+    strip_count = -(-rows // WARP)
+    repeats = -(-strip_count // len(probe))
+    strips = gpu.cupy.tile(probe, (repeats, 1))[:strip_count]
     scores = gpu.cupy.empty((rows, outputs), np.float32)
     least_ms = _best_ms(gpu, route, strips[:1], scores[:WARP])
     full_ms = _best_ms(gpu, route, strips, scores)

@@ -32,12 +32,13 @@ class Walker:
     """
 
     def __init__(self, gpu: Gpu, forest: Forest, planes: Planes, numbered: bool = False) -> None:
-        self._gpu, self._forest, self._row_bytes = gpu, forest, planes.row_bytes
+        self._gpu, self._forest = gpu, forest
+        self._row_bytes = planes.row_bytes
         self._trees = trees = pack_trees(forest, planes, numbered)
         self._constants = {"ROWS": ROWS, **planes.constants, **trees.constants}
-        vectors = forest.leaf_values[:0] if trees.leaves_inline else forest.leaf_values
+        leaf_values = forest.leaf_values[:0] if trees.leaves_inline else forest.leaf_values
         self._records, self._record_starts, self._leaf_values, self._base = gpu.upload(
-            trees.records, trees.record_starts, vectors, forest.base
+            trees.records, trees.record_starts, leaf_values, forest.base
         )
         self._warp_bytes = ROWS * WARP * planes.row_bytes
 
@@ -65,40 +66,48 @@ class Walker:
     def _walk_routes(self) -> Iterator[Route]:
         largest, shapes = self._trees.largest_bytes, set()
         for blocks, kib in _WALK_SHAPES:
-            chunk_bytes = kib and max(min(kib << 10, len(self._trees.records)), largest)
+            if kib:
+                # A chunk must hold the largest tree, and need not hold more than the forest.
+                chunk_bytes = max(min(kib << 10, len(self._trees.records)), largest)
+            elif largest > _SMALL_TREE_BYTES:
+                chunk_bytes = 0
+            else:
+                continue
             warps = (self._gpu.shared_bytes(blocks) - chunk_bytes) // self._warp_bytes
-            if warps >= 2 and (kib or largest > _SMALL_TREE_BYTES):
+            if warps >= 2:
                 shapes.add((min(warps, _MOST_WARPS), chunk_bytes))
         return (self._walk_route(*shape) for shape in sorted(shapes))
 
     def _walk_route(self, warps: int, chunk_bytes: int) -> Route:
         gpu, trees, forest = self._gpu, self._trees, self._forest
-        varies = int(forest.tree_output.any())
         constants = {
             **self._constants,
-            "OUTPUT_VARIES": varies,
+            "OUTPUT_VARIES": int(forest.tree_output.any()),
             "TREES_SHARED": int(chunk_bytes > 0),
         }
         kernel = gpu.compile("walk", ["trees.cuh", "walk.cu"], constants)
         chunk_starts = trees.chunk_starts(chunk_bytes or MAX_CHUNK_BYTES)
         tables = self._records, *gpu.upload(chunk_starts), self._leaf_values, self._base
         sizes = self._row_bytes, len(chunk_starts) - 1, chunk_bytes, trees.set_unit
-        fixed = *tables, *np.array([*sizes, forest.output_count], np.uint32)
+        fixed_arguments = *tables, *np.array([*sizes, forest.output_count], np.uint32)
         threads, shared_bytes = warps * WARP, chunk_bytes + warps * self._warp_bytes
 
         def queue(strips: Any, scores: Any) -> None:
-            blocks, arguments = -(-len(scores) // (threads * ROWS)), (strips, len(scores), scores)
-            kernel((blocks,), (threads,), arguments + fixed, shared_mem=shared_bytes)
+            blocks = -(-len(scores) // (threads * ROWS))
+            arguments = strips, len(scores), scores, *fixed_arguments
+            kernel((blocks,), (threads,), arguments, shared_mem=shared_bytes)
 
         wave_rows = gpu.resident_blocks(kernel, threads, shared_bytes) * threads * ROWS
         name = f"walk, {warps} warps, {chunk_bytes} bytes of trees"
         return Route(name, queue, wave_rows, self._row_bytes)
 
     def _places_for_codes(self) -> list[bool]:
-        """Whether `reach` may have the codes in shared memory, in global memory, or either."""
+        """The values of `codes_shared` to try: True for shared memory, and False for global."""
         if self._warp_bytes > self._gpu.shared_bytes():
             return [False]
-        return [True] if self._warp_bytes <= self._gpu.shared_bytes(8) else [True, False]
+        if self._warp_bytes <= self._gpu.shared_bytes(blocks=8):
+            return [True]
+        return [True, False]
 
     @property
     def _spread_row_bytes(self) -> int:
@@ -112,17 +121,20 @@ class Walker:
         """A function from strips and a row count to `reached`, and how many rows fill the GPU."""
         gpu, tree_count = self._gpu, self._forest.tree_count
         kernel = self._compile_spread("reach", codes_shared)
-        shared_bytes = self._warp_bytes * codes_shared
+        shared_bytes = self._warp_bytes if codes_shared else 0
         # Wide rows leave room for few thread blocks, so each then needs more warps.
-        warps = min(8 if shared_bytes <= gpu.shared_bytes(8) else _MOST_WARPS, tree_count)
+        warps = min(8 if shared_bytes <= gpu.shared_bytes(blocks=8) else _MOST_WARPS, tree_count)
         resident = gpu.resident_blocks(kernel, warps * WARP, shared_bytes)
         sizes = np.array([self._row_bytes, tree_count, self._trees.set_unit], np.uint32)
-        fixed = self._records, self._record_starts, *sizes
+        fixed_arguments = self._records, self._record_starts, *sizes
 
         def reach(strips: Any, rows: int) -> Any:
-            reached, across = gpu.cupy.empty((tree_count, rows), np.int32), -(-len(strips) // ROWS)
-            grid = across, min(max(resident // across, 1), -(-tree_count // warps))
-            kernel(grid, (warps * WARP,), (strips, rows, reached, *fixed), shared_mem=shared_bytes)
+            reached = gpu.cupy.empty((tree_count, rows), np.int32)
+            row_blocks = -(-len(strips) // ROWS)
+            # If the rows do not fill the GPU, more thread blocks share out the trees.
+            tree_blocks = min(max(resident // row_blocks, 1), -(-tree_count // warps))
+            arguments = strips, rows, reached, *fixed_arguments
+            kernel((row_blocks, tree_blocks), (warps * WARP,), arguments, shared_mem=shared_bytes)
             return reached
 
         return reach, resident * WARP * ROWS
@@ -139,10 +151,10 @@ class Walker:
     def _spread_route(self, codes_shared: bool, kernel: str, *last_arguments: Any) -> Route:
         reach, wave_rows = self._reach(codes_shared)
         total = self._compile_spread(kernel, codes_shared)
-        fixed = *self._terms, np.uint32(self._forest.output_count), *last_arguments
+        fixed_arguments = *self._terms, np.uint32(self._forest.output_count), *last_arguments
 
         def queue(strips: Any, scores: Any) -> None:
-            arguments = reach(strips, len(scores)), len(scores), scores, *fixed
+            arguments = reach(strips, len(scores)), len(scores), scores, *fixed_arguments
             total((-(-scores.size // _TOTAL_THREADS),), (_TOTAL_THREADS,), arguments)
 
         name = f"spread, codes in {'shared' if codes_shared else 'global'} memory"

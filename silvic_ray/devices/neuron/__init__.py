@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +70,13 @@ class _Sum:
     launches: list[dict[str, Any]]
 
 
+class _BandSums(NamedTuple):
+    outputs: slice
+    scores: _Sum
+    sign_counts: _Sum | None
+    """Counts the addends that are not -0.0. None if no score of the band can be -0.0."""
+
+
 @dataclass(frozen=True)
 class _Buffers:
     """The buffers of one tile in flight. No other tile may use them at the same time."""
@@ -111,12 +118,13 @@ class NeuronDevice:
             # The kernel does not keep the sign of a zero, so a base of -0.0 is made 0.0. The true
             # sum is -0.0 only if every addend is. Where that is possible, a second sum counts the
             # addends that are not -0.0, and a count of 0 restores the sign.
-            scores, sign_counts = upload_sum(band, band.base + np.float32(0), band.values), None
+            scores = upload_sum(band, band.base + np.float32(0), band.values)
+            sign_counts = None
             if band.may_be_minus_zero:
                 sign_counts = upload_sum(
                     band, ~is_minus_zero(band.base), ~is_minus_zero(band.values)
                 )
-            self._bands.append((band.outputs, scores, sign_counts))
+            self._bands.append(_BandSums(band.outputs, scores, sign_counts))
 
     def _upload(self, tensors: Tensors) -> dict[str, Any]:
         from_numpy = self._tensor_type.from_numpy
@@ -161,7 +169,7 @@ class NeuronDevice:
             band = tile[:, outputs]
             used = np.s_[: len(band), : band.shape[1]]
             band[:] = self._add_up(buffers, scores)[used]
-            if sign_counts and not band.all():
+            if sign_counts is not None and not band.all():  # Only a zero can have lost its sign.
                 band[self._add_up(buffers, sign_counts)[used] == 0] = -0.0
 
     def _add_up(self, buffers: _Buffers, trees: _Sum) -> NDArray[np.float32]:

@@ -49,22 +49,22 @@ def compiled_kernel(compiler: Compiler, tensors: dict[str, tuple[tuple[int, ...]
 
 def _compile(compiler: Compiler, tensors_json: str, neff: Path) -> None:
     # Each kernel keeps only its latest failure, so that retries do not fill the disk.
-    kept = neff.with_suffix(".failed")
-    shutil.rmtree(kept, ignore_errors=True)
+    failure_folder = neff.with_suffix(".failed")
+    shutil.rmtree(failure_folder, ignore_errors=True)
     scratch = _new_scratch_folder()
-    made = scratch / "artifacts" / "kernel.neff"
-    if fault := _run_compiler(compiler, tensors_json, scratch, made):
+    made_neff = scratch / "artifacts" / "kernel.neff"
+    if fault := _run_compiler(compiler, tensors_json, scratch, made_neff):
         try:
-            shutil.move(scratch, kept)
+            shutil.move(scratch, failure_folder)
         except OSError:
-            kept = scratch
+            failure_folder = scratch
         raise DeviceError(
             f"device neuron could not compile its kernel for {compiler.target}: {fault}; "
-            f"use another device, and report this with the compiler's logs in {kept}"
+            f"use another device, and report this with the compiler's logs in {failure_folder}"
         )
     try:
         # The cache may be on another file system, where a move is not atomic.
-        shutil.copyfile(made, neff.with_suffix(".partial")).replace(neff)
+        shutil.copyfile(made_neff, neff.with_suffix(".partial")).replace(neff)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -77,14 +77,16 @@ def _new_scratch_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="silvic-neuron-", dir=parent))
 
 
-def _run_compiler(compiler: Compiler, tensors_json: str, scratch: Path, made: Path) -> str | None:
+def _run_compiler(
+    compiler: Compiler, tensors_json: str, scratch: Path, made_neff: Path
+) -> str | None:
     """What went wrong, if anything did."""
-    folders = {"NKI_ARTIFACTS_DIR": str(made.parent), "TMPDIR": str(scratch)}
+    folders = {"NKI_ARTIFACTS_DIR": str(made_neff.parent), "TMPDIR": str(scratch)}
     log = scratch / _OUTPUT_LOG
     with log.open("w") as output:
         try:
             status = subprocess.run(
-                compiler.command(_COMPILE_SCRIPT, KERNEL_FILE, tensors_json, made),
+                compiler.command(_COMPILE_SCRIPT, KERNEL_FILE, tensors_json, made_neff),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -98,7 +100,7 @@ def _run_compiler(compiler: Compiler, tensors_json: str, scratch: Path, made: Pa
             return f"it did not finish in {_COMPILE_TIMEOUT_S} s"
     if status:
         return f"it exited with status {status}: {_cause(log.read_text(errors='replace'))}"
-    return None if made.exists() and made.stat().st_size else "no NEFF file was written"
+    return None if made_neff.exists() and made_neff.stat().st_size else "no NEFF file was written"
 
 
 def _cause(output: str) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from silvic_ray.devices.codebook import Channel, Codebook, build_codebook
 from silvic_ray.errors import ModelError
 from silvic_ray.jit import cached_njit
-from silvic_ray.model.forest import Forest
+from silvic_ray.model.forest import Forest, starts_of
 
 PARTITIONS = 128
 LIMBS = 3
@@ -107,14 +107,7 @@ def is_minus_zero(values: NDArray[np.float32]) -> NDArray[np.bool_]:
 
 def group_forest(forest: Forest) -> Grouping:
     """Raise ModelError if the kernel cannot score the forest exactly."""
-    if (depth := forest.leaf_depths.max()) > PARTITIONS:
-        _refuse(f"a tree is {depth} splits deep, and the limit is {PARTITIONS}")
-    for name, values in [("leaf value", forest.leaf_values), ("base score", forest.base)]:
-        if len(tiny := values[(values != 0) & (np.abs(values) < SMALLEST_VALUE)]):
-            _refuse(
-                f"the {name} {tiny[0]!s} is nearer zero than {SMALLEST_VALUE:.1e}, "
-                "where the hardware may drop bits"
-            )
+    _check_trees(forest)
     codebook = build_codebook(forest)
     sends_missing_right = np.zeros(len(codebook.channels), np.bool_)
     sends_missing_right[codebook.channel[~forest.missing_left]] = True
@@ -129,17 +122,35 @@ def group_forest(forest: Forest) -> Grouping:
         )
     bands = _bands(forest)
     shape = _shape(planes, terms, bands)
-    tensors = shape.tensors()
-    launch_bytes = sum(
-        math.prod(tensors[name][0]) * np.dtype(tensors[name][1]).itemsize
-        for name in ("select", "paths", "limits", "limbs")
-    )
-    size = launch_bytes * sum(shape.launches(b) * (1 + b.may_be_minus_zero) for b in bands)
+    size = _matrix_bytes(shape, bands)
     if size > MAX_FOREST_BYTES:
         _refuse(
             f"its matrices take {size >> 20:,} MiB, and the limit is {MAX_FOREST_BYTES >> 20:,}"
         )
     return Grouping(codebook, term_codes, bands, shape)
+
+
+def _check_trees(forest: Forest) -> None:
+    if (depth := forest.leaf_depths.max()) > PARTITIONS:
+        _refuse(f"a tree is {depth} splits deep, and the limit is {PARTITIONS}")
+    for name, values in [("leaf value", forest.leaf_values), ("base score", forest.base)]:
+        tiny = values[(values != 0) & (np.abs(values) < SMALLEST_VALUE)]
+        if len(tiny):
+            _refuse(
+                f"the {name} {tiny[0]!s} is nearer zero than {SMALLEST_VALUE:.1e}, "
+                "where the hardware may drop bits"
+            )
+
+
+def _matrix_bytes(shape: KernelShape, bands: tuple[Band, ...]) -> int:
+    tensors = shape.tensors()
+    launch_bytes = 0
+    for name in ("select", "paths", "limits", "limbs"):
+        dimensions, dtype = tensors[name]
+        launch_bytes += math.prod(dimensions) * np.dtype(dtype).itemsize
+    # A band that may give -0.0 has a second sum, for the sign.
+    launches = sum(shape.launches(band) * (2 if band.may_be_minus_zero else 1) for band in bands)
+    return launch_bytes * launches
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -148,7 +159,9 @@ def _refuse(reason: str) -> NoReturn:
 
 def _term_codes(channel: Channel, planes: int, sends_missing_right: np.bool_) -> NDArray[np.intp]:
     if channel.goes_right is None:
-        return np.arange(-planes, int(sends_missing_right))
+        # Each byte of the code, and then the flag for the missing code, 0, if a split needs it.
+        return np.arange(-planes, 1 if sends_missing_right else 0)
+    # A flag for each code that some split sends left.
     return np.flatnonzero(~channel.goes_right.all(axis=0))
 
 
@@ -177,10 +190,11 @@ def _bands(forest: Forest) -> tuple[Band, ...]:
         values = forest.leaf_values[leaf[:, None], column % width]
         values[(column < 0) | (column >= width)] = -0.0
         base = bases[first : first + lanes]
-        can_keep = np.logical_or.reduceat(is_minus_zero(values), np.cumsum(counts) - counts)
-        signed = bool((is_minus_zero(base) & can_keep.all(axis=0)).any())
+        # A sum can be -0.0 only if the base is, and every tree has a leaf that is.
+        tree_has_minus_zero = np.logical_or.reduceat(is_minus_zero(values), starts_of(counts)[:-1])
+        may_be_minus_zero = bool((is_minus_zero(base) & tree_has_minus_zero.all(axis=0)).any())
         outputs = slice(first, min(first + lanes, forest.output_count))
-        bands.append(Band(outputs, base, leaf, group, seat, values, signed))
+        bands.append(Band(outputs, base, leaf, group, seat, values, may_be_minus_zero))
     return tuple(bands)
 
 
@@ -192,34 +206,43 @@ def _group_leaves(
 
     Leaves are taken depth first, so that those of a group share most of their splits.
     """
-    stack = np.empty((PARTITIONS + 1, 2), np.int64)
-    done, group, leaves, splits, seats = 0, 0, 0, 0, 0
+    stack = np.empty((PARTITIONS + 1, 2), np.int64)  # A node, and its depth.
+    written = group = 0
+    leaves = splits = seats = 0  # What the current group holds.
     for tree in trees:
         first = split_starts[tree]
-        size = split_starts[tree + 1] - first + 1
+        tree_leaves = split_starts[tree + 1] - first + 1
         # Dividing a tree between groups takes an extra seat and repeats its upper splits. If this
         # group is nearly full and the tree would fit in a new one, start a new one.
-        keep_whole = size <= PARTITIONS < leaves + size and 4 * leaves >= 3 * PARTITIONS
-        if seats == max_seats or keep_whole:
-            group, leaves, splits, seats = group + 1, 0, 0, 0
+        fits_only_new_group = tree_leaves <= PARTITIONS < leaves + tree_leaves
+        is_nearly_full = 4 * leaves >= 3 * PARTITIONS
+        if seats == max_seats or (fits_only_new_group and is_nearly_full):
+            group += 1
+            leaves = splits = seats = 0
         seats += 1
-        stack[0, 0], stack[0, 1], height = (0 if size > 1 else ~0), 0, 1
+        root = 0 if tree_leaves > 1 else ~0
+        stack[0, 0], stack[0, 1] = root, 0
+        height = 1
         while height:
             height -= 1
             node, depth = stack[height, 0], stack[height, 1]
             if node >= 0:
                 stack[height, 0], stack[height, 1] = right[first + node], depth + 1
                 stack[height + 1, 0], stack[height + 1, 1] = left[first + node], depth + 1
-                height, splits = height + 2, splits + 1
+                height += 2
+                splits += 1
                 continue
             if leaves == PARTITIONS or splits > PARTITIONS:
-                group, leaves, splits, seats = group + 1, 0, depth, 1
-            places[0, done], places[1, done], places[2, done] = (
-                first + tree + ~node,
-                group,
-                seats - 1,
-            )
-            done, leaves = done + 1, leaves + 1
+                # The tree goes on in a new group, which repeats the splits above this leaf.
+                group += 1
+                leaves = 0
+                splits = depth
+                seats = 1
+            places[0, written] = first + tree + ~node
+            places[1, written] = group
+            places[2, written] = seats - 1
+            written += 1
+            leaves += 1
 
 
 def _shape(plane_count: int, term_count: int, bands: tuple[Band, ...]) -> KernelShape:
@@ -230,12 +253,13 @@ def _shape(plane_count: int, term_count: int, bands: tuple[Band, ...]) -> Kernel
     passes = min(_MAX_PASSES, MAX_TERMS // PARTITIONS // max(plane_panels, term_panels))
     lanes = len(bands[0].base)
     seats = 1 + max(int(band.seat.max()) for band in bands)
-    needed = max(band.group_count for band in bands)
-    groups = _even_share(
-        needed, min(_CHUNK_VALUES // (seats * lanes), _CHUNK_MATRICES // (term_panels + 1))
-    )
-    fixed = 3 + plane_panels + term_panels * (1 + passes * (plane_panels + 2))
-    per_chunk = 4 + passes * (groups * (term_panels + 7) + 1) + groups * seats
-    chunks = _even_share(math.ceil(needed / groups), (MAX_INSTRUCTIONS - fixed) // per_chunk)
+    groups_needed = max(band.group_count for band in bands)
+    most_groups = min(_CHUNK_VALUES // (seats * lanes), _CHUNK_MATRICES // (term_panels + 1))
+    groups = _even_share(groups_needed, most_groups)
+    # These two count the instructions of `add_trees` once its loops are unrolled.
+    fixed_instructions = 3 + plane_panels + term_panels * (1 + passes * (plane_panels + 2))
+    chunk_instructions = 4 + passes * (groups * (term_panels + 7) + 1) + groups * seats
+    most_chunks = (MAX_INSTRUCTIONS - fixed_instructions) // chunk_instructions
+    chunks = _even_share(math.ceil(groups_needed / groups), most_chunks)
     rows = passes * _PASS_ROWS
     return KernelShape(rows, plane_panels, planes, term_panels, chunks, groups, seats, lanes)

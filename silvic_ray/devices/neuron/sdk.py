@@ -143,7 +143,9 @@ def _device_fault() -> str | None:
     # Ray counts cores with the same tool, so the two agree on what a machine has.
     tool = shutil.which("neuron-ls") or f"{_TOOLS}/neuron-ls"
     listing, fault = _probe([tool, "--json-output"])
-    return fault or (None if re.search(r'"nc_count":\s*[1-9]', listing) else f"{tool} lists none")
+    if fault:
+        return fault
+    return None if re.search(r'"nc_count":\s*[1-9]', listing) else f"{tool} lists none"
 
 
 def _runtime_fault() -> str | None:
@@ -158,16 +160,20 @@ def _runtime_fault() -> str | None:
 
 
 def _compiler_versions(python: str) -> tuple[str, str | None]:
+    """The versions of the compiler's packages as JSON, and what is wrong if anything is."""
     names = list(_COMPILER_PINS)
     command = [python, "-P", "-c", _PRINT_VERSIONS, *names]
     output, fault = _probe(command, _compiler_environment(python))
     if not fault:
         try:
             versions = json.loads(output)
-            fault = "; ".join(filter(None, (_pin_fault(n, versions.get(n)) for n in names)))
+            pin_faults = [_pin_fault(name, versions.get(name)) for name in names]
+            fault = "; ".join(filter(None, pin_faults))
         except ValueError:
             fault = f"{python} is not Python"
-    return output.strip(), fault and f"{fault}; SILVIC_NEURON_PYTHON names the compiler's Python"
+    if fault:
+        return output.strip(), f"{fault}; SILVIC_NEURON_PYTHON names the compiler's Python"
+    return output.strip(), None
 
 
 def _target() -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from silvic_ray.devices.neuron.grouping import LIMBS, PARTITIONS, Band, Grouping
+from silvic_ray.devices.nodes import child_nodes
 from silvic_ray.model.forest import Forest
 
 Tensors = dict[str, NDArray[Any]]
@@ -34,34 +35,32 @@ class Packer:
     """Makes one launch's matrices at a time, since a whole forest's can take gigabytes."""
 
     def __init__(self, forest: Forest, grouping: Grouping) -> None:
-        self._forest, self._layout = forest, grouping
+        self._forest, self._grouping = forest, grouping
         self._term_starts = np.cumsum([0, *map(len, grouping.term_codes)])
         # A node's *edge* is 2 x its parent's index, plus 1 for a right child. A root's is -1.
-        splits, sizes = len(forest.feature), np.diff(forest.split_starts)
-        first_split = np.repeat(forest.split_starts[:-1], sizes)
-        first_leaf = splits + np.repeat(forest.leaf_starts[:-1], sizes)
+        splits = len(forest.feature)
         edges = np.full(splits + len(forest.leaf_values), -1)
-        for side, child in enumerate((forest.left, forest.right)):
-            node = np.where(child >= 0, first_split + child, first_leaf + ~child)
-            edges[node] = 2 * np.arange(splits) + side
+        edges[child_nodes(forest).ravel()] = np.arange(2 * splits)
         self._split_edges, self._leaf_edges = edges[:splits], edges[splits:]
 
     def terms(self) -> Tensors:
         """The tensors that turn byte planes into terms, which every launch shares."""
-        shape, plane_starts = self._layout.shape, self._layout.codebook.plane_starts
+        shape, plane_starts = self._grouping.shape, self._grouping.codebook.plane_starts
         spread = np.zeros(*shape.tensors()["spread"])
         rules = np.zeros(*shape.tensors()["term_rules"])
-        for channel, codes in enumerate(self._layout.term_codes):
+        for channel, codes in enumerate(self._grouping.term_codes):
             panel, row = np.divmod(self._term_starts[channel] + np.arange(len(codes)), PARTITIONS)
-            rules[row, panel, 0], rules[row, panel, 1] = codes, codes < 0
+            is_byte = codes < 0
+            rules[row, panel, 0], rules[row, panel, 1] = codes, is_byte
             for byte, plane in enumerate(range(*plane_starts[channel : channel + 2])):
-                weights = np.where(codes < 0, codes == ~byte, 256.0**byte)
+                # A byte term takes one plane as it is. A flag needs the whole code.
+                weights = np.where(is_byte, codes == ~byte, 256.0**byte)
                 spread[panel, plane % PARTITIONS, plane // PARTITIONS, row] = _bfloat16(weights)
         return {"spread": spread, "term_rules": rules}
 
     def launches(self, band: Band, values: NDArray[np.float32]) -> Iterator[Tensors]:
         """Yield the tensors of each launch. `values` has a row for each of the band's leaves."""
-        shape = self._layout.shape
+        shape = self._grouping.shape
         for first in range(0, band.group_count, shape.launch_groups):
             span = slice(*np.searchsorted(band.group, [first, first + shape.launch_groups]))
             tensors = self._launch(
@@ -82,7 +81,7 @@ class Packer:
         values: NDArray[np.float32],
     ) -> Tensors:
         """Arrays indexed by group, then partition. Zeros are padding that adds nothing."""
-        shape = self._layout.shape
+        shape = self._grouping.shape
         grouped = (shape.launch_groups, PARTITIONS)
         select = np.zeros((*grouped, shape.term_panels, PARTITIONS), np.uint16)
         paths = np.zeros((*grouped, PARTITIONS), np.uint16)
@@ -93,25 +92,27 @@ class Packer:
         limbs[group, leaf_row, seat] = _limbs(values)
 
         below, edge = self._climb(leaf)
+        parent, is_right = np.divmod(edge, 2)
+        # Find each group's splits, as the distinct keys `group * stride + split`.
         stride = max(1, len(self._split_edges))
         keys, above = np.unique(
-            group[below].astype(np.int64) * stride + edge // 2, return_inverse=True
+            group[below].astype(np.int64) * stride + parent, return_inverse=True
         )
         split_group, split = np.divmod(keys, stride)
         split_row = _rows_within(split_group)
         # Right turns weigh 1 and left turns -1, so a row's sum equals the leaf's count of right
         # turns only if the row follows the leaf's whole path.
-        paths[group[below], split_row[above], leaf_row[below]] = _bfloat16(2 * (edge % 2) - 1)
-        limits[group, leaf_row, 1] = np.bincount(below, edge % 2, len(leaf))
+        paths[group[below], split_row[above], leaf_row[below]] = _bfloat16(2 * is_right - 1)
+        limits[group, leaf_row, 1] = np.bincount(below, weights=is_right, minlength=len(leaf))
 
-        channels = self._layout.codebook.channel[split]
+        channels = self._grouping.codebook.channel[split]
         for channel in np.unique(channels):
             chosen = np.flatnonzero(channels == channel)
             weights, thresholds = self._tests(channel, split[chosen])
             panel, row = np.divmod(np.arange(*self._term_starts[channel : channel + 2]), PARTITIONS)
-            g, s = split_group[chosen], split_row[chosen]
-            select[g[:, None], row, panel, s[:, None]] = _bfloat16(weights)
-            limits[g, s, 0] = thresholds
+            groups, split_rows = split_group[chosen], split_row[chosen]
+            select[groups[:, None], row, panel, split_rows[:, None]] = _bfloat16(weights)
+            limits[groups, split_rows, 0] = thresholds
         return {"select": select, "paths": paths, "limits": limits, "limbs": limbs}
 
     def _climb(self, leaf: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -127,9 +128,10 @@ class Packer:
 
     def _tests(self, channel: int, splits: NDArray[np.intp]) -> tuple[ArrayLike, ArrayLike]:
         """Weights on the channel's terms, and the thresholds above which these splits go right."""
-        codebook, codes = self._layout.codebook, self._layout.term_codes[channel]
+        codebook, codes = self._grouping.codebook, self._grouping.term_codes[channel]
         rank, goes_right = codebook.rank[splits], codebook.channels[channel].goes_right
         if goes_right is not None:
+            # A code that goes left weighs -1, and any other 0.
             return goes_right[rank[:, None], codes] - np.float32(1), -0.5
         missing = _MISSING_WEIGHT * ~self._forest.missing_left[splits]
         return np.where(codes < 0, 256.0**~codes, missing[:, None]), rank
