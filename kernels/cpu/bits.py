@@ -22,6 +22,7 @@ from .vectors import (
 
 @njit(inline="always")
 def _swap(low: Any, high: Any, shift: int, keep: int) -> Any:
+    # Exchange the bits of `high` that `keep` marks with those `shift` places further up in `low`.
     moved = ((low >> shift) ^ high) & keep
     return low ^ (moved << shift), high ^ moved
 

@@ -30,7 +30,7 @@ def apply_changes(address: int, values: Any, rows: int) -> None:
         kind, value = pointer(address, np.int64)[0], pointer(address, np.float64)[1]
         if kind == END:
             return
-        address += 16
+        address += 16  # The size of a CHANGE.
         if kind == FILL:
             for r in range(rows):
                 x = values[r]
@@ -59,6 +59,6 @@ def apply_changes(address: int, values: Any, rows: int) -> None:
             for r in range(rows):
                 x = values[r]
                 values[r] = value if x > value else x
-        else:
+        else:  # TO_FLOAT32
             for r in range(rows):
                 values[r] = np.float32(values[r])

@@ -94,7 +94,7 @@ def _convert(column: Any, first: int, rows: int, scratch: int, values: Any) -> N
     elif storage == INT64:
         for r in range(rows):
             values[r] = pointer(source, np.int64)[r] / divisor
-    elif storage == INT128:
+    elif storage == INT128:  # Only the low half of each cell is read.
         for r in range(rows):
             values[r] = pointer(source, np.int64)[2 * r] / divisor
     elif storage == BITS:
@@ -103,9 +103,9 @@ def _convert(column: Any, first: int, rows: int, scratch: int, values: Any) -> N
             values[r] = bits[r]
     elif storage == CHOICE:
         table, chosen = pointer(column.table, np.float64), np.int32(column.last_index)
-        otherwise, then = table[0], table[1]
+        otherwise, if_chosen = table[0], table[1]
         for r in range(rows):
-            values[r] = then if pointer(source, np.int32)[r] == chosen else otherwise
+            values[r] = if_chosen if pointer(source, np.int32)[r] == chosen else otherwise
     else:
         table = pointer(column.table, np.float64)
         look_up(column, first, rows, table, values)
@@ -146,10 +146,11 @@ def read_chunk(column: Any, start: int, rows: int, size: int, scratch: int) -> i
 
 @njit
 def _is_small(cells: Any, rows: int) -> bool:
-    spread = 0
+    # Whether all lie in [-2**24, 2**24). A cell outside that range sets a bit above bit 24.
+    all_bits = 0
     for r in range(rows):
-        spread |= cells[r] + (1 << 24)
-    return 0 <= spread < 1 << 25
+        all_bits |= cells[r] + (1 << 24)
+    return 0 <= all_bits < 1 << 25
 
 
 @njit
@@ -213,8 +214,8 @@ def find_special(columns: Any, count: int, wants_missing: bool, found: Any) -> N
     scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty(CHUNK_ROWS)
     for number, column in enumerate(columns):
         missing = infinite = 0
-        is_whole = INT32 <= column.storage <= BITS and not column.changes
-        if is_whole and not wants_missing:
+        is_integer = INT32 <= column.storage <= BITS and not column.changes
+        if is_integer and not wants_missing:
             found[number] = 0
             continue
         for done in range(0, count, CHUNK_ROWS):

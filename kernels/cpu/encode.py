@@ -3,9 +3,9 @@
 There are three searches, which give the same codes:
 
 - By buckets. A function that never decreases maps the value to a bucket, and a table gives the
-  bucket's first cut. The value is then compared with four cuts. If a bucket has more
-  than four, a binary search narrows them to four first. The map rounds to float32. That can slow
-  the search but cannot change a code, because cuts and values go through the same map.
+  bucket's first cut. The value is then compared with four cuts. If a bucket has more than four, a
+  binary search narrows them to four first. The map rounds to float32. That can slow the search but
+  cannot change a code, because cuts and values go through the same map.
 - In registers. If the processor can hold all of a channel's cuts in registers, a binary search
   runs there. Its cuts are stored as a *heap*: a search tree in breadth-first order.
 - By counting. With a few cuts, it is fastest to compare each value with all of them.
@@ -113,7 +113,7 @@ def _set_map(channel: Any, center: float, reach: float, knee_share: float) -> No
 @njit
 def _count_cuts(cuts: Any, cut_count: int, values: Any, found: Any, rows: int) -> None:
     for r in range(rows):
-        found[r] = values[r] == values[r]
+        found[r] = values[r] == values[r]  # 0 for NaN, and otherwise 1.
     for first in range(1, cut_count + 1, 4):
         a, b, c, d = cuts[first], cuts[first + 1], cuts[first + 2], cuts[first + 3]
         for r in range(rows):
@@ -173,6 +173,7 @@ def _search(
 def _search_table(
     column: Any, channel: Any, tables: SearchTables, scratch: int, count: int, codes: int
 ) -> None:
+    # Write the one-byte code of each of the `count` entries of the column's table to `codes`.
     for done in range(0, count, CHUNK_ROWS):
         rows, entries = min(CHUNK_ROWS, count - done), pointer(column.table + 8 * done, np.float64)
         values = pointer(scratch, np.float64)
@@ -190,11 +191,12 @@ def _encode_indexes(
     table, plane = pointer(codes, np.uint8), pointer(target, np.uint8)
     if column.storage == CHOICE:
         choices, chosen = pointer(column.address + 4 * first, np.int32), np.int32(column.last_index)
-        otherwise, then = table[0], table[1]
+        otherwise, if_chosen = table[0], table[1]
         for r in range(count):
-            plane[r] = then if choices[r] == chosen else otherwise
+            plane[r] = if_chosen if choices[r] == chosen else otherwise
     else:
         look_up(column, first, count, table, plane)
+    # If the column has nulls, give them the missing code, 0.
     for done in range(0, count if column.validity else 0, CHUNK_ROWS):
         rows, plane = min(CHUNK_ROWS, count - done), pointer(target + done, np.uint8)
         is_valid = spread_bits(column.validity, first + done, rows, scratch)
@@ -208,12 +210,14 @@ def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
     for channel in channels:
         cuts = all_cuts[channel.first_cut + 1 : channel.first_cut + 1 + channel.cut_count]
         table = buckets[channel.first_bucket : channel.first_bucket + 2 * channel.half]
-        low, high = 1e30, -1e30
+        low, high = 1e30, -1e30  # The range of the cuts, without huge or infinite ones.
         for cut in cuts:
             if abs(cut) < 1e30:
                 low, high = min(low, cut), max(high, cut)
         low, high = (low, high) if low <= high else (0.0, 0.0)
         median = min(max(cuts[len(cuts) // 2], low), high) if len(cuts) else 0.0
+        # `best` has the cuts in the fullest bucket, and then that map's center, reach and knee
+        # share. The search stops at four cuts, because four are compared at once anyway.
         best = (len(cuts) + 1, 0.0, 0.0, 0.0)
         for center in (median, low, high):
             reach = max(high - center, center - low)
@@ -228,6 +232,7 @@ def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
         channel.window = 4
         while channel.window < best[0]:
             channel.window *= 2
+        # Replace each bucket's count by its lowest code.
         code = 1
         for bucket in range(1, len(table)):
             code, table[bucket] = code + table[bucket], code
@@ -250,16 +255,16 @@ def encode(columns: Any, start: int, count: int, tables: SearchTables, planes: A
         for channel in tables.channels:
             column, band = columns[channel.feature], channel.zero_band
             depth, heap = channel.heap_depth, channel.first_heap
-            first = np.int64(planes.ctypes.data) + channel.first_plane * stride
+            first_plane = np.int64(planes.ctypes.data) + channel.first_plane * stride
             entries = 2 if column.storage == CHOICE else column.last_index + 1
             is_indexed = column.storage >= INDEX and not column.changes
             if is_indexed and channel.plane_count == 1 and 2 * entries <= end - first_row:
                 _search_table(column, channel, tables, scratch, entries, table_codes)
-                rows, target = end - first_row, first + first_row
+                rows, target = end - first_row, first_plane + first_row
                 _encode_indexes(column, table_codes, start + first_row, rows, scratch, target)
                 continue
             for done in range(first_row, end, CHUNK_ROWS):
-                rows, target = min(CHUNK_ROWS, end - done), first + done
+                rows, target = min(CHUNK_ROWS, end - done), first_plane + done
                 size = least_size(column, start + done, rows)
                 source = read_chunk(column, start + done, rows, size, scratch)
                 in_registers = PERMUTES and depth > 0 and rows % SEARCH_ROWS == 0
@@ -270,9 +275,9 @@ def encode(columns: Any, start: int, count: int, tables: SearchTables, planes: A
                     heaps = tables.double_heaps.ctypes.data
                     search_doubles(source, rows, heaps + 8 * heap, depth, band, target)
                 elif size == 4:
-                    cuts, singles = tables.single_cuts, pointer(source, np.float32)
-                    _search(channel, cuts, buckets, singles, scratch, rows, target, stride)
+                    single_cuts, singles = tables.single_cuts, pointer(source, np.float32)
+                    _search(channel, single_cuts, buckets, singles, scratch, rows, target, stride)
                 else:
-                    wide, doubles = tables.double_cuts, pointer(source, np.float64)
-                    _search(channel, wide, buckets, doubles, scratch, rows, target, stride)
+                    double_cuts, doubles = tables.double_cuts, pointer(source, np.float64)
+                    _search(channel, double_cuts, buckets, doubles, scratch, rows, target, stride)
     memory[0] = 0  # Keeps `memory` alive: Numba frees an array after its last use by name.

@@ -90,6 +90,7 @@ def order_visits(split_starts: Any, left: Any, right: Any, visits: Any, frame: A
             pending_count += 1
             for side, child in ((1, right[first + split]), (0, left[first + split])):
                 if child >= 0:
+                    # `(frame | 1) + 1` is the frame of a left child, one depth further down.
                     frame[first + child] = (frame[first + split] | 1) + 1 + side
                     pending[pending_count] = child
                     pending_count += 1
@@ -101,8 +102,8 @@ class Test(NamedTuple):
     codes: int
     plane_count: int
     stride: int
-    wraps: int
-    rank: int
+    wraps: int  # 1 if missing values go right: subtracting it wraps code 0 round to the largest.
+    rank: int  # Negative for a categorical split, whose table starts at `goes_right[~rank]`.
 
 
 @njit(forceinline=True)
@@ -127,18 +128,18 @@ def answer_test(test: Test, table: int, rows: int, to: int) -> None:
         for row in range(rows):
             answers[row] = goes_right[planes[row]]
         return
-    whole = pointer(to + EXPLAIN_ROWS, np.uint32)
+    whole_codes = pointer(to + EXPLAIN_ROWS, np.uint32)
     for row in range(rows):
-        whole[row] = planes[row]
+        whole_codes[row] = planes[row]
     for byte in range(1, plane_count):
         for row in range(rows):
-            whole[row] |= np.uint32(planes[byte * stride + row]) << np.uint32(8 * byte)
+            whole_codes[row] |= np.uint32(planes[byte * stride + row]) << np.uint32(8 * byte)
     if rank < 0:
         for row in range(rows):
-            answers[row] = goes_right[whole[row]]
+            answers[row] = goes_right[whole_codes[row]]
     else:
         for row in range(rows):
-            answers[row] = np.uint32(whole[row] - wraps) > np.uint32(rank)
+            answers[row] = np.uint32(whole_codes[row] - wraps) > np.uint32(rank)
 
 
 @njit(forceinline=True)
@@ -301,6 +302,7 @@ def _visit_splits(
             point_count,
             (rows + LANES - 1) // LANES,
         )
+        # A child that is a split gets the value of leaf 0, which is not used.
         values = (
             leaf_values[np.uint64(first + tree + max(~left, 0)), column],
             leaf_values[np.uint64(first + tree + max(~right, 0)), column],
@@ -331,14 +333,15 @@ def explain(
     mask_bytes = (2 * most_splits + 1) * _MASK_BYTES
     frame_bytes = 4 * PASS_ROWS * most_frame_points
     scratch = np.empty(LINE_BYTES + ANSWER_BYTES + mask_bytes + frame_bytes, np.uint8)
+    # `x + n - 1 & -n` rounds `x` up to a multiple of `n`, here and for `padded_rows`.
     answers = np.int64(scratch.ctypes.data) + LINE_BYTES - 1 & -LINE_BYTES
     masks, frames = answers + ANSWER_BYTES, answers + ANSWER_BYTES + mask_bytes
     for word in range(_MASK_BYTES // 8):
         pointer(_mask_of(masks, -1), np.int64)[word] = -1
 
-    numbers, whole_words = np.int64(tables.ctypes.data), rows + WORD_ROWS - 1 & -WORD_ROWS
+    numbers, padded_rows = np.int64(tables.ctypes.data), rows + WORD_ROWS - 1 & -WORD_ROWS
     for tree in range(trees[0], trees[1]):
-        _mark_tree(program, tree, planes, whole_words, answers, masks)
+        _mark_tree(program, tree, planes, padded_rows, answers, masks)
         for column in range(program.leaf_values.shape[1]):
             output = program.tree_output[tree] + column
             for row in range(0, rows, PASS_ROWS):

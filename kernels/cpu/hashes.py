@@ -144,13 +144,13 @@ def _find_hashed(
     for r in range(rows):
         keys[r] = 0
     for part in parts:
-        own, weight = pointer(values[part.column].ctypes.data, np.float64), part.weight
+        column, weight = pointer(values[part.column].ctypes.data, np.float64), part.weight
         if part.kind == HASH:
             for r in range(rows):
-                x = own[r]
+                x = column[r]
                 keys[r] += weight * uint64(np.int64(np.int32(x if x == x else 0.0)))
         else:
-            _add_test(part, own, weight, keys, rows)
+            _add_test(part, column, weight, keys, rows)
     stored = pointer(tables.keys.ctypes.data + 8 * projection.first_slot, np.uint64)
     numbers = pointer(tables.numbers.ctypes.data + 4 * projection.first_slot, np.int32)
     shift, absent = projection.shift, np.int32(projection.absent)
@@ -209,8 +209,8 @@ def find_keys(columns: Any, tables: KeyTables, found: Any) -> None:
         for projection in tables.projections:
             parts = tables.parts[first_part : projection.end_part]
             if projection.shift:
-                own = found[projection.row, start : start + rows]
-                _find_hashed(tables, projection, parts, values, scratch, own)
+                target = found[projection.row, start : start + rows]
+                _find_hashed(tables, projection, parts, values, scratch, target)
             else:
                 _find_direct(tables, projection, parts, values, scratch, found[:, start:], rows)
             first_part = projection.end_part

@@ -109,6 +109,7 @@ def _prefetch_hint(builder: Any, address: Any) -> None:
     """Start to load an address, which need not be valid."""
     signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    # The constants mean: for reading, into every level of the cache, as data.
     builder.call(prefetch, [address, I32(0), I32(3), I32(1)])
 
 

@@ -134,19 +134,22 @@ def order_trees(
     """
     largest = trees["leaf_count"].max()
     queue, first, size = np.empty((3, largest), np.int64)
-    for t in range(len(trees)):
-        base, leaf_count = split_starts[t], trees[t].leaf_count
-        place[base + t] = queue[0] = first[0] = 0
-        reach = trees[t].first_reach
+    for tree in range(len(trees)):
+        base, leaf_count = split_starts[tree], trees[tree].leaf_count
+        place[base + tree] = queue[0] = first[0] = 0
+        reach = trees[tree].first_reach
+        # List the splits breadth first.
         queued = 1
         for i in range(leaf_count - 1):
             for child in (left[base + queue[i]], right[base + queue[i]]):
                 if child >= 0:
                     queue[queued] = child
                     queued += 1
+        # From the bottom up, count the leaves below each split.
         for i in range(leaf_count - 2, -1, -1):
             low, high = left[base + queue[i]], right[base + queue[i]]
             size[queue[i]] = (size[low] if low >= 0 else 1) + (size[high] if high >= 0 else 1)
+        # From the top down, find each split's first leaf, and so its slots.
         for i in range(leaf_count - 1):
             node = queue[i]
             low, high = left[base + node], right[base + node]
@@ -156,7 +159,7 @@ def order_trees(
                 if child >= 0:
                     first[child], steps[3, base + child] = child_first, steps[3, base + node] + 1
                 else:
-                    place[base + t + ~child] = child_first
+                    place[base + tree + ~child] = child_first
             steps[0, base + node] = reach + middle
             steps[1, base + node] = reach + start if start else ALL
             steps[2, base + node] = reach + end if end < leaf_count else NONE
@@ -174,11 +177,11 @@ def _step(slots: int, target: int, within: int, beyond: int, test: int) -> None:
 
 @njit(inline="always")
 def _run_steps(steps: Any, first: int, end: int, slots: int) -> None:
-    words, bits, low = pointer(steps.ctypes.data, np.int64), _SLOT_BITS, (1 << _SLOT_BITS) - 1
+    words, bits, field = pointer(steps.ctypes.data, np.int64), _SLOT_BITS, (1 << _SLOT_BITS) - 1
     for i in range(first, end):
         word = words[i]
         test = word >> 3 * bits & MAX_SLOTS - 1
-        _step(slots, word & low, word >> bits & low, word >> 2 * bits & low, test)
+        _step(slots, word & field, word >> bits & field, word >> 2 * bits & field, test)
 
 
 @njit(inline="always")
@@ -200,6 +203,7 @@ def _test_sets(group: Any, tables: int, codes: int, plane_stride: int, slots: in
 
 @njit
 def _keep_where(keys: int, key: int, source: int, target: int) -> None:
+    # Copy to `target` the bytes of `source` whose rows have `key`.
     found, new, old = pointer(keys, np.uint8), pointer(source, np.uint8), pointer(target, np.uint8)
     for row in range(TILE_ROWS):
         yes, no = new[row], old[row]
@@ -228,13 +232,16 @@ def _find_leaves(leaf_count: int, first_reach: int, slots: int) -> None:
     """From `R`, write each row's leaf to LEAF_INDEX: a tile of low bytes, then high bytes."""
     m = MASK_BYTES
     reach, bits = slots + first_reach * m, slots + LEAF_BITS * m
-    none = load_mask(slots)
+    no_rows = load_mask(slots)
+    # `R` is read eight masks at a time, so pad it with empty ones.
     for j in range(leaf_count, (leaf_count + 7) & ~7):
-        store(reach + j * m, none)
-    top = 16 if leaf_count > 256 else 8
+        store(reach + j * m, no_rows)
+    bit_count = 16 if leaf_count > 256 else 8
     for line in range(0, MASK_BYTES, LINE_BYTES):
+        # Bit `k` of a number is the XOR of its Gray code's bits from `k` up. First come bits 3
+        # and above, and then the lowest three in one pass. The first slot, NONE, gives zeros.
         binary = load_line(slots)
-        for k in range(top - 1, 2, -1):
+        for k in range(bit_count - 1, 2, -1):
             for at in range(reach + line + (m << k), reach + leaf_count * m, 2 * m << k):
                 binary = binary ^ load_line(at)
             store(bits + line + k * m, binary)
@@ -247,7 +254,7 @@ def _find_leaves(leaf_count: int, first_reach: int, slots: int) -> None:
         store(bits + line + 2 * m, binary ^ gray2)
         store(bits + line + m, binary ^ gray2 ^ gray1)
         store(bits + line, binary ^ gray2 ^ gray1 ^ gray0)
-    for k in range(0, top, 8):
+    for k in range(0, bit_count, 8):
         transpose_bytes(bits + k * m, slots + (LEAF_INDEX + k) * m)
 
 
@@ -262,7 +269,7 @@ def _read_leaves(bit_count: int, first_bit: int, slots: int) -> None:
 
 @njit(inline="always")
 def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
-    low, value, total = (
+    leaf_bytes, value, total = (
         pointer(leaves, np.uint8),
         pointer(values, np.float32),
         pointer(sums, np.float32),
@@ -273,10 +280,10 @@ def _add_leaves(leaf_count: int, values: int, leaves: int, sums: int) -> None:
         add_shuffled(leaves, values, (leaf_count + 15) >> 4, sums)
     elif leaf_count <= 256:
         for row in range(TILE_ROWS):
-            total[row] += value[low[row]]
+            total[row] += value[leaf_bytes[row]]
     else:
         for row in range(TILE_ROWS):
-            total[row] += value[low[row] + 256 * low[TILE_ROWS + row]]
+            total[row] += value[leaf_bytes[row] + 256 * leaf_bytes[TILE_ROWS + row]]
 
 
 @njit
@@ -285,9 +292,9 @@ def _note_leaves(leaves: ScanLeaves, tree: int, found: int, first_row: int) -> N
     first_leaf, low = leaves.leaf_starts[tree], pointer(found, np.uint8)
     numbers = pointer(leaves.numbers.ctypes.data + 4 * first_leaf, np.int32)
     recent, place = pointer(leaves.recent.ctypes.data, np.int32), tree % RECENT_TREES
-    high_byte = 256 if leaves.leaf_starts[tree + 1] - first_leaf > 256 else 0
+    high_unit = 256 if leaves.leaf_starts[tree + 1] - first_leaf > 256 else 0
     for row in range(TILE_ROWS):
-        recent[row * RECENT_TREES + place] = numbers[low[row] + high_byte * low[TILE_ROWS + row]]
+        recent[row * RECENT_TREES + place] = numbers[low[row] + high_unit * low[TILE_ROWS + row]]
     row_count, tree_count = leaves.reached.shape
     if place == RECENT_TREES - 1 or tree == tree_count - 1:
         reached = pointer(leaves.reached.ctypes.data + 4 * (tree - place), np.int32)
@@ -304,6 +311,7 @@ def _add_recent(exact: ScanSums, trees: Any, tree: int, found: int, first_row: i
         store(recent + place * TILE_ROWS + at, load_mask(found + at))
     if place < TREES_ADDED_AT_ONCE - 1 and tree < len(trees) - 1:
         return
+    # Add the trees in runs that have the same output.
     first = tree - place
     for end in range(first + 1, tree + 2):
         if end <= tree and trees[end].output == trees[first].output:

@@ -65,8 +65,12 @@ def _find(slots: Any, texts: int, address: int, length: int) -> Any:
     while True:
         place = state & np.uint64(len(slots) - 1)
         slot = slots[place]
-        is_alike = (slot.head ^ head) | (slot.tail ^ tail) | np.uint64(slot.length ^ length) == 0
-        if is_alike and (length <= _KEY_BYTES or _same_middle(texts + slot.start, address, length)):
+        has_same_key = (slot.head ^ head) | (slot.tail ^ tail) | np.uint64(
+            slot.length ^ length
+        ) == 0
+        if has_same_key and (
+            length <= _KEY_BYTES or _same_middle(texts + slot.start, address, length)
+        ):
             break
         if slot.length < 0:
             break
@@ -96,7 +100,7 @@ def find_by_offsets(table: TextTable, offsets: Any, data: int, padded: Any, foun
     copy, end = np.int64(padded.ctypes.data), offsets[-1]
     for row in range(len(found)):
         address, length = data + offsets[row], np.int64(offsets[row + 1] - offsets[row])
-        if offsets[row] + 8 > end:
+        if offsets[row] + 8 > end:  # `_find` would read past the end of the data.
             for at in range(length):
                 padded[at] = pointer(address, np.uint8)[at]
             address = copy
@@ -108,6 +112,8 @@ def find_by_views(table: TextTable, views: int, buffers: Any, found: Any) -> Non
     """For Arrow's views. `buffers` has the address and the size of each buffer of text."""
     slots, texts = table.slots, np.int64(table.texts.ctypes.data)
     for row in range(len(found)):
+        # A view is four uint32: the length, then the text itself if it is short. A longer text has
+        # its first 4 bytes there, then its buffer's number, then its offset in that buffer.
         view = pointer(views + 16 * row, np.uint32)
         address, length = views + 16 * row + 4, np.int64(view[0])
         if length > _INLINE_BYTES:

@@ -34,8 +34,18 @@ def add_float64(leaves: int, values: int, leaf_starts: int, trees: int, sums: in
     loads limit the speed.
     """
     for row in range(0, TILE_ROWS, 8):
-        s = pointer(sums + 8 * row, np.float64)
-        a, b, c, d, e, f, g, h = s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]
+        cell = pointer(sums + 8 * row, np.float64)
+        # Eight variables, so that the sums stay in registers.
+        a, b, c, d, e, f, g, h = (
+            cell[0],
+            cell[1],
+            cell[2],
+            cell[3],
+            cell[4],
+            cell[5],
+            cell[6],
+            cell[7],
+        )
         for tree in range(trees):
             word = pointer(leaves + tree * TILE_ROWS + row, np.int64)[0]
             value = pointer(values + 8 * pointer(leaf_starts, np.int64)[tree], np.float64)
@@ -43,7 +53,16 @@ def add_float64(leaves: int, values: int, leaf_starts: int, trees: int, sums: in
             c, d = c + value[word >> 16 & 255], d + value[word >> 24 & 255]
             e, f = e + value[word >> 32 & 255], f + value[word >> 40 & 255]
             g, h = g + value[word >> 48 & 255], h + value[word >> 56 & 255]
-        s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7] = a, b, c, d, e, f, g, h
+        cell[0], cell[1], cell[2], cell[3], cell[4], cell[5], cell[6], cell[7] = (
+            a,
+            b,
+            c,
+            d,
+            e,
+            f,
+            g,
+            h,
+        )
 
 
 @cached_njit()
@@ -68,6 +87,6 @@ def add_linear_leaves(
                     x = rows[row, uint64(features[start + term])]
                     total += coefficients[start + term] * x
                     is_missing |= x != x
-                own = plain[leaf, 0]
-                value[0] = own if is_missing else total  # Rounds it to the sums' type.
+                plain_value = plain[leaf, 0]
+                value[0] = plain_value if is_missing else total  # Rounds it to the sums' type.
                 sums[row, output] += value[0]

@@ -148,6 +148,7 @@ def _shuffle_bytes(builder: Any, name: str | None, table: Any, index: Any) -> An
             result = builder.insert_element(result, builder.extract_element(table, at), lane)
         return builder.select(builder.icmp_signed("<", index, vector(None)), vector(None), result)
     if "neon" in name:
+        # NEON gives 0 for any index over 15, so clear the bits that x86 ignores.
         index = builder.and_(index, vector([0x8F] * vector.count))
     shuffle = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(vector, [vector] * 2), name

@@ -47,7 +47,7 @@ def _descend(count: int, at: Any, row_start: Any, codes: Any, nodes: Any, goes_r
     """Move each pair to a child. To avoid a branch, a pair at a leaf reads node -1 and stays."""
     for i in range(count):
         old = at[i]
-        arrived = old >> 31
+        arrived = old >> 31  # All ones at a leaf, and otherwise 0.
         node = 4 * (old | arrived)
         column, rank = nodes[node], nodes[node + 1]
         code = np.uint32(codes[row_start[i] + (column >> 1)] - (column & 1))
@@ -75,7 +75,7 @@ def walk(planes: Any, program: WalkProgram, scratch: Any, scores: Any, leaves: A
     """
     plane_starts, split_starts = program.plane_starts, program.split_starts
     tree_output, leaf_values = program.tree_output, program.leaf_values
-    width, outputs, leaf_width = len(plane_starts) - 1, scores.shape[1], leaf_values.shape[1]
+    channels, outputs, leaf_width = len(plane_starts) - 1, scores.shape[1], leaf_values.shape[1]
     # Pointers avoid Numba's check for negative indexes.
     first_node = np.int64(program.nodes.ctypes.data) + _NODE_BYTES
     nodes, sums = pointer(first_node, np.int32), pointer(scores.ctypes.data, np.float32)
@@ -88,26 +88,28 @@ def walk(planes: Any, program: WalkProgram, scratch: Any, scores: Any, leaves: A
     reached = pointer(start + 12 * PAIRS_AT_ONCE, np.int32)
     codes = pointer(start + 16 * PAIRS_AT_ONCE, np.uint32)
     for row in range(len(scores)):
-        for channel in range(width):
+        for channel in range(channels):
             code = 0
             for plane in range(plane_starts[channel + 1] - 1, plane_starts[channel] - 1, -1):
                 code = code << 8 | planes[plane, row]
-            codes[row * width + channel] = code
+            codes[row * channels + channel] = code
 
-    group = max(1, PAIRS_AT_ONCE // len(scores))
-    for first in range(0, len(tree_output), group):
-        trees = min(group, len(tree_output) - first)
-        low, high = split_starts[first], split_starts[first + trees]
-        if high - low <= _SPLITS_A_ROW_TO_PREFETCH * len(scores) and group == 1:
-            for offset in range(_NODE_BYTES * low, _NODE_BYTES * high, LINE_BYTES):
+    group_size = max(1, PAIRS_AT_ONCE // len(scores))
+    for first in range(0, len(tree_output), group_size):
+        trees = min(group_size, len(tree_output) - first)
+        first_split, end_split = split_starts[first], split_starts[first + trees]
+        if end_split - first_split <= _SPLITS_A_ROW_TO_PREFETCH * len(scores) and group_size == 1:
+            for offset in range(_NODE_BYTES * first_split, _NODE_BYTES * end_split, LINE_BYTES):
                 prefetch(first_node + offset)
         for first_row in range(0, len(scores), PAIRS_AT_ONCE):
             rows, count = min(PAIRS_AT_ONCE, len(scores) - first_row), 0
             for tree in range(first, first + trees):
+                # A tree with no split starts at its leaf. A tree has one more leaf than splits,
+                # so the number of its first leaf is that of its first split plus its own.
                 root = split_starts[tree]
                 root = root if split_starts[tree + 1] > root else ~(root + tree)
                 for row in range(first_row, first_row + rows):
-                    at[count], row_start[count], pair[count] = root, row * width, count
+                    at[count], row_start[count], pair[count] = root, row * channels, count
                     count += 1
             # `_drop_arrived` stores to addresses that depend on loads, and that delays later
             # loads. So it runs only once for several descents.

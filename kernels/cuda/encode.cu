@@ -60,10 +60,10 @@ FUNCTION void search(const Plane* group, const Key (&bits)[GROUP], const Key* cu
     UNROLL for (int p = 0; p < GROUP; p++)
       at[p] = 2 * at[p] + (cuts[at[p]] < key[p] ? to_right[p] : -planes[p].first_cut);
   UNROLL for (int p = 0; p < GROUP; p++) {
-    const Key size = bits[p] & MAGNITUDE;
+    const Key magnitude = bits[p] & MAGNITUDE;
     codes[p] = at[p] - planes[p].first_cut - (1u << search_depth);
     // Test for missing first: NaN sorts above the padding, so it would index past the classes.
-    if (size > INFINITE || size <= bits_as<Key>(planes[p].zero_band))
+    if (magnitude > INFINITE || magnitude <= bits_as<Key>(planes[p].zero_band))
       codes[p] = planes[p].missing_code;
     else if (planes[p].first_class >= 0) codes[p] = classes[planes[p].first_class + codes[p]];
   }

@@ -76,7 +76,7 @@ FUNCTION void visit_tree(const Visit& visit, Frame* frames) {
     Frame& frame = frames[move.depth_and_kind / 4];
     float held[POINTS], share;
     u32 state;
-    const auto wait = [&] {
+    const auto save_frame = [&] {
       UNROLL for (int p = 0; p < POINTS; p++) frame.held[p] = held[p];
       frame.state = state;
     };
@@ -86,7 +86,7 @@ FUNCTION void visit_tree(const Visit& visit, Frame* frames) {
       UNROLL for (int p = 0; p < POINTS; p++) held[p] = top[p];
       go_down(top, &cells->left, state);
       if (entry.left_leaf < 0) {
-        wait();
+        save_frame();
         continue;
       }
       reach_leaf(top, visit, entry.left_leaf);
@@ -106,7 +106,7 @@ FUNCTION void visit_tree(const Visit& visit, Frame* frames) {
       }
       go_down(top, &cells->right, state);
       if (move.right_leaf < 0) {
-        wait();
+        save_frame();
         frame.share = share;
         continue;
       }

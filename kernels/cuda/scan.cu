@@ -86,11 +86,12 @@ FUNCTION void make_masks(const u8* strips, i64 row_count, u32 row_bytes) {
   }
 }
 
-// The rows that would go right if they came to a step. `own` is the thread's part of mask 0.
-FUNCTION Quad test(u32 first, u32 second, u32 own) {
-  const Quad a = *shared_pointer<Quad>(__dp2a_lo(first, MASK_BYTES, own));
-  const Quad b = *shared_pointer<Quad>(__dp2a_lo(first, MASK_BYTES << 8, own));
-  const Quad c = *shared_pointer<Quad>(__dp2a_lo(second, MASK_BYTES, own));
+// The rows that would go right if they came to a step. `mask_zero` is the address of the thread's
+// part of mask 0.
+FUNCTION Quad test(u32 first, u32 second, u32 mask_zero) {
+  const Quad a = *shared_pointer<Quad>(__dp2a_lo(first, MASK_BYTES, mask_zero));
+  const Quad b = *shared_pointer<Quad>(__dp2a_lo(first, MASK_BYTES << 8, mask_zero));
+  const Quad c = *shared_pointer<Quad>(__dp2a_lo(second, MASK_BYTES, mask_zero));
   Quad right;
   UNROLL for (int w = 0; w < 4; w++)
     right.words[w] = logic<(A & B) | (A & C) | (B & C)>(a.words[w], b.words[w], c.words[w]);
@@ -100,7 +101,7 @@ FUNCTION Quad test(u32 first, u32 second, u32 own) {
 // Take one tree for each team of a warp. `room` gets a byte for each row: its last exit, or
 // EXITS - 1 if it took none.
 FUNCTION void follow(const StepPair* steps, u32 step_count, Room& room) {
-  const u32 lane = threadIdx.x % WARP, own_mask = shared_address(shared + lane % LANES);
+  const u32 lane = threadIdx.x % WARP, mask_zero = shared_address(shared + lane % LANES);
   const u32 before_slots = shared_address(&room.slots[0][lane] - WARP);
   constexpr u32 QUARTER_SLOT = sizeof(room.slots[0]) / 4;
   Quad on_chain = {~0u, ~0u, ~0u, ~0u};
@@ -118,7 +119,7 @@ FUNCTION void follow(const StepPair* steps, u32 step_count, Room& room) {
         const StepPair pair = steps[t / 2 * TEAMS];
         UNROLL for (int i = 0; i < 2; i++) {
           control[t + i] = pair.words[2 * i + 1];
-          right[t + i] = test(pair.words[2 * i], control[t + i], own_mask);
+          right[t + i] = test(pair.words[2 * i], control[t + i], mask_zero);
         }
       }
       const u32 pop = control[s] & 0xff0000, push = control[s] & 0x7f000000;
@@ -163,7 +164,7 @@ KERNEL(512, 1) scan(const u8* __restrict__ strips, i64 row_count, float* __restr
   // Word w of slot j has the exits of four rows: r, r + 8, r + 16 and r + 24, for r = 32 * w + j.
   const u32 slot = threadIdx.x / MASK_WORDS, word = threadIdx.x % MASK_WORDS;
   const i64 first_row = i64(blockIdx.x) * BLOCK_ROWS + 32 * word + slot;
-  const bool adds = slot < 8;
+  const bool is_adder = slot < 8;
   NO_UNROLL for (u32 output = 0; output < output_count; output++) {
     float sums[4];
     UNROLL for (int r = 0; r < 4; r++) sums[r] = base[output];
@@ -178,7 +179,7 @@ KERNEL(512, 1) scan(const u8* __restrict__ strips, i64 row_count, float* __restr
         follow(steps + bundle * (step_count / 2) * TEAMS, step_count, rooms[warp]);
       }
       __syncthreads();  // The exits are complete.
-      const u32 filled = adds ? min(warps, end - first) : 0;
+      const u32 filled = is_adder ? min(warps, end - first) : 0;
       NO_UNROLL for (u32 i = 0; i < filled; i++) {
         const u32 first_value = __cvta_generic_to_shared(rooms[i].values);
         UNROLL for (u32 team = 0; team < TEAMS; team++) {
@@ -191,7 +192,7 @@ KERNEL(512, 1) scan(const u8* __restrict__ strips, i64 row_count, float* __restr
       }
     }
     UNROLL for (int r = 0; r < 4; r++)
-      if (adds && first_row + 8 * r < row_count)
+      if (is_adder && first_row + 8 * r < row_count)
         scores[(first_row + 8 * r) * output_count + output] = sums[r];
   }
 }

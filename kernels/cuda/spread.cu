@@ -39,8 +39,8 @@ struct alignas(8) Term { u32 tree, k; };
 // Loads that a thread has in flight. Additions must wait for each other, but loads need not.
 constexpr int AT_ONCE = 32;
 
-// Continue `sum` with one output's terms for one row. Output o has the terms from term_starts[o] up
-// to term_starts[o + 1].
+// Continue `sum` with one output's terms for one row. They are the terms from starts[0] up to
+// starts[1].
 template <typename Sum, typename Value, typename Add>
 FUNCTION Sum add_terms(Sum sum, const Term* terms, const i64* starts, Value value, Add add) {
   i64 at = starts[0];

@@ -128,9 +128,13 @@ def _seat_values(
         found = nl.ndarray(
             (PARTITIONS, PASS_PANELS, groups * width), dtype=nl.float32, buffer=nl.psum
         )
-        for g in range(groups):
+        for group in range(groups):
             reached = _reached(
-                terms, index * PASS_ROWS, panels[:, g, :, :], paths[:, g, :], limits[:, g, :]
+                terms,
+                index * PASS_ROWS,
+                panels[:, group, :, :],
+                paths[:, group, :],
+                limits[:, group, :],
             )
             # With `reached` as the stationary matrix, the result has one row in each partition.
             # The additions in `add_trees` then use all 128 partitions.
@@ -138,9 +142,9 @@ def _seat_values(
             # Each slice of `found` is written only once, so nothing is added to it.
             for panel in range(PASS_PANELS):
                 nisa.nc_matmul(
-                    dst=found[:, panel, g * width : (g + 1) * width],
+                    dst=found[:, panel, group * width : (group + 1) * width],
                     stationary=reached[:, panel * PARTITIONS : (panel + 1) * PARTITIONS],
-                    moving=limbs[:, g, :],
+                    moving=limbs[:, group, :],
                 )
         nisa.tensor_reduce(
             dst=values[:, index, :],
