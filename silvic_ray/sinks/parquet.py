@@ -9,20 +9,23 @@ import pyarrow.parquet as pq
 
 from silvic_ray.arrays import TEXT_TYPES
 
+# A column repeats if, in its first rows, there are fewer distinct values than this share of them.
+_DISTINCT_SHARE = 0.9
 _ROWS_LOOKED_AT = 2048
 
 
 def encode_part(table: pa.Table, uncompressed: Collection[str]) -> bytes:
     """`uncompressed` names columns, such as scores, on which dictionaries and codecs are wasted."""
-    sink, columns = pa.BufferOutputStream(), zip(table.column_names, table.columns)
+    columns = zip(table.column_names, table.columns)
     others = {name: column for name, column in columns if name not in uncompressed}
     # On integer ids, Snappy takes longer than all the rest of the writing and the reading back.
-    compressed = _leaf_paths(pa.schema((n, c.type) for n, c in others.items() if not _is_id(c)))
+    compressed = [(name, column.type) for name, column in others.items() if not _is_id(column)]
+    sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
         table.schema,
         use_dictionary=[name for name, column in others.items() if _repeats_text(column)],
-        compression=dict.fromkeys(compressed, "snappy"),
+        compression=dict.fromkeys(_leaf_paths(pa.schema(compressed)), "snappy"),
         # Only the oldest encodings are used: fastparquet misreads large ids in a delta encoding.
         data_page_version="1.0",
         store_schema=False,
@@ -54,8 +57,10 @@ def _stored_schema(schema: pa.Schema) -> bytes:
 
 def _leaf_paths(schema: pa.Schema) -> list[str]:
     """Parquet sets a codec for each innermost field, by its path."""
-    if not any(getattr(t, "storage_type", t).num_fields for t in schema.types):
+    is_nested = any(getattr(t, "storage_type", t).num_fields for t in schema.types)
+    if not is_nested:
         return list(schema.names)
+    # Write a file with no rows, to see how Parquet spells the paths.
     sink = pa.BufferOutputStream()
     pq.ParquetWriter(sink, schema).close()
     return [column.path for column in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
@@ -71,4 +76,4 @@ def _repeats_text(column: pa.ChunkedArray) -> bool:
 
 def _repeats(column: pa.ChunkedArray) -> bool:
     first = column.slice(0, _ROWS_LOOKED_AT)
-    return len(first.unique()) < 0.9 * len(first)
+    return len(first.unique()) < _DISTINCT_SHARE * len(first)

@@ -14,7 +14,14 @@ from silvic_ray.state.records import Partition
 
 MOST_PARTITIONS = 1000
 
-_KINDS = pa.types.is_integer, pa.types.is_boolean, pa.types.is_date32, pa.types.is_null
+_TYPE_TESTS = (
+    pa.types.is_string,
+    pa.types.is_large_string,
+    pa.types.is_integer,
+    pa.types.is_boolean,
+    pa.types.is_date32,
+    pa.types.is_null,
+)
 
 
 def too_many_partitions() -> InputError:
@@ -25,8 +32,9 @@ def too_many_partitions() -> InputError:
 
 
 def check_type(name: str, data_type: pa.DataType) -> None:
-    data_type = data_type.value_type if pa.types.is_dictionary(data_type) else data_type
-    if data_type not in (pa.string(), pa.large_string()) and not any(k(data_type) for k in _KINDS):
+    if pa.types.is_dictionary(data_type):
+        data_type = data_type.value_type
+    if not any(is_allowed(data_type) for is_allowed in _TYPE_TESTS):
         raise InputError(
             f"--partition-by: column {name!r} is {data_type}; "
             "choose columns of text, integers, dates or booleans"
@@ -37,17 +45,24 @@ def split(table: pa.Table, names: Sequence[str]) -> list[tuple[Partition, NDArra
     """Each partition, with its row numbers in ascending order. With no `names`, there is one."""
     groups = np.zeros(len(table), np.int64)
     for name in names:
-        check_type(name, (column := table[name]).type)
+        column = table[name]
+        check_type(name, column.type)
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         if column.null_count < len(column) and len(values := column.unique()) > 1:
             codes = np.asarray(pc.index_in(column, values).combine_chunks().to_tensor())
+            # Split each group by this column, and number the new groups from 0.
             groups = np.unique(groups * len(values) + codes, return_inverse=True)[1]
     if groups.max(initial=0) >= MOST_PARTITIONS:
         raise too_many_partitions()
+    if not len(table):
+        return []
     order = np.argsort(groups.astype(np.uint16), kind="stable")
-    each = np.split(order, np.cumsum(np.bincount(groups))[:-1]) if len(table) else []
-    return [(tuple((name, _text(table, name, rows[0])) for name in names), rows) for rows in each]
+    group_ends = np.cumsum(np.bincount(groups))
+    return [
+        (tuple((name, _text(table, name, rows[0])) for name in names), rows)
+        for rows in np.split(order, group_ends[:-1])
+    ]
 
 
 def _text(table: pa.Table, name: str, row: int) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import msgspec
 import pyarrow as pa
 
 from silvic_ray.columns.kept import KeptTypes
@@ -16,13 +17,13 @@ from silvic_ray.state.scratch import Scratch
 from silvic_ray.storage import Listing, Location
 
 # Dictionaries and compression cost much and gain little on scores.
-_UNCOMPRESSED = (pa.float32(), pa.list_(pa.float32()), pa.list_(pa.list_(pa.float32())))
+_SCORE_TYPES = (pa.float32(), pa.list_(pa.float32()), pa.list_(pa.list_(pa.float32())))
 _HASHED_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class Staging:
-    """It pickles, and is all that a worker knows of the sink."""
+    """Where a run stages its files. It pickles, and is all that a worker knows of a sink."""
 
     output: Location
     scratch: Scratch
@@ -41,12 +42,14 @@ class Staging:
         return part
 
     def stage_table(self, stem: str, table: pa.Table, partition: Partition = ()) -> Part:
-        scores = [field.name for field in table.schema if field.type in _UNCOMPRESSED]
+        scores = [field.name for field in table.schema if field.type in _SCORE_TYPES]
         omitted = [name for name, _ in partition if self.omits_partition_columns]
         part = self.stage(stem, encode_part(table.drop_columns(omitted), scores))
         types = KeptTypes.of(table)
-        facts = part.size, part.sha256, bytes(types.schema.serialize()), types.empty
-        return Part(part.name, len(table), *facts, partition=partition)
+        schema = bytes(types.schema.serialize())
+        return msgspec.structs.replace(
+            part, rows=len(table), schema=schema, empty=types.empty, partition=partition
+        )
 
 
 def part_stem(shard_number: int, part_number: int) -> str:
@@ -86,14 +89,18 @@ def read_table(output: Location, part: Part) -> pa.Table:
         raise CheckError(f"{output / part.name} is not Parquet ({str(error).strip()})") from None
     if len(table) != part.rows:
         raise CheckError(f"{output / part.name} has {len(table):,} rows, not {part.rows:,}")
+    return _with_partition_columns(table, part)
+
+
+def _with_partition_columns(table: pa.Table, part: Part) -> pa.Table:
     omitted = {name: text for name, text in part.partition if name not in table.column_names}
-    for position, field in enumerate(types_of(part).schema if omitted else ()):
+    if not omitted:
+        return table
+    for position, field in enumerate(types_of(part).schema):
         if field.name in omitted:
             text = omitted[field.name]
-            value = (
-                pa.nulls(1, field.type) if text is None else key_column(text, 1).cast(field.type)
-            )
-            table = table.add_column(position, field, pa.repeat(value[0], len(table)))
+            cell = pa.nulls(1, field.type) if text is None else key_column(text, 1).cast(field.type)
+            table = table.add_column(position, field, pa.repeat(cell[0], len(table)))
     return table
 
 

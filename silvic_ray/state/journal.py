@@ -24,20 +24,23 @@ class Journal:
     """Each flush writes a new file, because an object store cannot append."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._scratch, self._count, self._due = scratch, 0, 0.0
+        self._scratch = scratch
+        self._files_written = 0
+        self._next_flush = 0.0
         self._waiting: list[Receipt] = []
 
     def add(self, receipts: Iterable[Receipt]) -> None:
         self._waiting += receipts
-        if time.monotonic() >= self._due:
+        if time.monotonic() >= self._next_flush:
             self.flush()
 
     def flush(self) -> None:
         if self._waiting:
-            self._count += 1
+            self._files_written += 1
             entry = documents.encode(_Entry(JOURNAL_VERSION, self._waiting))
-            self._scratch.file(f"journal-{self._count:06d}", ".json").write(entry)
-            self._waiting, self._due = [], time.monotonic() + _INTERVAL_S
+            self._scratch.file(f"journal-{self._files_written:06d}", ".json").write(entry)
+            self._waiting = []
+            self._next_flush = time.monotonic() + _INTERVAL_S
 
 
 def decode_journal(data: bytes, locate: Callable[[str], str]) -> list[Receipt]:

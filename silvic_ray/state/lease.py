@@ -62,6 +62,7 @@ def _locked(folder: Location) -> Iterator[None]:
 class _Claim(msgspec.Struct):
     owner: str
     expires: float
+    """Seconds since the epoch, or 0 once the claim is released."""
 
 
 class _Lease:
@@ -112,7 +113,8 @@ class _Lease:
 
     def _wait_until_free(self) -> int:
         """Wait until the highest claim is released or expires, and give its number."""
-        number, claim = first_seen = self._highest()
+        first_seen = self._highest()
+        number, claim = first_seen
         if claim and (wait_s := min(claim.expires - time.time(), LEASE_S)) > 0:
             log.info(
                 "Waiting up to %.0f s to see whether the run that holds the output is alive", wait_s
@@ -121,6 +123,7 @@ class _Lease:
             while claim and claim.expires and time.monotonic() < deadline:
                 time.sleep(LEASE_S / 30)
                 number, claim = self._highest()
+                # A claim that has changed, but was not released, belongs to a run that is alive.
                 if claim and claim.expires and (number, claim) != first_seen:
                     raise _busy(self._folder)
         return number
@@ -149,10 +152,12 @@ class _Lease:
         With no claim the lease is free. If its owner is alive, that run stops at its next check.
         """
         number = max(self._numbers(), default=0)
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
-            if number:
-                return number, msgspec.json.decode((self._claims / str(number)).read(), type=_Claim)
-        return number, None
+        if not number:
+            return 0, None
+        try:
+            return number, msgspec.json.decode((self._claims / str(number)).read(), type=_Claim)
+        except (FileNotFoundError, msgspec.DecodeError, UnicodeError):
+            return number, None
 
     def _is_mine(self) -> bool:
         number, claim = self._highest()

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from silvic_ray.sources.pieces import Extent, Piece
+from silvic_ray.sources.pieces import Extent, InputFile, Piece
 
 MANIFEST_VERSION = 1
 
@@ -26,9 +26,9 @@ class Shard(Struct, frozen=True):
         return sum(piece.size for piece in self.pieces)
 
     def __str__(self) -> str:
-        first, more = self.pieces[0], len(self.pieces) - 1
+        first, following = self.pieces[0], len(self.pieces) - 1
         share = f" (piece {first.index + 1} of {first.count})" if first.count > 1 else ""
-        others = f" (grouped with the next {more} files)" if more else ""
+        others = f" (grouped with the next {following} files)" if following else ""
         return f"{first.file.uri}{share}{others}"
 
 
@@ -130,6 +130,10 @@ class Manifest(Struct, kw_only=True):
     @property
     def files(self) -> list[Part]:
         return [part for receipt in self.shards for part in receipt.files]
+
+    @property
+    def input_files(self) -> set[InputFile]:
+        return {piece.file for receipt in self.shards for piece in receipt.shard.pieces}
 
 
 def sha256(data: bytes) -> str:

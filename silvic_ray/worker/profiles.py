@@ -17,26 +17,26 @@ from silvic_ray.worker.instructions import Instructions
 
 class ShardProfiler:
     def __init__(self, instructions: Instructions, bins: Sequence[Bins], receipt: Receipt) -> None:
-        first, rows = receipt.shard.pieces[0], instructions.expected_rows
+        first, job_rows = receipt.shard.pieces[0], instructions.expected_rows
         self._models, self._receipt = instructions.models, receipt
         self._rng = generator("profile", first.file.uri, first.index)
         self._profilers = [
             Profiler(
-                own,
-                profile_share(rows, len(own.features)),
-                rows,
+                model_bins,
+                profile_share(job_rows, len(model_bins.features)),
+                job_rows,
                 self._rng,
-                not receipt.shard.number,
+                is_first=receipt.shard.number == 0,
             )
-            for own in bins
+            for model_bins in bins
         ]
         self._influences: list[Influence | None] = [None] * len(bins)
         self._paired: list[list[Any]] = []
-        self._paired_share = WANTED_PAIRED_ROWS / rows
+        self._paired_share = WANTED_PAIRED_ROWS / job_rows
 
-    def add(self, each: Sequence[Scored]) -> None:
+    def add(self, by_model: Sequence[Scored]) -> None:
         all_scores = []
-        for number, (model, scored) in enumerate(zip(self._models, each)):
+        for number, (model, scored) in enumerate(zip(self._models, by_model)):
             scores = scored.computed.get(model.score.name)
             if scores is None or scores.dtype != np.float32:
                 scores = model.score.compute(scored.raw_scores)
@@ -44,15 +44,17 @@ class ShardProfiler:
             if scored.influence:
                 self._influences[number] = scored.influence.plus(self._influences[number])
             all_scores.append(scores)
-        if len(each) > 1:
-            rows = spread_rows(each[0].good, self._paired_share, self._rng)
+        if len(by_model) > 1:
+            rows = spread_rows(by_model[0].good, self._paired_share, self._rng)
             self._paired.append([scores[rows] for scores in all_scores])
 
     def finish(self) -> None:
         """Store the statistics in the receipt."""
         receipt = self._receipt
-        (receipt.profile, receipt.influence), *receipt.other_models = [
+        statistics = [
             (profiler.finish().encode(), influence.encode() if influence else b"")
             for profiler, influence in zip(self._profilers, self._influences)
         ]
+        receipt.profile, receipt.influence = statistics[0]
+        receipt.other_models = statistics[1:]
         receipt.paired_scores = pack_scores(self._paired)

@@ -45,26 +45,28 @@ class Rechecker:
         drawn = draw_rows(rng, receipt.rows, rows)
         rejected, stored = RejectedRows(self.output, receipt), _stored_parts(self.output, receipt)
         extents: list[Extent] = []
-        skipped, start = [0], 0
+        skipped: list[int] = []
+        rows_seen = 0
         for batch in self.source.batches(
             receipt.shard.pieces, self.request, extents.append, skipped.append
         ):
             good = rejected.good_rows(batch)
+            first, end = np.searchsorted(drawn, [rows_seen, rows_seen + len(good)])
             is_drawn = np.zeros(len(good), np.bool_)
-            is_drawn[drawn[slice(*np.searchsorted(drawn, [start, start + len(good)]))] - start] = (
-                True
-            )
-            for partition, own in self._partitions(batch, good):
+            is_drawn[drawn[first:end] - rows_seen] = True
+            for partition, places in self._partitions(batch, good):
                 if partition not in stored:
                     raise CheckError(f"{receipt.shard} has rows for {dict(partition)}, but no part")
-                self._check(batch, good[own], is_drawn[own], stored[partition], receipt.device)
-            start += len(good)
-        if any(parts.rows_met != parts.rows for parts in stored.values()) and start == receipt.rows:
-            raise CheckError(f"{receipt.shard} has other rows in a partition than were written")
-        if start != receipt.rows:
+                parts = stored[partition]
+                self._check(batch, good[places], is_drawn[places], parts, receipt.device)
+            rows_seen += len(good)
+        if rows_seen != receipt.rows:
             raise CheckError(
-                f"{receipt.shard} has {start:,} rows to score, but {receipt.rows:,} were written"
+                f"{receipt.shard} has {rows_seen:,} rows to score, "
+                f"but {receipt.rows:,} were written"
             )
+        if any(parts.rows_seen != parts.rows for parts in stored.values()):
+            raise CheckError(f"{receipt.shard} has other rows in a partition than were written")
         checked = msgspec.structs.replace(
             receipt,
             extents=extents,
@@ -78,7 +80,9 @@ class Rechecker:
     def _partitions(
         self, batch: Batch, good: NDArray[np.int64]
     ) -> list[tuple[Partition, NDArray[np.int64]]]:
-        if not (identity := self.verifier.identity).partition_by:
+        """Each partition, with the places in `good` of its rows."""
+        identity = self.verifier.identity
+        if not identity.partition_by:
             return [((), np.arange(len(good)))] if len(good) else []
         return split(take_rows(identity.columns(batch, good), good), identity.partition_by)
 
@@ -91,13 +95,14 @@ class Rechecker:
         device: str,
     ) -> None:
         """`rows` are the batch's next rows of one partition."""
-        start, step = parts.rows_met, max(_VALUES_AT_ONCE // len(self.request.inputs), 1)
-        parts.rows_met += len(rows)
-        positions = start + np.flatnonzero(is_drawn)
+        start = parts.rows_seen
+        parts.rows_seen += len(rows)
+        positions = start + np.flatnonzero(is_drawn)  # Among all the partition's rows.
         positions = positions[positions < parts.rows]
+        step = max(_VALUES_AT_ONCE // len(self.request.inputs), 1)
         for first in range(0, len(positions), step):
-            for name, table, first_row, mine in parts.holding(positions[first : first + step]):
-                sample = take_sample(batch, rows[mine - start], mine - first_row)
+            for name, table, part_start, in_part in parts.holding(positions[first : first + step]):
+                sample = take_sample(batch, rows[in_part - start], in_part - part_start)
                 try:
                     self.verifier.check(sample, table, device)
                 except CheckError as error:
@@ -115,10 +120,10 @@ def rechecked(
 
 
 def _stored_parts(output: Location, receipt: Receipt) -> dict[Partition, "_StoredParts"]:
-    parts: dict[Partition, list[Part]] = {}
+    by_partition: dict[Partition, list[Part]] = {}
     for part in receipt.parts:
-        parts.setdefault(part.partition, []).append(part)
-    return {partition: _StoredParts(output, own) for partition, own in parts.items()}
+        by_partition.setdefault(part.partition, []).append(part)
+    return {partition: _StoredParts(output, parts) for partition, parts in by_partition.items()}
 
 
 class _StoredParts:
@@ -127,16 +132,20 @@ class _StoredParts:
     def __init__(self, output: Location, parts: Sequence[Part]) -> None:
         self._output, self._parts = output, parts
         self._starts = np.cumsum([0, *(part.rows for part in parts)])
-        self.rows, self.rows_met = int(self._starts[-1]), 0
-        self._loaded: tuple[int, pa.Table] | None = None
+        self.rows = int(self._starts[-1])
+        self.rows_seen = 0
+        """How many rows of this partition the input has given so far."""
+        self._loaded_index: int | None = None
+        self._loaded_table: pa.Table = None
 
     def holding(
         self, positions: NDArray[np.int64]
     ) -> Iterator[tuple[str, pa.Table, int, NDArray[np.int64]]]:
         """Yield the name, table, first row and positions of each part that has any `positions`."""
-        owners = np.searchsorted(self._starts, positions, side="right") - 1
-        for owner in np.unique(owners).tolist():
-            part = self._parts[owner]
-            if self._loaded is None or self._loaded[0] != owner:
-                self._loaded = owner, read_table(self._output, part)
-            yield part.name, self._loaded[1], self._starts[owner], positions[owners == owner]
+        part_indexes = np.searchsorted(self._starts, positions, side="right") - 1
+        for index in np.unique(part_indexes).tolist():
+            part = self._parts[index]
+            if index != self._loaded_index:
+                self._loaded_index, self._loaded_table = index, read_table(self._output, part)
+            in_part = positions[part_indexes == index]
+            yield part.name, self._loaded_table, self._starts[index], in_part

@@ -28,28 +28,33 @@ class RejectionWriter:
     """Collects one shard's bad rows, and stages them file by file."""
 
     def __init__(self, staging: Staging, receipt: Receipt, limit: int) -> None:
-        self._staging, self._receipt, self._limit = staging, receipt, limit
+        self._staging = staging
+        self._receipt = receipt
+        self._limit = limit
         self._encoder = msgspec.json.Encoder(enc_hook=str)
-        self._lines, self._waiting, self._count = bytearray(), 0, 0
+        self._lines = bytearray()
+        self._line_count = 0
+        self._total = 0
         self._first: Rejection | None = None
 
     def add(self, rejections: Iterable[Rejection]) -> None:
         for rejection in rejections:
-            self._first, self._count = self._first or rejection, self._count + 1
-            if self._count > self._limit:
+            self._first = self._first or rejection
+            self._total += 1
+            if self._total > self._limit:
                 raise too_many_bad_rows(self._limit, self._first)
-            self._encoder.encode_into(rejection, self._lines, -1)
+            self._encoder.encode_into(rejection, self._lines, -1)  # -1 appends.
             self._lines += b"\n"
-            self._waiting += 1
+            self._line_count += 1
             if len(self._lines) >= FILE_BYTES:
                 self.flush()
 
     def flush(self) -> None:
-        if self._waiting:
+        if self._line_count:
             receipt = self._receipt
             stem = rejections_stem(receipt.shard.number, len(receipt.rejections))
-            receipt.add_rejections(self._staging.stage(stem, bytes(self._lines), self._waiting))
-            self._lines, self._waiting = bytearray(), 0
+            receipt.add_rejections(self._staging.stage(stem, bytes(self._lines), self._line_count))
+            self._lines, self._line_count = bytearray(), 0
 
 
 def first_rejection(lines: bytes) -> Rejection:

@@ -40,6 +40,7 @@ def outcome_of[T](work: Callable[[], T]) -> T | Failure:
         return work()
     except Exception as raised:
         error = raised if isinstance(raised, errors.SilvicError) else errors.unexpected(raised)
+        # `Failure.error` looks the class up in `errors`, so name the nearest one that is there.
         public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         return Failure(public.__name__, str(error), error.facts)
 

@@ -32,6 +32,7 @@ from silvic_ray.worker.results import Staged, timed
 
 # A part is held in memory until it is staged, so this bounds a thread's memory.
 PART_BYTES = 32 << 20
+# Samples beyond this size are staged as files, instead of travelling with the shard's receipt.
 _MOST_SAMPLE_BYTES_CARRIED = 2 << 20
 
 
@@ -71,15 +72,16 @@ class ShardScorer:
             with timed(receipt, "read"):
                 batch = next(batches, None)
             if batch is None:
-                with timed(receipt, "profile"):
-                    profiler.finish()
-                return writer.finish()
+                break
             with timed(receipt, "score"):
-                each = self._scorer.score(batch)
+                by_model = self._scorer.score(batch)
             with timed(receipt, "profile"):
-                profiler.add(each)
-            writer.add(each)
+                profiler.add(by_model)
+            writer.add(by_model)
             on_batch()
+        with timed(receipt, "profile"):
+            profiler.finish()
+        return writer.finish()
 
 
 class _ShardWriter:
@@ -100,9 +102,9 @@ class _ShardWriter:
         self._samples: list[Sample] = []
         self._rows = self._bytes = 0
 
-    def add(self, each: Sequence[Scored]) -> None:
+    def add(self, by_model: Sequence[Scored]) -> None:
         instructions, receipt = self._instructions, self._receipt
-        scored = with_joint_quantities(instructions.models, each)
+        scored = with_joint_quantities(instructions.models, by_model)
         receipt.rows_read += scored.batch.rows
         if scored.bad:
             self._rejections.add(scored.rejections(instructions.identity.keep))
@@ -110,7 +112,7 @@ class _ShardWriter:
             return
         with timed(receipt, "write"):
             identity = instructions.identity.columns(scored.batch, scored.good)
-            table = joint_table(identity, instructions.models, each)
+            table = joint_table(identity, instructions.models, by_model)
             self._types.setdefault(KeptTypes.of(table), scored.batch.spans[0].uri)
         with timed(receipt, "verify"):
             lacking = LEAST_ROWS_A_SHARD - self._rows_sampled
@@ -143,7 +145,8 @@ class _ShardWriter:
         with timed(self._receipt, "verify"):
             samples = join_alike(self._samples)
         if len(groups) == 1:
-            self._stage(table, groups[0][0], samples)
+            partition, _ = groups[0]
+            self._stage(table, partition, samples)
         else:
             table = table.combine_chunks()
             for partition, rows in groups:

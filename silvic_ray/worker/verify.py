@@ -24,10 +24,9 @@ def verify_shard(
         with timed(receipt, "verify"):
             receipt.rows_verified = _check_samples(verifier, output, staged, on_part)
             check_row_counts(receipt)
-        owed = max(
-            min(receipt.rows, LEAST_ROWS_A_SHARD), receipt.least_share_sampled * receipt.rows
-        )
-        if receipt.rows_verified < int(owed):
+        least_rows = min(receipt.rows, LEAST_ROWS_A_SHARD)
+        rows_by_share = int(receipt.least_share_sampled * receipt.rows)
+        if receipt.rows_verified < max(least_rows, rows_by_share):
             raise CheckError(
                 f"{receipt.shard}: only {receipt.rows_verified} rows reached the verifier"
             )

@@ -61,11 +61,11 @@ class FolderSink:
 
         Gives the reused receipts, less any whose parts have gone since `contents` was listed.
         """
-        self._try_store()
-        adopted = [receipt.renamed(self._staged_names(receipt)) for receipt in reused]
-        gone = copy_all(self._output, _copies(reused, adopted))
+        self._probe_store()
+        renamed = [receipt.renamed(self._staged_names(receipt)) for receipt in reused]
+        gone = copy_all(self._output, _copies(reused, renamed))
         adopted = [
-            new for old, new in zip(reused, adopted) if gone.isdisjoint(p.name for p in old.files)
+            new for old, new in zip(reused, renamed) if gone.isdisjoint(p.name for p in old.files)
         ]
         self.journal.add(adopted)
         self.journal.flush()
@@ -82,11 +82,12 @@ class FolderSink:
         )
         files = {**reports, MANIFEST: documents.encode(published)}
         descriptions = [self._stage_as(name, data) for name, data in files.items()]
-        parts, success = _copies(manifest.shards, published.shards), self._stage_success()
+        parts = _copies(manifest.shards, published.shards)
+        success = self._stage_success()
 
         contents = Contents.scan(self._output)
         contents.refuse_foreign(overwrite=True)
-        self._require([copy.source for copy in parts if contents.size_of(copy.source) != copy.size])
+        self._refuse_missing([c.source for c in parts if contents.size_of(c.source) != c.size])
         self._remove_success(contents)
         # The old parts go first, so that no reader sees two results at once.
         self._remove(contents.parts | ({FAILURE} & contents.listing.keys()))
@@ -127,12 +128,13 @@ class FolderSink:
         with leased(self._output) as check_lease:
             contents = Contents.scan(self._output)
             # If another run has files here, it may be the one that deleted `_SUCCESS`.
-            if _lacks_only_success(contents) and all(self._run_id in n for n in contents.run_files):
-                again = FolderSink(new_staging(self._output), check_lease)
-                again._copy([again._stage_success()])
-                again._clean_up()
+            has_other_run = any(self._run_id not in name for name in contents.run_files)
+            if _lacks_only_success(contents) and not has_other_run:
+                sink = FolderSink(new_staging(self._output), check_lease)
+                sink._copy([sink._stage_success()])
+                sink._clean_up()
 
-    def _try_store(self) -> None:
+    def _probe_store(self) -> None:
         """Write the run's marker, and raise if the store lacks what a commit needs."""
         marker = self.staging.scratch.marker
         if marker.is_local:
@@ -145,8 +147,9 @@ class FolderSink:
             self.check_lease()
             with self._output.named_in_errors():
                 raise cannot_commit("overwrites a file when told to create it only if it is absent")
-        name = self.staging.name_for("copy", sha256(b""))
-        self._copy([Copy(f"{STAGING}/{marker.path.rpartition('/')[2]}", name, 0)])
+        # A commit also needs the store to copy files.
+        source = f"{STAGING}/{marker.path.rpartition('/')[2]}"
+        self._copy([Copy(source, self.staging.name_for("copy", sha256(b"")), size=0)])
 
     def _staged_names(self, receipt: Receipt) -> list[str]:
         number = receipt.shard.number
@@ -179,13 +182,13 @@ class FolderSink:
 
     def _copy(self, copies: Sequence[Copy]) -> None:
         self.check_lease()
-        self._require(copy_all(self._output, copies))
+        self._refuse_missing(copy_all(self._output, copies))
 
-    def _require(self, lacking: Collection[str]) -> None:
-        if lacking:
+    def _refuse_missing(self, names: Collection[str]) -> None:
+        if names:
             self.check_lease()
             raise RunError(
-                f"{self._output / min(lacking)} is missing or cut short; run the same command again"
+                f"{self._output / min(names)} is missing or cut short; run the same command again"
             )
 
     def _check_listing(self, sizes: Mapping[str, int]) -> None:
@@ -208,13 +211,10 @@ class FolderSink:
             log.warning("The result is published, but its staged files remain: %s", error)
         if self._output.is_local:
             root = Path(self._output.path)
-            for folder in (
-                root / STAGING,
-                root / REJECTED,
-                *sorted(root.rglob("*=*"), reverse=True),
-            ):
+            partitions_deepest_first = sorted(root.rglob("*=*"), reverse=True)
+            for folder in (root / STAGING, root / REJECTED, *partitions_deepest_first):
                 with suppress(OSError):
-                    folder.rmdir()
+                    folder.rmdir()  # It fails unless the folder is empty.
 
 
 def _copies(sources: Sequence[Receipt], targets: Sequence[Receipt]) -> list[Copy]:

@@ -64,10 +64,10 @@ class Contents:
             return self
 
         def respelled(receipt: Receipt) -> Receipt:
-            pieces = [
-                copy_with(p, file=copy_with(p.file, uri=str(source.of_uri(p.file.uri))))
-                for p in receipt.shard.pieces
-            ]
+            pieces = []
+            for piece in receipt.shard.pieces:
+                file = copy_with(piece.file, uri=str(source.of_uri(piece.file.uri)))
+                pieces.append(copy_with(piece, file=file))
             return copy_with(receipt, shard=copy_with(receipt.shard, pieces=tuple(pieces)))
 
         manifest = self.manifest
@@ -92,17 +92,17 @@ class Contents:
         """The parts that we have put in place, whether or not a manifest lists them."""
         listed = {part.name for part in self.manifest.files} if self.manifest else set()
         listed |= {part.name for receipt in self.journaled for part in receipt.files}
-        return {
-            name
-            for name in self.listing
-            if PUBLISHED_PART.fullmatch(name)
-            or (
-                (old := PART_NAMED_BY_DIGEST.fullmatch(name))
-                and (name in listed or self._has_digest(name, old[1]))
-            )
-        }
 
-    def _has_digest(self, name: str, start: str) -> bool:
+        def is_part(name: str) -> bool:
+            if PUBLISHED_PART.fullmatch(name):
+                return True
+            if match := PART_NAMED_BY_DIGEST.fullmatch(name):
+                return name in listed or self._digest_starts_with(name, match[1])
+            return False
+
+        return set(filter(is_part, self.listing))
+
+    def _digest_starts_with(self, name: str, start: str) -> bool:
         try:
             return sha256((self.output / name).read()).startswith(start)
         except FileNotFoundError:
@@ -182,12 +182,11 @@ class Contents:
                 return other_job
         elif manifest.key != key:
             return other_job
-        elif SUCCESS in self.listing and set(files) != {
-            piece.file for receipt in manifest.shards for piece in receipt.shard.pieces
-        }:
+        elif SUCCESS in self.listing and set(files) != manifest.input_files:
             return "a result made from other input files"
         # A commit that was cut short also leaves unlisted parts, but then `run_files` remain too.
-        unlisted = self.parts - {part.name for part in (manifest.files if manifest else ())}
+        listed = {part.name for part in manifest.files} if manifest else set()
+        unlisted = self.parts - listed
         if unlisted and not self.run_files:
             return f"{min(unlisted)}, a part that no manifest lists"
         return None
@@ -195,21 +194,21 @@ class Contents:
 
 def _run_files(listing: Listing) -> set[str]:
     """The files of unfinished runs: staged parts, journals and the like."""
-    splits = (name.partition("/") for name in listing)
+    prefix = f"{STAGING}/"
     return {
-        f"{top}/{rest}" for top, _, rest in splits if top == STAGING and RUN_FILE.fullmatch(rest)
+        name
+        for name in listing
+        if name.startswith(prefix) and RUN_FILE.fullmatch(name.removeprefix(prefix))
     }
 
 
 def _read_manifest(output: Location) -> tuple[Manifest | None, bool]:
+    """The manifest if it can be decoded, and whether it fails its checksum."""
     try:
         document: dict[str, Any] = msgspec.json.decode((output / MANIFEST).read(), type=dict)
         version = document.get("format_version")
-        if (
-            "model_fingerprint" in document
-            and isinstance(version, int)
-            and version > MANIFEST_VERSION
-        ):
+        is_ours = "model_fingerprint" in document
+        if is_ours and isinstance(version, int) and version > MANIFEST_VERSION:
             raise OutputRefusedError(
                 f"{output / MANIFEST} has format version {version}; upgrade silvic-ray or, if that "
                 "file is damaged, delete it and add --overwrite"
@@ -222,8 +221,11 @@ def _read_manifest(output: Location) -> tuple[Manifest | None, bool]:
 
 
 def _read_journals(output: Location, listing: Listing) -> tuple[list[Receipt], list[str]]:
+    """The receipts in all the journals, and a message for each journal that cannot be used."""
+
     def locate(published: str) -> str:
-        staged = f"{STAGING}/{published.rpartition('/')[2].rpartition('.')[0]}.staged"
+        file_name = published.rpartition("/")[2]
+        staged = f"{STAGING}/{file_name.rpartition('.')[0]}.staged"
         return staged if staged in listing else published
 
     def read(name: str) -> list[Receipt] | str:
@@ -236,6 +238,11 @@ def _read_journals(output: Location, listing: Listing) -> tuple[list[Receipt], l
 
     names = [n for n in _run_files(listing) if JOURNAL_FILE.fullmatch(n.partition("/")[2])]
     # The latest first: a run journals a shard again if it has verified more of it.
-    results = output.map(read, sorted(names, reverse=True))
-    receipts = [receipt for some in results if isinstance(some, list) for receipt in some]
-    return receipts, [fault for fault in results if isinstance(fault, str)]
+    receipts: list[Receipt] = []
+    faults = []
+    for result in output.map(read, sorted(names, reverse=True)):
+        if isinstance(result, str):
+            faults.append(result)
+        else:
+            receipts += result
+    return receipts, faults

@@ -18,12 +18,20 @@ from silvic_ray.state.records import Part
 from silvic_ray.storage import Location
 
 # The Delta writer features that we allow. We only add and remove whole files, so these need no
-# work from us, unless the table also has one of the settings in `_RULES`.
+# work from us, unless the table also has one of the `_UNSUPPORTED_SETTINGS`.
 _WRITER_FEATURES = {
-    *("appendOnly", "invariants", "checkConstraints", "generatedColumns", "changeDataFeed"),
-    *("deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "variantType"),
+    "appendOnly",
+    "invariants",
+    "checkConstraints",
+    "generatedColumns",
+    "changeDataFeed",
+    "deletionVectors",
+    "timestampNtz",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    "variantType",
 }
-_RULES = {
+_UNSUPPORTED_SETTINGS = {
     "delta.constraints.": "CHECK constraints",
     "delta.invariants": "invariants",
     "delta.generationExpression": "generated columns",
@@ -38,7 +46,8 @@ class DeltaTable:
 
     def __init__(self, uri: str, storage: Mapping[str, Any]) -> None:
         self.location, self._storage = Location.parse(uri, storage), storage
-        self.uri, self._table = str(self.location), None
+        self.uri = str(self.location)
+        self._table: Any = None
         self._files: Mapping[str, TableFile] = {}
 
     def read(self) -> State | None:
@@ -51,8 +60,9 @@ class DeltaTable:
                 return None
             delta.refuse_features(self.uri, table.protocol().writer_features, _WRITER_FEATURES)
             settings = table.schema().to_json() + json.dumps(table.metadata().configuration)
-            for name in (name for key, name in _RULES.items() if f'"{key}' in settings):
-                raise InputError(f"{self.uri}: writing to a table with {name} is not supported")
+            for key, name in _UNSUPPORTED_SETTINGS.items():
+                if f'"{key}' in settings:
+                    raise InputError(f"{self.uri}: writing to a table with {name} is not supported")
             snapshot = delta.snapshot_of(table, self.location, None)
             self._files = snapshot.files
             return State(snapshot, tuple(table.metadata().partition_columns))
@@ -69,7 +79,7 @@ class DeltaTable:
     ) -> None:
         def copy(path: str) -> None:
             source, target = folder / added[path].name, self.location / path
-            for _ in range(2):
+            for _ in range(2):  # The second pass checks the copy that the first made.
                 if (info := target.info()) and info["size"] == added[path].size:
                     return
                 try:
@@ -92,15 +102,15 @@ class DeltaTable:
             import deltalake
             from deltalake import transaction
 
-            now = int(1000 * time.time())
+            now_ms = int(1000 * time.time())
             actions: list[Any] = [
                 transaction.AddAction(
-                    path,
-                    part.size,
-                    dict(part.partition),
-                    now,
-                    True,
-                    f'{{"numRecords":{part.rows}}}',
+                    path=path,
+                    size=part.size,
+                    partition_values=dict(part.partition),
+                    modification_time=now_ms,
+                    data_change=True,
+                    stats=f'{{"numRecords":{part.rows}}}',
                 )
                 for path, part in added.items()
             ]
@@ -118,7 +128,7 @@ class DeltaTable:
                     )
                     return
                 self._table.create_write_transaction(
-                    actions + self._removals(removed, now),
+                    actions + self._removals(removed, now_ms),
                     "append",
                     self._table.schema(),
                     list(partition_by),
@@ -130,18 +140,19 @@ class DeltaTable:
                     raise ConflictError(self.uri) from None
                 raise
 
-    def _removals(self, uris: Collection[str], now: int) -> list[Any]:
+    def _removals(self, uris: Collection[str], now_ms: int) -> list[Any]:
         from deltalake.transaction import RemoveAction
 
-        table: Any = self._table
-        for uri in (uri for uri in uris if self._files[uri].deleted):
+        for uri in uris:
             # A remove action must name the file's deletion vector, or the file stays in the table.
             # deltalake cannot write such an action.
-            raise InputError(
-                f"{uri} has a deletion vector, so it cannot be replaced; compact the table first"
-            )
+            if self._files[uri].deleted:
+                raise InputError(
+                    f"{uri} has a deletion vector, so it cannot be replaced; "
+                    "compact the table first"
+                )
         return [
-            RemoveAction(unquote(path), True, now)
-            for path in pa.table(table.get_add_actions())["path"].to_pylist()
+            RemoveAction(unquote(path), data_change=True, deletion_timestamp=now_ms)
+            for path in pa.table(self._table.get_add_actions())["path"].to_pylist()
             if delta.file_uri(self.location, path) in uris
         ]

@@ -36,14 +36,14 @@ class IcebergTable:
             if create and not catalog.table_exists(name):
                 catalog.create_namespace_if_not_exists(name.rpartition(".")[0])
                 catalog.create_table_if_not_exists(name, pa.schema([]))
-            self._table = catalog.load_table(name) if catalog.table_exists(name) else None
+            self._table: Any = catalog.load_table(name) if catalog.table_exists(name) else None
         if self._table is None:
             raise FileNotFoundError(uri)
         self.location = Location.parse(self._table.location(), storage)
 
     def read(self) -> State | None:
         with library_errors("iceberg", self.uri):
-            table: Any = self._table
+            table = self._table
             if not table.refresh().schema().fields:
                 return None
             for field in table.spec().fields:
@@ -70,13 +70,12 @@ class IcebergTable:
         with library_errors("iceberg", self.uri):
             from pyiceberg.io.pyarrow import schema_to_pyarrow
 
-            numbered = schema_to_pyarrow(
-                self._transaction(schema, partition_by).table_metadata.schema()
-            )
+            transaction = self._transaction(schema, partition_by)
+            with_ids = schema_to_pyarrow(transaction.table_metadata.schema())
 
         def write(path: str) -> None:
             rows, data = read_table(folder, added[path]), pa.BufferOutputStream()
-            rows = rows.cast(pa.schema(map(numbered.field, rows.column_names)))
+            rows = rows.cast(pa.schema(map(with_ids.field, rows.column_names)))
             options = {"use_dictionary": False, "store_decimal_as_integer": True}
             pq.write_table(rows, data, write_page_checksum=True, **options)
             (self.location / path).write(data.getvalue().to_pybytes())
@@ -94,12 +93,11 @@ class IcebergTable:
         with library_errors("iceberg", self.uri):
             from pyiceberg.exceptions import CommitFailedException, ValidationException
 
-            table: Any = self._table
-            old = [task.file for task in table.scan().plan_files()] if removed else []
+            old_files = [task.file for task in self._table.scan().plan_files()] if removed else []
             transaction = self._transaction(schema, partition_by)
             update = transaction.update_snapshot(dict(notes))
             with update.overwrite() if removed else update.fast_append() as change:
-                for file in old:
+                for file in old_files:
                     if str(self.location.of_uri(file.file_path)) in removed:
                         change.delete_data_file(file)
                 for path in added:
@@ -113,8 +111,7 @@ class IcebergTable:
 
     def _transaction(self, schema: pa.Schema, partition_by: Sequence[str]) -> Any:
         """Begin a transaction. If the table is new, it gets these columns and partitions."""
-        table: Any = self._table
-        transaction = table.transaction()
+        transaction = self._table.transaction()
         if not transaction.table_metadata.schema().fields:
             with transaction.update_schema() as update:
                 update.union_by_name(schema)
@@ -126,6 +123,5 @@ class IcebergTable:
     def _data_file(self, transaction: Any, path: str) -> Any:
         from pyiceberg.io.pyarrow import parquet_file_to_data_file
 
-        table: Any = self._table
-        uri = f"{table.location().rstrip('/')}/{path}"
-        return parquet_file_to_data_file(table.io, transaction.table_metadata, uri)
+        uri = f"{self._table.location().rstrip('/')}/{path}"
+        return parquet_file_to_data_file(self._table.io, transaction.table_metadata, uri)

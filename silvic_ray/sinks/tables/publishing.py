@@ -26,6 +26,7 @@ from silvic_ray.state.records import Part, sha256
 from silvic_ray.storage import Location
 
 _MOST_TRIES = 50
+_BACKOFF_STEP_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,19 @@ class TableSink:
             listed = ",".join(state.partition_by)
             remedy = f"give --partition-by {listed}" if listed else "leave --partition-by out"
             raise OutputRefusedError(f"{uri} is partitioned in another way; {remedy}")
-        for name in sorted(set(names) - {field.name for field in fields}):
-            raise OutputRefusedError(f"{uri} has no column {name!r}; add it to the table first")
-        for field in (field for field in fields if not field.nullable and field.name not in names):
-            raise OutputRefusedError(f"{uri} needs a column {field.name!r}; add it to --keep")
+        if unknown := set(names) - {field.name for field in fields}:
+            raise OutputRefusedError(
+                f"{uri} has no column {min(unknown)!r}; add it to the table first"
+            )
+        for field in fields:
+            if not field.nullable and field.name not in names:
+                raise OutputRefusedError(f"{uri} needs a column {field.name!r}; add it to --keep")
         return state
 
     def schema_for(self, types: Mapping[KeptTypes, str]) -> pa.Schema:
         """The types that the parts must have. An existing table's schema is never changed."""
-        ours, state = common_schema(types), self.check(next(iter(types)).schema.names)
+        ours = common_schema(types)
+        state = self.check(next(iter(types)).schema.names)
         theirs = {c.field.name: c.field for c in state.snapshot.columns} if state else {}
         fields = []
         for field in ours:
@@ -64,11 +69,11 @@ class TableSink:
                 continue
             wanted = self.table.stored_type(other)
             is_empty = all(field.name in kept.empty for kept in types)
-            own = wanted if is_empty else self.table.stored_type(field)
-            is_widened = pa.types.is_integer(own) and pa.types.is_integer(wanted)
-            if own != wanted and not is_widened:
+            given = wanted if is_empty else self.table.stored_type(field)
+            is_widened = pa.types.is_integer(given) and pa.types.is_integer(wanted)
+            if given != wanted and not is_widened:
                 raise OutputRefusedError(
-                    f"column {field.name!r} is {own}, but it is {wanted} in {self.table.uri}; "
+                    f"column {field.name!r} is {given}, but it is {wanted} in {self.table.uri}; "
                     "write to another table, or change that column's type"
                 )
             fields.append(pa.field(field.name, wanted))
@@ -91,17 +96,17 @@ class TableSink:
         Does nothing if their partitions already hold exactly these rows.
         """
         table, ours = self.table, types_of(parts[0]).schema
-        run = secrets.token_hex(8) + self.night_mark
+        run_mark = secrets.token_hex(8) + self.night_mark
         schema = pa.schema((field.name, table.stored_type(field)) for field in ours)
-        added = {
-            f"{table.data_folder}{folder_of(part.partition)}part-{n:06d}-{run}-{_tail(part)}": part
-            for n, part in enumerate(parts)
-        }
+        added = {}
+        for number, part in enumerate(parts):
+            name = f"part-{number:06d}-{run_mark}-{_name_ending(part)}"
+            added[table.data_folder + folder_of(part.partition) + name] = part
         for attempt in range(_MOST_TRIES):
             state = self.check(ours.names)
-            replaced = self._files_in(state, parts) if state else []
+            replaced = self._files_to_replace(state, parts) if state else []
             if state and replaced and self._holds(state, replaced, folder, parts):
-                return None
+                return
             if replaced and not overwrite:
                 place = folder_of(parts[0].partition).rstrip("/") or "the whole table"
                 raise OutputRefusedError(
@@ -112,29 +117,32 @@ class TableSink:
             table.write_files(schema, self.partition_by, added, folder)
             check_lease()
             try:
-                return table.commit(schema, self.partition_by, added, set(replaced), notes)
+                table.commit(schema, self.partition_by, added, set(replaced), notes)
+                return
             except ConflictError:
-                time.sleep(random.uniform(0, 0.05 * attempt))
+                time.sleep(random.uniform(0, _BACKOFF_STEP_S * attempt))
         raise RunError(
             f"{table.uri}: other writers kept committing first; run the same command again"
         )
 
     def holds(self, folder: Location, parts: Sequence[Part]) -> bool:
         """Whether the partitions of these parts hold just their rows."""
-        state = self.table.read()
-        return state is not None and self._holds(state, self._files_in(state, parts), folder, parts)
+        if not (state := self.table.read()):
+            return False
+        return self._holds(state, self._files_to_replace(state, parts), folder, parts)
 
-    def _files_in(self, state: State, parts: Sequence[Part]) -> list[str]:
+    def _files_to_replace(self, state: State, parts: Sequence[Part]) -> list[str]:
         """The URIs of the files in the parts' partitions, and of this night's earlier files."""
-        written, found = {part.partition for part in parts}, []
+        written = {part.partition for part in parts}
         types = {column.field.name: column.field.type for column in state.snapshot.columns}
+        found = []
         for uri, file in state.snapshot.files.items():
             if not file.partition.keys() >= set(self.partition_by):
                 raise OutputRefusedError(f"{uri} is from an older partitioning; compact the table")
             values = (pa.scalar(file.partition[name], types[name]) for name in self.partition_by)
             texts = (value.cast(pa.string()).as_py() for value in values)
-            is_own = self.night_mark and self.night_mark in uri
-            if is_own or tuple(zip(self.partition_by, texts)) in written:
+            is_of_this_night = bool(self.night_mark) and self.night_mark in uri
+            if is_of_this_night or tuple(zip(self.partition_by, texts)) in written:
                 found.append(uri)
         return found
 
@@ -142,39 +150,49 @@ class TableSink:
         self, state: State, uris: Sequence[str], folder: Location, parts: Sequence[Part]
     ) -> bool:
         files = {uri: state.snapshot.files[uri] for uri in uris}
-        tails = sorted(map(_tail, parts))
-        is_whole = not any(file.deleted for file in files.values())
-        if is_whole and tails == sorted(uri[-len(tails[0]) :] for uri in uris):
+        endings = sorted(map(_name_ending, parts))
+        has_deleted_rows = any(file.deleted for file in files.values())
+        if not has_deleted_rows and endings == sorted(uri[-len(endings[0]) :] for uri in uris):
             return True
         # The table may have been compacted, so the rows themselves are compared.
         source = FileSource(self.table.location, replace(state.snapshot, files=files))
         columns = types_of(parts[0]).schema.names
         request = Request(
-            (), frozenset(), tuple(columns), lambda _: {name: name for name in columns}
+            inputs=(),
+            numbers=frozenset(),
+            kept=tuple(columns),
+            locate=lambda _: {name: name for name in columns},
         )
-        batches = source.batches(map(Piece, source.table_files()), request, lambda _: None)
+        batches = source.batches(
+            map(Piece, source.table_files()), request, note_extent=lambda _: None
+        )
         theirs = _digests(portable(batch.columns) for batch in batches)
         return theirs == _digests(read_table(folder, part) for part in parts)
 
     def _refuse_nulls(self, state: State | None, folder: Location, parts: Sequence[Part]) -> None:
         columns = state.snapshot.columns if state else ()
         required = [column.field.name for column in columns if not column.field.nullable]
-        for table in (read_table(folder, part) for part in parts if required):
-            for name in (name for name in required if table[name].null_count):
-                raise InputError(
-                    f"column {name!r} has nulls, which {self.table.uri} does not allow"
-                )
+        if not required:
+            return
+        for part in parts:
+            rows = read_table(folder, part)
+            for name in required:
+                if rows[name].null_count:
+                    raise InputError(
+                        f"column {name!r} has nulls, which {self.table.uri} does not allow"
+                    )
 
 
-def _tail(part: Part) -> str:
+def _name_ending(part: Part) -> str:
     """How the name of a part's copy ends. It identifies the part's bytes and its partition."""
-    return f"{sha256((part.sha256 + folder_of(part.partition)).encode())[:16]}-silvic.parquet"
+    digest = sha256((part.sha256 + folder_of(part.partition)).encode())
+    return f"{digest[:16]}-silvic.parquet"
 
 
 def _is_stored_alike(old: pa.Field, new: pa.Field) -> bool:
-    plain = old.type.value_type if pa.types.is_dictionary(old.type) else old.type
-    is_text = plain in (pa.string(), pa.large_string()) and new.type == pa.string()
-    return bool(not old.metadata and (is_text or plain == new.type))
+    value_type = old.type.value_type if pa.types.is_dictionary(old.type) else old.type
+    is_text = value_type in (pa.string(), pa.large_string()) and new.type == pa.string()
+    return bool(not old.metadata and (is_text or value_type == new.type))
 
 
 def _digests(tables: Iterable[pa.Table]) -> dict[str, int]:
