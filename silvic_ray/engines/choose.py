@@ -23,10 +23,9 @@ def open_engine(
     """Fails at once if a device is absent."""
     needs = instructions.needs
     has_cluster = named_cluster(job.address) is not None or ray_is_running()
-    is_small = sum(shard.size for shard in shards) <= _MOST_INLINE_BYTES
-    is_alone = not has_cluster and not job.address and len(job.devices) < 2
-    fits_inline = is_alone and (is_small or not can_start_ray())
-    is_inline = job.engine == "inline" or (job.engine == "auto" and fits_inline)
+    is_inline = job.engine == "inline" or (
+        job.engine == "auto" and not has_cluster and _suits_inline(job, shards)
+    )
 
     kinds = []
     if is_inline or not has_cluster:
@@ -47,3 +46,10 @@ def open_engine(
         engine = RayEngine(forests, instructions, pools, is_embedded, job.max_workers, wait_s)
         engine.check_local_paths(shards)
         yield engine
+
+
+def _suits_inline(job: Job, shards: Sequence[Shard]) -> bool:
+    if job.address or len(job.devices) > 1:
+        return False
+    is_small = sum(shard.size for shard in shards) <= _MOST_INLINE_BYTES
+    return is_small or not can_start_ray()

@@ -24,7 +24,9 @@ class InlineEngine:
     def __init__(
         self, forests: Sequence[Forest], instructions: Instructions, kind: Kind, threads: int | None
     ) -> None:
-        self._forests, self._instructions, self._device = forests, instructions, kind.name
+        self._forests = forests
+        self._instructions = instructions
+        self._device = kind.name
         self._threads = threads or instructions.threads_for(usable_cores())
 
     def describe(self) -> str:

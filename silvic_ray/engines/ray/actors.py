@@ -47,7 +47,10 @@ class Work(Protocol):
 
 class ScorerActor:
     def __init__(self, forests: ShippedForests, work: Work, kind: Kind) -> None:
-        self._step = work.scoring(kind, lambda: [Scorer(one, kind.name) for one in forests.fetch()])
+        def load() -> list[Scorer]:
+            return [Scorer(forest, kind.name) for forest in forests.fetch()]
+
+        self._step = work.scoring(kind, load)
 
     def __call__(self, block: Any) -> pa.Table:
         return self._step(block)
@@ -79,6 +82,8 @@ def pack(items: Sequence[object]) -> pa.Table:
     return pa.Table.from_arrays([as_blob(msgspec.msgpack.encode(items))], ["message"])
 
 
-def unpack(block: pa.Table, kind: Any) -> list[Any]:
+def unpack(block: pa.Table, item_type: Any) -> list[Any]:
     messages = block["message"].to_pylist()
-    return [item for data in messages for item in msgspec.msgpack.decode(data, type=list[kind])]
+    return [
+        item for data in messages for item in msgspec.msgpack.decode(data, type=list[item_type])
+    ]

@@ -30,6 +30,7 @@ from silvic_ray.verify.sample import (
 )
 
 _PLACE = "a batch of the dataset"
+_KEPT_COLUMNS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -42,26 +43,29 @@ class BatchWork:
 
     def scoring(self, kind: Kind, load: Callable[[], list[Scorer]]) -> Step:
         find = partial(find_wanted, self.binding, self.keep)
-        request, rows_seen = request_for(self.binding, self.keep), 0
+        request = request_for(self.binding, self.keep)
         loaded_scorer = loaded(lambda: load()[0])
+        rows_seen = 0
 
         def score(block: Any) -> pa.Table:
             nonlocal rows_seen
-            scorer, table = loaded_scorer(), as_frame(block, find, self.keep).table
+            scorer = loaded_scorer()
+            table = as_frame(block, find, self.keep).table
             rows = len(table)
             batch = Batch(select_as(table, request.locate(table.schema)), [Span(_PLACE, 0, rows)])
             scored = scorer.score(
                 batch, batch_features(self.binding, batch), self.binding, self.outputs
             )
             if scored.bad:
-                fault = next(scored.rejections(self.keep[:3]))
+                fault = next(scored.rejections(self.keep[:_KEPT_COLUMNS_SHOWN]))
                 raise InputError(
                     f"the dataset's row with {fault['kept']}: column {fault['column']!r} "
                     f"{fault['reason']}; repair it, or filter it out first"
                 )
             # The row count is unknown, so a job's minimum sample is drawn from the first rows.
             at_least = max(LEAST_ROWS_A_JOB - rows_seen, LEAST_ROWS_A_SHARD)
-            rng, rows_seen = generator(self.seed, rows, rows_seen), rows_seen + rows
+            rng = generator(self.seed, rows, rows_seen)
+            rows_seen += rows
             drawn, _ = rows_to_verify(rng, rows, self.verify_rate, at_least)
             output = scored.table(batch.columns.select(self.keep), self.outputs)
             # Ray never splits a block of one row, so the sample stays with its batch's output.

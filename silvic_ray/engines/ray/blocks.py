@@ -30,5 +30,6 @@ def blocks_of(
 
     total = sum(shard.size for shard in shards)
     balanced = total // (workers_for(_MOST_THREADS_TO_COME) * _BLOCKS_A_WORKER)
-    wanted = min(max(balanced, _LEAST_BYTES_A_THREAD * threads), _MOST_BYTES_A_THREAD * threads)
-    return bundle(shards, min(wanted, total // workers_for(_FEWEST_THREADS_TO_COME)), _MOST_SHARDS)
+    bounded = min(max(balanced, _LEAST_BYTES_A_THREAD * threads), _MOST_BYTES_A_THREAD * threads)
+    one_for_each_worker = total // workers_for(_FEWEST_THREADS_TO_COME)
+    return bundle(shards, min(bounded, one_for_each_worker), _MOST_SHARDS)

@@ -13,6 +13,7 @@ from silvic_ray.scoring.outputs import values_out
 from silvic_ray.sources.sizing import batch_rows
 
 _ROWS_THAT_TELL_TYPES = 1024
+_SCORERS_A_SPARE_VERIFIER = 8
 
 
 def schema_of(dataset: ray.data.Dataset, find: Finder) -> pa.Schema:
@@ -20,10 +21,11 @@ def schema_of(dataset: ray.data.Dataset, find: Finder) -> pa.Schema:
     schema = dataset.schema()
     if schema is not None and isinstance(schema.base_schema, pa.Schema):
         return schema.base_schema
-    first = dataset.limit(_ROWS_THAT_TELL_TYPES)
-    for block in first.iter_batches(batch_size=_ROWS_THAT_TELL_TYPES, batch_format=None):
-        return as_frame(block, find).table.schema
-    raise InputError("the dataset has no rows; check the steps that made it")
+    first_rows = dataset.limit(_ROWS_THAT_TELL_TYPES)
+    blocks = iter(first_rows.iter_batches(batch_size=_ROWS_THAT_TELL_TYPES, batch_format=None))
+    if (block := next(blocks, None)) is None:
+        raise InputError("the dataset has no rows; check the steps that made it")
+    return as_frame(block, find).table.schema
 
 
 def score_and_verify(
@@ -39,13 +41,15 @@ def score_and_verify(
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=pool.size),
         **request_without_cpu(pool.kind, pool.sharers),
     )
-    most = verifier_count([pool], work.verify_rate) + pool.size // 8
+    most_verifiers = (
+        verifier_count([pool], work.verify_rate) + pool.size // _SCORERS_A_SPARE_VERIFIER
+    )
     verified = scored.map_batches(
         VerifierActor,
         fn_constructor_args=(shipped, work),
         batch_size=1,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=most),
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=most_verifiers),
         num_cpus=0,
     )
     # Have Ray raise our errors unwrapped, so that `except CheckError` works. That is set on a copy,

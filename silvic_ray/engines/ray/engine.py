@@ -50,8 +50,12 @@ class RayEngine:
         max_workers: int | None,
         wait_s: float,
     ) -> None:
-        self._forests, self._instructions, self._pools = forests, instructions, pools
-        self._is_embedded, self._max_workers, self._wait_s = is_embedded, max_workers, wait_s
+        self._forests = forests
+        self._instructions = instructions
+        self._pools = pools
+        self._is_embedded = is_embedded
+        self._max_workers = max_workers
+        self._wait_s = wait_s
         self._counters = {
             name: Counter(name, text, ("device",)) for name, (text, _) in _METRICS.items()
         }
@@ -72,34 +76,44 @@ class RayEngine:
 
     def check_local_paths(self, shards: Sequence[Shard]) -> None:
         """Raise unless every node sees the input and the output, where those are local paths."""
-        staging, shown = self._instructions.staging, {}
+        paths = self._local_paths(shards)
+        here = ray.get_runtime_context().get_node_id()
+        nodes = [node for node in live_nodes() if paths and node["NodeID"] != here]
+        look = ray.remote(num_cpus=0)(lambda: [path for path in paths if not Path(path).exists()])
+        asked = {look.options(**on_node(node["NodeID"])).remote(): node for node in nodes}
+        # A node may have frozen or gone. Actors check again for themselves.
+        ready, _ = ray.wait([*asked], num_returns=len(nodes), timeout=_WAIT_FOR_NODES_TO_LOOK_S)
+        for answer in ready:
+            with suppress(ray.exceptions.RayError):
+                if unseen := ray.get(answer):
+                    raise unseen_path(paths[unseen[0]], asked[answer]["NodeManagerAddress"])
+
+    def _local_paths(self, shards: Sequence[Shard]) -> dict[str, str]:
+        """The paths that every node must see, each with the name that an error gives it."""
+        staging = self._instructions.staging
+        paths = {}
         if shards and self._instructions.source.location.is_local:
             file = shards[0].pieces[0].file.uri
-            shown[file] = file
+            paths[file] = file
         if staging.output.is_local:
             marker = Path(staging.scratch.marker.path)
             # A dry run writes no marker, and may have no folder yet.
             nearest = next(path for path in (marker, *marker.parents) if path.exists())
-            shown[str(nearest)] = str(staging.output)
-        here = ray.get_runtime_context().get_node_id()
-        nodes = [node for node in live_nodes() if shown and node["NodeID"] != here]
-        look = ray.remote(num_cpus=0)(lambda: [path for path in shown if not Path(path).exists()])
-        answers = {look.options(**on_node(node["NodeID"])).remote(): node for node in nodes}
-        # A node may have frozen or gone. Actors check again for themselves.
-        ready, _ = ray.wait([*answers], num_returns=len(nodes), timeout=_WAIT_FOR_NODES_TO_LOOK_S)
-        for answer in ready:
-            with suppress(ray.exceptions.RayError):
-                for path in ray.get(answer):
-                    raise unseen_path(shown[path], answers[answer]["NodeManagerAddress"])
+            paths[str(nearest)] = str(staging.output)
+        return paths
 
     def run(self, shards: Sequence[Shard]) -> Results:
         forests = ShippedForests.of(self._forests)
 
         def build(left: Sequence[Shard], ledger: Any, pulse_s: float, late: Collection[str]) -> Any:
-            pools, work = self._present_pools(), ShardWork(self._instructions, ledger, pulse_s)
-            avoided = nodes_to_avoid(late, pools)
+            pools = self._present_pools()
             pipeline = Pipeline(
-                forests, work, pools, not self._is_embedded, self._max_workers, avoided
+                forests,
+                ShardWork(self._instructions, ledger, pulse_s),
+                pools,
+                can_grow=not self._is_embedded,
+                max_workers=self._max_workers,
+                avoided_nodes=nodes_to_avoid(late, pools),
             )
             return pipeline.dataset(left)
 
@@ -117,7 +131,8 @@ class RayEngine:
         """
         kinds = [pool.kind for pool in self._pools]
         wait_s = max(self._wait_s, _LEAST_WAIT_FOR_LOST_NODES_S)
-        return find_pools([*filter(is_in_cluster, kinds)] or kinds[:1], wait_s, self._max_workers)
+        present = [kind for kind in kinds if is_in_cluster(kind)]
+        return find_pools(present or kinds[:1], wait_s, self._max_workers)
 
     def _count(self, receipt: Receipt) -> None:
         for name, (_, amount) in _METRICS.items():

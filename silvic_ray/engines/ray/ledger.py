@@ -74,6 +74,11 @@ class _Claim(NamedTuple):
     batches_before: int
 
 
+class _Try(NamedTuple):
+    worker_id: WorkerId
+    crashes_before: int
+
+
 @dataclass
 class _Worker:
     handle: Any
@@ -92,11 +97,13 @@ class Ledger:
     """In every method, `batches` is the number of batches that the worker has finished so far."""
 
     def __init__(self, patience: Patience, clock: Callable[[], float] = time.monotonic) -> None:
-        self._patience, self._clock, self._clock_read = patience, clock, clock()
+        self._patience = patience
+        self._clock = clock
+        self._last_reading = clock()
         self._now = self._last_activity = 0.0
         self._workers: dict[WorkerId, _Worker] = {}
-        self._kinds: dict[int, str] = {}
-        self._open_tries: dict[tuple[int, str], tuple[WorkerId, int]] = {}
+        self._kind_of_shard: dict[int, str] = {}
+        self._open_tries: dict[tuple[int, str], _Try] = {}  # By shard and role.
 
     def join(self, worker_id: WorkerId, handle: Any) -> None:
         self._advance()
@@ -115,13 +122,13 @@ class Ledger:
         has claimed it.
         """
         worker, role = self._made_progress(worker_id, batches), worker_id.role
-        if role != VERIFIER and self._kinds.setdefault(shard, role) != role:
+        if role != VERIFIER and self._kind_of_shard.setdefault(shard, role) != role:
             return None
         crashes = 0
         if earlier := self._open_tries.get((shard, role)):
-            self._workers[earlier[0]].claims.pop(shard, None)
-            crashes = earlier[1] + 1
-        self._open_tries[shard, role] = worker_id, crashes
+            self._workers[earlier.worker_id].claims.pop(shard, None)
+            crashes = earlier.crashes_before + 1
+        self._open_tries[shard, role] = _Try(worker_id, crashes)
         worker.claims[shard] = _Claim(size, self._now, batches)
         return crashes
 
@@ -143,22 +150,30 @@ class Ledger:
         patience, overdue = self._patience, []
         for worker_id, worker in self._workers.items():
             for shard, claim in worker.claims.items():
-                if late := self._lateness(worker_id, claim):
-                    overdue.append(Overdue(shard, worker_id.node, *late))
+                if late := self._overdue(worker_id, shard, claim):
+                    overdue.append(late)
                 else:
                     self._last_activity = self._now
-        alive = {i: w for i, w in self._workers.items() if self._silent_s(w) <= patience.silent_s}
+        alive = {
+            worker_id: worker
+            for worker_id, worker in self._workers.items()
+            if self._silent_s(worker) <= patience.silent_s
+        }
         if self._awaits_loading(alive):
             self._last_activity = self._now
-        idle_s = patience.idle_s if self._kinds else patience.start_s
-        # Even with an overdue shard, wait one pulse: a sound worker may be between two shards.
-        is_stalled = self._now - self._last_activity > (patience.pulse_s if overdue else idle_s)
-        return Review(overdue, is_stalled, sorted({i.node for i in self._workers.keys() - alive}))
+        if overdue:
+            # Still wait for one pulse: a sound worker may be between two shards.
+            limit_s = patience.pulse_s
+        else:
+            limit_s = patience.idle_s if self._kind_of_shard else patience.start_s
+        is_stalled = self._now - self._last_activity > limit_s
+        silent_nodes = {worker_id.node for worker_id in self._workers.keys() - alive}
+        return Review(overdue, is_stalled, sorted(silent_nodes))
 
     def _advance(self) -> None:
         """Advance `_now`, by a capped step: a long gap means that the ledger's own node paused."""
-        before, self._clock_read = self._clock_read, self._clock()
-        self._now += min(self._clock_read - before, self._patience.silent_s / 3)
+        before, self._last_reading = self._last_reading, self._clock()
+        self._now += min(self._last_reading - before, self._patience.silent_s / 3)
 
     def _heard_from(self, worker_id: WorkerId, batches: int) -> _Worker:
         self._advance()
@@ -186,14 +201,17 @@ class Ledger:
             for worker_id, worker in alive.items()
         )
 
-    def _lateness(self, worker_id: WorkerId, claim: _Claim) -> tuple[str, bool] | None:
+    def _overdue(self, worker_id: WorkerId, shard: int, claim: _Claim) -> Overdue | None:
         worker = self._workers[worker_id]
         if (silent_s := self._silent_s(worker)) > self._patience.silent_s:
-            return f"has given no sign of life for {silent_s:.0f} s", False
+            reason = f"has given no sign of life for {silent_s:.0f} s"
+            return Overdue(shard, worker_id.node, reason, is_only_slow=False)
         if (stuck_s := self._now - worker.last_progress) > self._patience.stuck_s:
-            return f"has finished no batch for {stuck_s:.0f} s", False
+            reason = f"has finished no batch for {stuck_s:.0f} s"
+            return Overdue(shard, worker_id.node, reason, is_only_slow=False)
         if worker.lag_s + self._excess_s(worker_id, claim) > self._patience.slow_s:
-            return f"is over {_TIMES_SLOWER} times as slow as the others", True
+            reason = f"is over {_TIMES_SLOWER} times as slow as the others"
+            return Overdue(shard, worker_id.node, reason, is_only_slow=True)
         return None
 
     def _timing(self, worker: _Worker, claim: _Claim) -> _Timing:
@@ -207,13 +225,14 @@ class Ledger:
             for other, worker in self._workers.items()
             if worker.timings and other.role == worker_id.role and other != worker_id
         )
-        if not (theirs := [t for timings in islice(peers, _PEERS_COMPARED) for t in timings]):
+        theirs = [timing for timings in islice(peers, _PEERS_COMPARED) for timing in timings]
+        if not theirs:
             return -math.inf
-        own = self._timing(self._workers[worker_id], claim)
+        so_far = self._timing(self._workers[worker_id], claim)
         # A shard may take longer for being larger, or for unpacking to more batches.
         usual_s = max(
             median(timing.seconds for timing in theirs),
-            median(timing.seconds / timing.size for timing in theirs) * own.size,
-            median(timing.seconds / timing.batches for timing in theirs) * own.batches,
+            median(timing.seconds / timing.size for timing in theirs) * so_far.size,
+            median(timing.seconds / timing.batches for timing in theirs) * so_far.batches,
         )
-        return own.seconds - _TIMES_SLOWER * usual_s
+        return so_far.seconds - _TIMES_SLOWER * usual_s

@@ -12,7 +12,7 @@ from silvic_ray.engines.ray.pools import Pool, verifier_count
 from silvic_ray.engines.ray.shards import ShardWork
 from silvic_ray.state.records import Shard
 
-_BUSY_SHARE = 0.25
+_BUSY_SHARE = 0.25  # See `_configure`.
 # The most calls that one verifier may have in flight. The pool grows when each verifier has
 # `_BUSY_SHARE` of this many. If this were lower, a burst of short shards would start another
 # verifier, which costs seconds.
@@ -45,8 +45,8 @@ class Pipeline:
 
     def _scored(self, shards: Sequence[Shard], pool: Pool) -> Any:
         threads = self.work.instructions.threads_for(pool.cores)
-        most = self.max_workers if self.can_grow else pool.size
-        blocks = blocks_of(shards, pool.size, threads, most)
+        most_actors = self.max_workers if self.can_grow else pool.size
+        blocks = blocks_of(shards, pool.size, threads, most_actors)
         source = ray.data.from_blocks([pack(block) for block in blocks])
         _configure(source.context)
         size = min(pool.size, len(blocks))
@@ -55,19 +55,24 @@ class Pipeline:
         calls = 2 if has_queue and threads > 1 else 1
         # Queue extra blocks at each actor, so that it does not sit idle. Ray Data refills a queue
         # only a few times a second, and a block with no rows ends at once.
-        in_flight = 4 if len(blocks) >= _MANY_BLOCKS_AN_ACTOR * size else 2 if has_queue else 1
+        if len(blocks) >= _MANY_BLOCKS_AN_ACTOR * size:
+            in_flight = 4
+        elif has_queue:
+            in_flight = 2
+        else:
+            in_flight = 1
         actors = ray.data.ActorPoolStrategy(
             min_size=1,
             initial_size=size,
-            max_size=min(len(blocks), most or len(blocks)),
+            max_size=min(len(blocks), most_actors or len(blocks)),
             max_tasks_in_flight_per_actor=in_flight,
             max_concurrent_calls_per_actor=calls,
             enable_true_multi_threading=calls > 1,
         )
         return self._map(source, ScorerActor, (pool.kind,), actors, pool.request)
 
-    def _verifiers(self, shards: int) -> Any:
-        size = min(verifier_count(self.pools, self.work.instructions.verify_rate), shards)
+    def _verifiers(self, shard_count: int) -> Any:
+        size = min(verifier_count(self.pools, self.work.instructions.verify_rate), shard_count)
         return ray.data.ActorPoolStrategy(
             min_size=size,
             max_size=max(4 * size, _MOST_VERIFIERS_TO_COME) if self.can_grow else size,
@@ -76,15 +81,20 @@ class Pipeline:
         )
 
     def _map(
-        self, dataset: Any, actor: type, extra: tuple[Any, ...], pool: Any, request: dict[str, Any]
+        self,
+        dataset: Any,
+        actor: type,
+        extra_arguments: tuple[Any, ...],
+        strategy: Any,
+        request: dict[str, Any],
     ) -> Any:
         avoided = ",".join(sorted(self.avoided_nodes))
         return dataset.map_batches(
             actor,
             batch_size=1,
             batch_format="pyarrow",
-            fn_constructor_args=(self.forests, self.work, *extra),
-            compute=pool,
+            fn_constructor_args=(self.forests, self.work, *extra_arguments),
+            compute=strategy,
             label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
             **request,
         )

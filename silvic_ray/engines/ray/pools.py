@@ -16,10 +16,14 @@ from silvic_ray.errors import DeviceTimeoutError
 _CORES_FED_BY_ONE_DECODER = 2.5
 # The reference takes about as long for one row as a core takes to score this many.
 _REFERENCE_COST = 100
+# Verifiers check somewhat more than the share asked for, as each shard has a smallest sample.
+_EXTRA_SHARE = 5e-5
 # What a verifier spends on reading parts back, as a share of a core that scores them.
 _READ_BACK_COST = 0.03
 # Each actor takes about half a gigabyte of the device's memory.
 _MOST_ACTORS_A_DEVICE = 8
+_POLL_INTERVAL_S = 0.25
+_LOG_INTERVAL_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +88,9 @@ class Pool:
         return {"num_cpus": 1}
 
 
-def find_pools(kinds: Sequence[Kind], wait_s: float, most: int | None) -> list[Pool]:
-    deadline, pools = time.monotonic() + wait_s, []
+def find_pools(kinds: Sequence[Kind], wait_s: float, most_actors: int | None) -> list[Pool]:
+    deadline = time.monotonic() + wait_s
+    pools = []
     for kind in kinds:
         if not is_in_cluster(kind) and not _arrives(kind, deadline):
             raise DeviceTimeoutError(
@@ -98,23 +103,24 @@ def find_pools(kinds: Sequence[Kind], wait_s: float, most: int | None) -> list[P
         count = max(device_count(kind), 1)
         hosts = [n["Resources"] for n in live_nodes() if device_count(kind, n["Resources"])]
         cores = min((cores_per_device(kind, resources) for resources in hosts), default=1)
-        pools.append(size_pool(kind, count, cores, most))
+        pools.append(size_pool(kind, count, cores, most_actors))
     return pools
 
 
-def size_pool(kind: Kind, devices: int, cores: int, most: int | None) -> Pool:
+def size_pool(kind: Kind, devices: int, cores: int, most_actors: int | None) -> Pool:
     """Threads wait for the GIL, so a device with many `cores` gets several actors."""
-    sharers = min(-(-cores // (kind.cores_per_actor or cores)), _MOST_ACTORS_A_DEVICE)
-    if most:
+    wanted = math.ceil(cores / (kind.cores_per_actor or cores))
+    sharers = min(wanted, _MOST_ACTORS_A_DEVICE)
+    if most_actors:
         # Ray fills one device before the next, so smaller shares would leave some unused.
-        sharers = min(sharers, max(most // devices, 1))
+        sharers = min(sharers, max(most_actors // devices, 1))
     size = devices * sharers
-    return Pool(kind, min(size, most or size), -(-cores // sharers), sharers)
+    return Pool(kind, min(size, most_actors or size), math.ceil(cores / sharers), sharers)
 
 
 def verifier_count(pools: Sequence[Pool], share: float) -> int:
     """How many verifiers keep up when `share` of the rows is checked. At most one for each core."""
-    cost = (share + 5e-5) * _REFERENCE_COST + _READ_BACK_COST
+    cost = (share + _EXTRA_SHARE) * _REFERENCE_COST + _READ_BACK_COST
     needed = math.ceil(sum(pool.weight for pool in pools) * cost)
     return min(needed, sum(pool.size * pool.cores for pool in pools))
 
@@ -123,14 +129,15 @@ def _arrives(kind: Kind, deadline: float) -> bool:
     if deadline <= time.monotonic():
         return False
     # A pending placement group is demand that an autoscaler acts on.
-    demand, next_line = ray.util.placement_group([{kind.ray_resource: 1}]), 0.0
+    demand = ray.util.placement_group([{kind.ray_resource: 1}])
+    next_log = 0.0
     try:
-        while not is_in_cluster(kind) and (left := deadline - time.monotonic()) > 0:
-            if time.monotonic() >= next_line:
+        while not is_in_cluster(kind) and (left_s := deadline - time.monotonic()) > 0:
+            if time.monotonic() >= next_log:
                 wanted = f"{kind.ray_resource} (device {kind.name})"
-                log.info("Waiting up to %.0f s for a node with %s", left, wanted)
-                next_line = time.monotonic() + 30
-            time.sleep(0.25)
+                log.info("Waiting up to %.0f s for a node with %s", left_s, wanted)
+                next_log = time.monotonic() + _LOG_INTERVAL_S
+            time.sleep(_POLL_INTERVAL_S)
     finally:
         ray.util.remove_placement_group(demand)
     return is_in_cluster(kind)

@@ -17,7 +17,9 @@ class Reporter:
     """Sends pulses for as long as its process runs. `ledger` is the `Ledger` actor's handle."""
 
     def __init__(self, ledger: Any, role: str, pulse_s: float) -> None:
-        self._ledger, self._pulse_s, self._batches = ledger, pulse_s, 0
+        self._ledger = ledger
+        self._pulse_s = pulse_s
+        self._batches = 0
         context = ray.get_runtime_context()
         self._id = WorkerId(context.get_node_id(), uuid.uuid4().hex, role)
         # The ledger keeps the actor's handle, so that the driver can kill it. A handle from

@@ -39,26 +39,30 @@ log = logging.getLogger(__name__)
 
 class Rounds:
     def __init__(self, shards: Sequence[Shard], build: BuildDataset) -> None:
-        self._left, self._build = {shard.number: shard for shard in shards}, build
+        self._left = {shard.number: shard for shard in shards}
+        self._build = build
         self._moves: Counter[int] = Counter()
-        self._warned: set[str] = set()
+        """For each shard, how many rounds have ended while it was overdue."""
+        self._warned_nodes: set[str] = set()
 
     def run(self) -> Results:
         overdue: list[Overdue] = []
         empty_rounds = ray_failures = 0
         while self._left:
-            count, late_nodes = len(self._left), {late.node for late in overdue}
+            left_before = len(self._left)
+            late_nodes = {late.node for late in overdue}
             try:
                 overdue = yield from self._round(_with_more_time(empty_rounds), late_nodes)
                 self._count_moves(overdue)
             except (ray.exceptions.RayError, TimeoutError) as error:
-                overdue, ray_failures = [], ray_failures + 1
+                overdue = []
+                ray_failures += 1
                 if ray_failures == _MOST_RAY_FAILURES:
                     raise RunError(
                         f"Ray gave up: {last_line(error)}; see Ray's logs, {_AGAIN}"
                     ) from error
                 log.warning("Ray failed: %s", last_line(error))
-            empty_rounds = empty_rounds + 1 if len(self._left) == count else 0
+            empty_rounds = empty_rounds + 1 if len(self._left) == left_before else 0
             self._announce_next_round(empty_rounds)
 
     def _round(
@@ -102,8 +106,8 @@ class Rounds:
     def _warn(self, overdue: Sequence[Overdue]) -> None:
         """Warn only once for each node in a round, as a slow node is late with every shard."""
         for late in overdue:
-            if late.node not in self._warned:
-                self._warned.add(late.node)
+            if late.node not in self._warned_nodes:
+                self._warned_nodes.add(late.node)
                 log.warning("%s; its shards will go to another worker", self._describe(late))
 
     def _warn_of_idling(self, silent_nodes: Sequence[str]) -> None:
@@ -124,14 +128,14 @@ class Rounds:
         self._moves.update({late.shard for late in overdue})
 
     def _announce_next_round(self, empty_rounds: int) -> None:
-        self._warned.clear()
+        self._warned_nodes.clear()
         if first := next(iter(self._left.values()), None):
             if empty_rounds == _MOST_EMPTY_ROUNDS:
                 raise RunError(
                     f"no worker has taken up {first}; free the cluster or add to it, {_AGAIN}"
                 )
-            more = f" and {len(self._left) - 1:,} more" if len(self._left) > 1 else ""
-            log.warning("Starting new workers for %s%s", first, more)
+            others = f" and {len(self._left) - 1:,} more" if len(self._left) > 1 else ""
+            log.warning("Starting new workers for %s%s", first, others)
 
 
 def _node_name(node_id: str) -> str:

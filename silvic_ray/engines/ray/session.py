@@ -38,7 +38,8 @@ def can_start_ray() -> bool:
 
 def last_line(error: BaseException) -> str:
     """Ray wraps a cause in many lines, and puts it last."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].rstrip(".")
+    lines = str(error).strip().splitlines()
+    return lines[-1].rstrip(".") if lines else type(error).__name__
 
 
 @dataclass
@@ -55,7 +56,8 @@ _kept: ContextVar[_Kept | None] = ContextVar("kept", default=None)
 def keeping_ray() -> Iterator[None]:
     """Keep the first `ray_session` in this block open until the block ends. Later ones reuse it."""
     with ExitStack() as stack:
-        stack.callback(_kept.reset, _kept.set(_Kept(stack)))
+        token = _kept.set(_Kept(stack))
+        stack.callback(_kept.reset, token)
         yield
 
 
@@ -69,9 +71,10 @@ def ray_session(address: str | None = None, **resources: Any) -> Iterator[bool]:
     with environment(RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"):
         import ray.data
 
-    if (kept := _kept.get()) and not resources:
+    kept = _kept.get()
+    if kept and not resources:
         if kept.is_embedded is None:
-            _kept.set(None)
+            _kept.set(None)  # So that the inner call starts a session, and does not come here.
             try:
                 kept.is_embedded = kept.stack.enter_context(ray_session(address))
             finally:

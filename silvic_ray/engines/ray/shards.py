@@ -65,7 +65,11 @@ class ShardWork:
         def outcome(item: Staged | Failure) -> Verified | Failure:
             return item if isinstance(item, Failure) else outcome_of(partial(verify, item))
 
-        return lambda block: pack(list(threads.map(outcome, unpack(block, Staged | Failure))))
+        def verify_block(block: pa.Table) -> pa.Table:
+            items = unpack(block, Staged | Failure)
+            return pack(list(threads.map(outcome, items)))
+
+        return verify_block
 
 
 class _ScoringStep:
@@ -92,10 +96,8 @@ class _ScoringStep:
     def _score(self, shard: Shard) -> Staged | None:
         """None if another kind of device has the shard."""
         # Shards that were open at a crash are retried one at a time, to blame the right one.
-        with (
-            self._one_suspect_at_a_time if self._is_suspect(shard) else nullcontext(),
-            self._reporter.claimed(shard) as crashes,
-        ):
+        turn = self._one_suspect_at_a_time if self._is_suspect(shard) else nullcontext()
+        with turn, self._reporter.claimed(shard) as crashes:
             if crashes is None:
                 return None
             _refuse_crasher(shard, crashes)
