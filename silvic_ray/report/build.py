@@ -42,27 +42,26 @@ def build_report(
     """A report with no drift. `started` is when this run began."""
     now = time.time()
     rows = sum(receipt.rows for receipt in receipts)
-    each, sampled, models = {}, [], instructions.models
-    for number, (model, own) in enumerate(zip(models, job.each_model().values())):
+    models = instructions.models
+    by_model = {}
+    rows_sampled = []
+    for number, (model, model_job) in enumerate(zip(models, job.each_model().values())):
         profiles, influences = zip(*(receipt.statistics[number] for receipt in receipts))
         forest, profile = forests[number], add_up(profiles, len(model.binding.used))
-        sampled.append(profile.rows_sampled)
-        each[model.name] = schema.ModelReport(
-            _model(forest),
-            list(own.transform),
-            None,
-            _scores(profile, forest.classes, rows),
-            _features(Bins.of(forest, model.binding), profile, gains[number]),
-            build_explanation(model.binding, model.outputs, influences),
+        rows_sampled.append(profile.rows_sampled)
+        by_model[model.name] = schema.ModelReport(
+            model=_model(forest),
+            transform=list(model_job.transform),
+            drift=None,
+            scores=_scores(profile, forest.classes, rows),
+            features=_features(Bins.of(forest, model.binding), profile, gains[number]),
+            explanation=build_explanation(model.binding, model.outputs, influences),
         )
-    features = [feature for own in each.values() for feature in own.features]
+    rows_profiled = min(rows_sampled)
+    features = [feature for described in by_model.values() for feature in described.features]
     devices: Counter[str] = Counter()
     for receipt in receipts:
         devices[receipt.device] += receipt.rows
-    seconds = {step: sum(r.seconds.get(step, 0.0) for r in receipts) for step in _STEPS}
-    # A shard that began before this run is a reused one.
-    first_start = min((r.started for r in receipts if r.started >= started), default=now)
-    seconds |= {"total": now - started, "startup": min(first_start, now) - started}
     report = schema.Report(
         format_version=schema.REPORT_VERSION,
         status="committed",
@@ -71,28 +70,47 @@ def build_report(
         output=str(instructions.staging.output),
         rows=rows,
         rows_rejected=sum(receipt.rows_rejected for receipt in receipts),
-        rows_profiled=min(sampled),
+        rows_profiled=rows_profiled,
         retries=sum(receipt.retries for receipt in receipts),
         engine=engine,
         devices=dict(devices),
         inputs=inputs,
-        verification=schema.Verification(
-            sum(receipt.rows_verified for receipt in receipts),
-            min(receipt.verify_rate for receipt in receipts),
-            wrong_rate_bound(min(receipt.least_share_sampled for receipt in receipts), rows),
-        ),
-        seconds=schema.Seconds(**{name: round(value, 3) for name, value in seconds.items()}),
-        warnings=list(dict.fromkeys(_warnings(features, sampled=min(sampled) < rows))),
+        verification=_verification(receipts, rows),
+        seconds=_seconds(receipts, started, now),
+        warnings=list(dict.fromkeys(_warnings(features, is_sampled=rows_profiled < rows))),
         agreement=list(_agreement(models, forests, receipts)),
-        **msgspec.structs.asdict(next(iter(each.values()))),
+        **msgspec.structs.asdict(next(iter(by_model.values()))),
     )
-    report.set_models(each)
+    report.set_models(by_model)
     return report
 
 
 def _model(forest: Forest) -> schema.Model:
-    counts = forest.tree_count, len(forest.inputs.features), forest.output_count
-    return schema.Model(forest.fingerprint, forest.format, forest.objective, *counts)
+    return schema.Model(
+        fingerprint=forest.fingerprint,
+        format=forest.format,
+        objective=forest.objective,
+        trees=forest.tree_count,
+        features=len(forest.inputs.features),
+        outputs=forest.output_count,
+    )
+
+
+def _verification(receipts: Sequence[Receipt], rows: int) -> schema.Verification:
+    least_share = min(receipt.least_share_sampled for receipt in receipts)
+    return schema.Verification(
+        rows=sum(receipt.rows_verified for receipt in receipts),
+        rate=min(receipt.verify_rate for receipt in receipts),
+        wrong_rate_bound=wrong_rate_bound(least_share, rows),
+    )
+
+
+def _seconds(receipts: Sequence[Receipt], started: float, now: float) -> schema.Seconds:
+    seconds = {step: sum(r.seconds.get(step, 0.0) for r in receipts) for step in _STEPS}
+    # A shard that began before this run is a reused one.
+    first_start = min((r.started for r in receipts if r.started >= started), default=now)
+    seconds |= {"total": now - started, "startup": min(first_start, now) - started}
+    return schema.Seconds(**{name: round(value, 3) for name, value in seconds.items()})
 
 
 def _agreement(
@@ -125,8 +143,8 @@ def wrong_rate_bound(share_sampled: float, rows: int) -> float | None:
     return min(math.log(0.05) / math.log1p(-share_sampled) / rows, 1.0)
 
 
-def _warnings(features: list[schema.Feature], sampled: bool) -> list[str]:
-    every = "every sampled row" if sampled else "every row"
+def _warnings(features: list[schema.Feature], is_sampled: bool) -> list[str]:
+    every = "every sampled row" if is_sampled else "every row"
 
     def state(feature: schema.Feature) -> str:
         if not feature.unseen_rate:
@@ -140,6 +158,11 @@ def _shares(counts: np.ndarray, total: float) -> list[float]:
     return [float(f"{share:.5g}") for share in (counts / total).tolist()]
 
 
+def _short_floats(values: np.ndarray) -> list[float]:
+    """With only the digits that a float32 needs: 0.1, and not 0.10000000149011612."""
+    return [float(str(value)) for value in values]
+
+
 def _features(
     bins: Bins, profile: Profile, gains: NDArray[np.float64] | None
 ) -> list[schema.Feature]:
@@ -149,13 +172,7 @@ def _features(
         counts = profile.features[bins.starts[position] : bins.starts[position + 1]]
         *shares, missing, unseen = _shares(counts, counts.sum())
         codes = range(len(feature.levels)) if feature.levels else feature.known_codes
-        labels = None
-        if codes:
-            names = np.array([str(level) for level in feature.levels or codes], object)
-            groups = np.split(names, np.searchsorted(codes, edges, "right"))
-            labels = [f"{g[0]} (+{len(g) - 1})" if len(g) > 1 else g[0] for g in groups]
-            if feature.takes == "hashed":  # The model stores no names.
-                labels = [f"group {n} ({len(group):,})" for n, group in enumerate(groups, 1)]
+        labels = _bin_labels(feature, codes, edges) if codes else None
         categorical = feature.categorical or bool(codes)
         unseen_rate = unseen if codes else None
         described = schema.Feature(
@@ -165,11 +182,19 @@ def _features(
         if details := profile.details:
             described.new_values = details.new_values[position]
             _add_points(described, feature, profile.points[position], counts.sum())
-            described.first_rows = (
-                None if categorical else next(iter(details.first_rows[position:]), None)
-            )
+            if not categorical and position < len(details.first_rows):
+                described.first_rows = details.first_rows[position]
         features.append(described)
     return features
+
+
+def _bin_labels(feature: Feature, codes: Sequence[int], edges: np.ndarray) -> list[str]:
+    """Each bin's first category and the number of its others, such as `Paris (+2)`."""
+    names = np.array([str(level) for level in feature.levels or codes], object)
+    groups = np.split(names, np.searchsorted(codes, edges, "right"))
+    if feature.takes == "hashed":  # The model stores no names.
+        return [f"group {n} ({len(group):,})" for n, group in enumerate(groups, 1)]
+    return [f"{group[0]} (+{len(group) - 1})" if len(group) > 1 else group[0] for group in groups]
 
 
 def _add_points(described: schema.Feature, feature: Feature, points: Points, rows: float) -> None:
@@ -177,7 +202,7 @@ def _add_points(described: schema.Feature, feature: Feature, points: Points, row
         values, weights = points.thinned(_MOST_POINTS)
         largest = np.finfo(np.float32).max  # JSON has no infinity.
         values, weights = Points(values.clip(-largest, largest), weights).pooled(_LEAST_POINT_ROWS)
-        described.points = [float(str(value)) for value in values]
+        described.points = _short_floats(values)
         described.point_shares = _shares(weights, rows)
         return
     commonest = np.argsort(-points.weights, kind="stable")[:_MOST_POINTS]
@@ -189,13 +214,11 @@ def _add_points(described: schema.Feature, feature: Feature, points: Points, row
 def _scores(profile: Profile, classes: Sequence[object] | None, rows: int) -> list[schema.Scores]:
     outputs, scores = profile.summary.shape[1], []
     for output in range(outputs):
-        mine = profile.score_bins // SCORE_BINS == output
-        bins = (
-            (profile.score_bins[mine] % SCORE_BINS << SCORE_SHIFT)
-            .astype(np.uint32)
-            .view(np.float32)
-        )
-        counts = profile.score_counts[mine]
+        is_of_output = profile.score_bins // SCORE_BINS == output
+        # Within an output, a bin's number is the high bits of its float32 scores.
+        bits = (profile.score_bins[is_of_output] % SCORE_BINS) << SCORE_SHIFT
+        bins = bits.astype(np.uint32).view(np.float32)
+        counts = profile.score_counts[is_of_output]
         order = np.argsort(bins)[np.isfinite(np.sort(bins))]
         least, greatest, total = (
             value if math.isfinite(value) else None for value in profile.summary[:, output].tolist()
@@ -208,7 +231,7 @@ def _scores(profile: Profile, classes: Sequence[object] | None, rows: int) -> li
                 least,
                 greatest,
                 mean,
-                [float(str(b)) for b in bins[order]],
+                _short_floats(bins[order]),
                 _shares(counts[order], counts.sum()),
             )
         )

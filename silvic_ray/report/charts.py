@@ -63,19 +63,22 @@ def _histogram(shares: NDArray[np.float64], ticks: list[tuple[float, str]]) -> H
     return Histogram(columns, outline, top, ticks)
 
 
-def _distinct(values: Sequence[float]) -> list[str]:
+def _tick_labels(values: Sequence[float]) -> list[str]:
     """Format ticks with the fewest digits that keep each within 5% of the smallest gap."""
     slack = float(np.diff(values).min()) / 20 if len(values) > 1 else math.inf
-    digits = next(
-        (d for d in range(3, 9) if all(abs(float(f"{v:.{d}g}") - v) <= slack for v in values)), 9
-    )
+
+    def is_enough(digits: int) -> bool:
+        return all(abs(float(f"{value:.{digits}g}") - value) <= slack for value in values)
+
+    digits = next(filter(is_enough, range(3, 9)), 9)
     # LightGBM writes a threshold of zero as 1e-35.
     return [words.number(value if abs(value) > 1e-30 else 0, digits) for value in values]
 
 
-def _round_step(span: float, most: int) -> float:
-    unit = 10.0 ** math.floor(math.log10(span / most))
-    return next(unit * size for size in (1, 2, 2.5, 5, 10) if unit * size * most >= span)
+def _round_step(span: float, most_steps: int) -> float:
+    """The smallest round step, such as 0.25 or 50, that covers `span` in `most_steps` steps."""
+    unit = 10.0 ** math.floor(math.log10(span / most_steps))
+    return next(unit * size for size in (1, 2, 2.5, 5, 10) if unit * size * most_steps >= span)
 
 
 def _cumulative(scores: Scores) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -95,21 +98,21 @@ def score_histogram(now: Scores, before: Scores | None, most_ticks: int) -> Hist
     if not now.bins:
         return None
     curves = [_cumulative(scores) for scores in (now, before) if scores and scores.bins]
-    spans = [np.interp([_TAIL_SHARE, 1 - _TAIL_SHARE], below, at) for at, below in curves]
+    spans = [np.interp([_TAIL_SHARE, 1 - _TAIL_SHARE], below, ends) for ends, below in curves]
     low, high = float(np.min(spans)), float(np.max(spans))
-    if high - low <= 1e-6 * abs(high):
+    if high - low <= 1e-6 * abs(high):  # Nearly all scores are equal, so make room around them.
         low, high = low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2
     width = _round_step(high - low, _SCORE_COLUMNS)
     edges = np.arange(math.floor(low / width), math.ceil(high / width) + 1) * width
     # Measure just below each edge, so that a score exactly on it counts in the column to its right.
     inner = edges[1:-1] - width * 1e-6
-    shares = [np.diff([0, *np.interp(inner, at, below), below[-1]]) for at, below in curves]
+    shares = [np.diff([0, *np.interp(inner, ends, below), below[-1]]) for ends, below in curves]
 
     low, high = edges[0], edges[-1]
     step = _round_step(high - low, most_ticks)
     marks = np.arange(math.ceil(low / step - 1e-6), math.floor(high / step + 1e-6) + 1) * step
     places = np.round(100 * (marks - low) / (high - low), 2).tolist()
-    return _histogram(np.array(shares), list(zip(places, _distinct(marks.tolist()))))
+    return _histogram(np.array(shares), list(zip(places, _tick_labels(marks.tolist()))))
 
 
 def in_bins_of(now: Feature, before: Feature) -> Feature | None:
@@ -140,9 +143,10 @@ def night_line(values: Sequence[float | None]) -> Line | None:
 def feature_histogram(now: Feature, before: Feature | None) -> Histogram:
     """A column for each bin. The axis is uneven, as the bins end at the model's thresholds."""
     bins = len(now.shares)
+    # Mark three edges: one near each end, and the middle one.
     inset = max(round(bins / 7), 1)
     marked = sorted({inset, bins // 2, bins - inset} - {0, bins})
-    labels = _distinct([now.edges[index - 1] for index in marked])
+    labels = _tick_labels([now.edges[index - 1] for index in marked])
     ticks = [(round(100 * index / bins, 2), label) for index, label in zip(marked, labels)]
     return _histogram(np.array([f.shares for f in (now, before) if f]), ticks)
 
@@ -164,7 +168,7 @@ def absent_bars(now: Feature, before: Feature | None) -> list[Bar]:
     """Missing values and unseen categories, where either run has some."""
     bars = [
         Bar("missing", now.missing_rate, before.missing_rate if before else None),
-        Bar("unseen", now.unseen_rate or 0, before.unseen_rate or 0 if before else None),
+        Bar("unseen", now.unseen_rate or 0, (before.unseen_rate or 0) if before else None),
     ]
     return [bar for bar in bars if bar.share or bar.before]
 

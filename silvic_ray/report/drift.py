@@ -12,6 +12,7 @@ from silvic_ray.scoring.models import Model
 from silvic_ray.sources.names import name_key
 from silvic_ray.spec import Job
 
+# The index takes logarithms, so an empty bin counts as holding this share.
 _LEAST_SHARE = 1e-4
 _LEAST_GROUP_SHARE = 0.02
 _LEAST_GROUP_ROWS = 50
@@ -21,7 +22,7 @@ _COMMON_VALUE_SHARE = 0.02
 # another night will not repeat.
 _COMMON_VALUE_ROWS = 30
 _NOTABLE_UNSEEN_RISE = 0.005
-_NIGHTS_SHOWN = 30
+_PAST_NIGHTS_SHOWN = 29  # With this night, 30.
 
 Shares = NDArray[np.float64]
 
@@ -66,10 +67,8 @@ def _number_shares(before: Feature, now: Feature, rows: int) -> Shares:
 
     The bins are the baseline's deciles, as is usual, and one more for each common value.
     """
-    points, shares = (
-        np.array(before.points, np.float32).astype(np.float64),
-        np.array(before.point_shares),
-    )
+    points = np.array(before.points, np.float32).astype(np.float64)
+    shares = np.array(before.point_shares)
     places = np.searchsorted(np.cumsum(shares), np.arange(1, 10) / 10 * shares.sum())
     common = points[shares >= max(_COMMON_VALUE_SHARE * shares.sum(), _COMMON_VALUE_ROWS / rows)]
     deciles = points[places.clip(max=len(points) - 1)] if len(points) else []
@@ -84,7 +83,7 @@ def _category_shares(before: Feature, now: Feature) -> Shares:
     """
     old, new = before.categories or {}, now.categories or {}
     common = sorted(old.keys() & new.keys(), key=lambda name: -old[name])
-    shares = np.array([[own[name] for name in common] for own in (old, new)]).reshape(2, -1)
+    shares = np.array([[old[name] for name in common], [new[name] for name in common]])
     others = 1 - shares.sum(axis=1) - [before.missing_rate, now.missing_rate]
     return np.column_stack([shares, others.clip(min=0)])
 
@@ -92,12 +91,14 @@ def _category_shares(before: Feature, now: Feature) -> Shares:
 def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool) -> float | None:
     """None if the two cannot be compared."""
     absent = [[feature.missing_rate, feature.unseen_rate or 0] for feature in (before, now)]
+    has_same_bins = (before.edges, before.labels) == (now.edges, now.labels)
     if before.points is not None and now.points is not None:
         shares = _number_shares(before, now, rows)
-    elif (before.edges, before.labels) == (now.edges, now.labels) and (is_same_model or now.labels):
+    elif has_same_bins and (is_same_model or now.labels):
         shares = np.array([before.shares, now.shares])
     elif before.categories is not None and now.categories is not None:
-        shares, absent = _category_shares(before, now), [[missing] for missing, _ in absent]
+        shares = _category_shares(before, now)  # Its last bin includes the unseen categories.
+        absent = [[before.missing_rate], [now.missing_rate]]
     elif now.points is not None and not before.categorical:  # A report of release 0.1.0.
         shares = np.array([before.shares, shares_between(now, before.edges)])
     else:
@@ -110,9 +111,11 @@ def paired(name: str, report: Report, baseline: Report) -> Report:
 
     That is one that scores the same, or else the one with this name, or else the first.
     """
-    each = baseline.each_model()
-    same = [own for own in (each.get(name), *each.values()) if own and own.scores_as(report)]
-    return same[0] if same else each.get(name) or next(iter(each.values()))
+    by_name = baseline.each_model()
+    candidates = list(by_name.values())
+    if name in by_name:
+        candidates.insert(0, by_name[name])
+    return next((other for other in candidates if other.scores_as(report)), candidates[0])
 
 
 def can_serve(baseline: Report | None, models: Sequence[Model]) -> bool:
@@ -127,12 +130,12 @@ def compare(baseline: Report, report: Report, limit: float | None) -> Drift | No
     rows = min(baseline.rows_profiled, report.rows_profiled)
     old = {name_key(feature.name): feature for feature in baseline.features}
     is_same_model = baseline.model.fingerprint == report.model.fingerprint
-    features = {
-        now.name: index
-        for now in report.features
-        if (before := old.get(name_key(now.name)))
-        and (index := _feature_drift(before, now, rows, is_same_model)) is not None
-    }
+    features = {}
+    for now in report.features:
+        if before := old.get(name_key(now.name)):
+            index = _feature_drift(before, now, rows, is_same_model)
+            if index is not None:
+                features[now.name] = index
     pairs = zip(baseline.scores, report.scores) if report.scores_as(baseline) else ()
     scores = {now.name: _score_drift(before, now, rows) for before, now in pairs}
     if not features and not scores:
@@ -146,20 +149,22 @@ def why_no_drift(baseline: Report | None) -> str:
 
 def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
     """Give the report its drift, its history and their warnings."""
-    each, ignored, warnings = report.each_model(), set(map(name_key, job.drift_ignore)), []
-    for name, own in each.items():
-        before = baseline and paired(name, own, baseline)
-        own.drift = compare(before, own, job.max_drift) if before else None
-        if own.drift:
-            own.drift.ignored = [name for name in own.drift.features if name_key(name) in ignored]
-        warnings += _new_categories(own, before)
-    report.set_models(each)
+    by_model = report.each_model()
+    ignored = set(map(name_key, job.drift_ignore))
+    warnings = []
+    for name, now in by_model.items():
+        before = paired(name, now, baseline) if baseline else None
+        now.drift = compare(before, now, job.max_drift) if before else None
+        if now.drift:
+            now.drift.ignored = [f for f in now.drift.features if name_key(f) in ignored]
+        warnings += _new_categories(now, before)
+    report.set_models(by_model)
     if job.baseline and not report.drift:
         warnings.insert(0, f"drift was not measured: {why_no_drift(baseline)}")
-    report.warnings[:0] = dict.fromkeys(warnings)
+    report.warnings = [*dict.fromkeys(warnings), *report.warnings]
     if baseline and not baseline.is_of_data:
         last = PastNight(baseline.date, baseline.rows, baseline.scores[0].mean)
-        report.history = [*baseline.history, last][1 - _NIGHTS_SHOWN :]
+        report.history = [*baseline.history, last][-_PAST_NIGHTS_SHOWN:]
 
 
 def _new_categories(report: Report, baseline: Report | None) -> list[str]:
@@ -168,6 +173,7 @@ def _new_categories(report: Report, baseline: Report | None) -> list[str]:
 
     def has_risen(feature: Feature) -> bool:
         before = old.get(name_key(feature.name), 0)
+        # Three standard errors of the difference between two sampled shares.
         noise = 3 * math.sqrt(2 * abs(before * (1 - before)) / rows)
         return (feature.unseen_rate or 0) - before >= max(_NOTABLE_UNSEEN_RISE, noise)
 

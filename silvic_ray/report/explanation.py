@@ -28,10 +28,11 @@ def build_explanation(
         return float(f"{amount / total.rows:.5g}")
 
     names = reasons.names if reasons else binding.spellings
-    factors = [
-        Factor(name, mean(total.magnitudes[index]), mean(total.firsts[index]) if reasons else None)
-        for index, name in enumerate(names if total.rows else ())
-    ]
+    factors = []
+    if total.rows:
+        for index, name in enumerate(names):
+            first_share = mean(total.firsts[index]) if reasons else None
+            factors.append(Factor(name, mean(total.magnitudes[index]), first_share))
     if reasons:
         return Explanation(total.rows, reasons.toward, reasons.beyond, factors)
     return Explanation(total.rows, None, None, factors)
@@ -44,9 +45,12 @@ def beside_baseline(report: Report, baseline: Report | None) -> list[Compared]:
     """
     if not (now := report.explanation):
         return []
-    then = baseline.explanation if baseline else None
-    before = then.factors if then and _rules(then) == _rules(now) else [None] * len(now.factors)
-    return sorted(map(Compared, now.factors, before), key=lambda pair: -pair.now.mean_absolute)
+    before = baseline.explanation if baseline else None
+    if before and _rules(before) == _rules(now):
+        pairs = list(map(Compared, now.factors, before.factors))
+    else:
+        pairs = [Compared(factor, None) for factor in now.factors]
+    return sorted(pairs, key=lambda pair: -pair.now.mean_absolute)
 
 
 def _rules(explanation: Explanation) -> tuple[object, ...]:

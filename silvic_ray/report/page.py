@@ -14,6 +14,7 @@ from silvic_ray.report.schema import Feature, PastNight, Report, Scores
 from silvic_ray.sources.names import name_key
 
 _MOST_FEATURE_CHARTS = 9
+_MOST_CHARTS_AMONG_MODELS = 3  # Feature charts for each model, if there are several.
 _MOST_EMPTY_CHARTS = 3
 _MOST_SCORE_CHARTS = 6
 _MOST_TABLE_ROWS = 100
@@ -43,7 +44,8 @@ def _features(report: Report, baseline: Report | None) -> list[_Entry[Feature]]:
 
     def entry(now: Feature) -> _Entry[Feature]:
         before = old.get(name_key(now.name))
-        return _Entry(now, before and charts.in_bins_of(now, before), drift.get(now.name))
+        rebinned = charts.in_bins_of(now, before) if before else None
+        return _Entry(now, rebinned, drift.get(now.name))
 
     entries = map(entry, report.features)
     return sorted(entries, key=lambda entry: (-(entry.index or 0), -entry.now.absent_rate))
@@ -62,8 +64,9 @@ def _worth_charting(features: list[_Entry[Feature]]) -> list[_Entry[Feature]]:
 def _scores(report: Report, baseline: Report | None) -> list[_Entry[Scores]]:
     """In the model's order, unless there are too many to chart."""
     drift = report.drift.scores if report.drift else {}
-    is_alike = baseline and baseline.transform == report.transform
-    old = {scores.name: scores for scores in baseline.scores} if baseline and is_alike else {}
+    old = {}
+    if baseline and baseline.transform == report.transform:
+        old = {scores.name: scores for scores in baseline.scores}
     entries = [_Entry(now, old.get(now.name), drift.get(now.name)) for now in report.scores]
     if len(entries) > _MOST_SCORE_CHARTS:
         entries.sort(key=lambda entry: (-(entry.index or 0), -abs(entry.now.mean or 0)))
@@ -90,10 +93,11 @@ def _template() -> jinja2.Template:
 
 
 def _model_section(
-    name: str, report: Report, whole: Report | None, is_alone: bool
+    name: str, report: Report, whole_baseline: Report | None, is_alone: bool
 ) -> dict[str, Any]:
-    baseline = whole and paired(name, report, whole)
+    baseline = paired(name, report, whole_baseline) if whole_baseline else None
     scores, features = _scores(report, baseline), _features(report, baseline)
+    charted = _worth_charting(features)
     return {
         "name": name,
         "report": report,
@@ -101,27 +105,31 @@ def _model_section(
         "scores": scores,
         "charted_scores": scores[:_MOST_SCORE_CHARTS],
         "features": features[: _MOST_TABLE_ROWS if is_alone else _MOST_FEATURE_CHARTS],
-        "charted_features": _worth_charting(features)[: None if is_alone else 3],
+        "charted_features": charted if is_alone else charted[:_MOST_CHARTS_AMONG_MODELS],
         "factors": beside_baseline(report, baseline)[:_MOST_TABLE_ROWS],
     }
 
 
 def render_page(report: Report, baseline: Report | None) -> str:
-    each = report.each_model()
+    by_model = report.each_model()
+    is_alone = len(by_model) == 1
+    sections = [_model_section(name, model, baseline, is_alone) for name, model in by_model.items()]
     steps = [(label, getattr(report.seconds, name)) for name, label in _STEPS.items()]
-    moved = {n: index for own in each.values() if own.drift for n, index in own.drift.shifted}
-    gains = {f.name: f.gain_share for own in reversed(each.values()) for f in own.features}
+    models = list(by_model.values())
+    moved = {name: index for model in models if model.drift for name, index in model.drift.shifted}
+    # Reversed, so that a feature of several models gets the gain from the first.
+    gains = {f.name: f.gain_share for model in reversed(models) for f in model.features}
     nights = [*report.history, PastNight(report.date, report.rows, report.scores[0].mean)]
     return _template().render(
         style=_text("page.css"),
         charts=charts,
         report=report,
         held=report.status == "held",
-        sections=[_model_section(n, own, baseline, len(each) == 1) for n, own in each.items()],
+        sections=sections,
         moved=sorted(moved.items(), key=lambda item: -item[1]),
         gains=gains,
         nights=nights,
-        empty_count=len({f.name for own in each.values() for f in own.features if f.is_empty}),
+        empty_count=len({f.name for model in models for f in model.features if f.is_empty}),
         most_factor_bars=_MOST_FACTOR_BARS,
         steps=steps,
         longest_step=max(steps, key=lambda step: step[1]),

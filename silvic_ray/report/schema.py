@@ -227,27 +227,29 @@ class Report(Struct, kw_only=True, omit_defaults=True):
 
     def scores_as(self, other: "Report") -> bool:
         """Whether the two give the same scores to the same rows."""
-        return (self.model.fingerprint, self.transform) == (
-            other.model.fingerprint,
-            other.transform,
-        )
+        is_same_model = self.model.fingerprint == other.model.fingerprint
+        return is_same_model and self.transform == other.transform
 
     def each_model(self) -> dict[str, "Report"]:
         """For each model, this report as if it had only that one. A lone model's name is empty."""
+        if not self.models:
+            return {"": self}
         return {
-            name: msgspec.structs.replace(self, **msgspec.structs.asdict(own), models={})
-            for name, own in self.models.items()
-        } or {"": self}
+            name: msgspec.structs.replace(self, **msgspec.structs.asdict(model_report), models={})
+            for name, model_report in self.models.items()
+        }
 
-    def set_models(self, each: Mapping[str, "Report | ModelReport"]) -> None:
+    def set_models(self, reports: Mapping[str, "Report | ModelReport"]) -> None:
         """The inverse of `each_model`."""
         fields = ModelReport.__struct_fields__
-        parts = {
-            name: ModelReport(*(getattr(own, f) for f in fields)) for name, own in each.items()
+        models = {
+            name: ModelReport(*(getattr(report, field) for field in fields))
+            for name, report in reports.items()
         }
+        first = next(iter(models.values()))
         for field in fields:
-            setattr(self, field, getattr(next(iter(parts.values())), field))
-        self.models = {name: part for name, part in parts.items() if name}
+            setattr(self, field, getattr(first, field))
+        self.models = {name: model for name, model in models.items() if name}
 
 
 def decode_report(data: bytes, place: str) -> Report:

@@ -6,6 +6,7 @@ from silvic_ray.report import words
 from silvic_ray.report.schema import Feature, Report
 
 _MOST_WARNINGS = 10
+_LONGEST_WARNING = 160
 
 
 def list_moved(moved: Sequence[tuple[str, float]], report: Report) -> str:
@@ -28,9 +29,8 @@ def list_new_values(feature: Feature) -> str:
 
 def summarise(report: Report) -> str:
     seconds = report.seconds.total
-    rate = (
-        "" if report.inputs.shards_reused else f" ({report.rows / max(seconds, 1e-3):,.0f} rows/s)"
-    )
+    rows_per_s = report.rows / max(seconds, 1e-3)
+    rate = "" if report.inputs.shards_reused else f" ({rows_per_s:,.0f} rows/s)"
     rows, verified = words.count(report.rows, "row"), words.count(report.verification.rows, "row")
     lines = [
         f"Scored {rows} on {', '.join(report.devices)} in {seconds:.1f} s{rate}",
@@ -42,13 +42,15 @@ def summarise(report: Report) -> str:
     if report.rows_rejected:
         rejected = words.count(report.rows_rejected, "bad row")
         lines.append(f"Set {rejected} aside in {report.output}/_rejected")
-    for name, own in report.each_model().items():
-        if own.drift:
-            whose, moved = name and f", for {name}", list_moved(own.drift.shifted, own)
+    for name, model_report in report.each_model().items():
+        if model_report.drift:
+            whose = f", for {name}" if name else ""
+            moved = list_moved(model_report.drift.shifted, model_report)
             lines.append(f"Shifted since the baseline{whose}: {moved or 'nothing'}")
-    lines += [f"Warning: {words.short(text, 160)}" for text in report.warnings[:_MOST_WARNINGS]]
-    if (more := len(report.warnings) - _MOST_WARNINGS) > 0:
-        lines.append(f"The report has {words.count(more, 'more warning')}")
+    for warning in report.warnings[:_MOST_WARNINGS]:
+        lines.append(f"Warning: {words.short(warning, _LONGEST_WARNING)}")
+    if (not_shown := len(report.warnings) - _MOST_WARNINGS) > 0:
+        lines.append(f"The report has {words.count(not_shown, 'more warning')}")
     if report.table:
         lines.append(f"Table: {report.table}")
     return "\n".join([*lines, f"Output: {report.output}"])

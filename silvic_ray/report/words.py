@@ -16,7 +16,8 @@ def percent(share: float) -> str:
     if 0.999 < share < 1:
         return ">99.9%"
     if 0 < share < 0.001:
-        return f"{100 * share:.{1 - math.floor(math.log10(100 * share))}f}".rstrip("0") + "%"
+        decimals = 1 - math.floor(math.log10(100 * share))  # For two significant digits.
+        return f"{100 * share:.{decimals}f}".rstrip("0") + "%"
     return f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
@@ -25,10 +26,11 @@ def number(value: float | None, digits: int = 3) -> str:
         return "not finite"
     if 10**digits - 1 <= abs(value) < 1e9:
         return f"{value:,.0f}"
-    return f"{value + 0.0:.{digits}g}"
+    return f"{value + 0.0:.{digits}g}"  # Adding 0.0 turns -0.0 into 0.0.
 
 
 def duration(seconds: float) -> str:
+    # Each limit is where rounding would give "1000 ms" or "60.0 s".
     if seconds < 0.9995:
         return f"{1000 * seconds:.0f} ms"
     if seconds < 59.95:
@@ -50,8 +52,8 @@ def short(name: str, longest: int = _LONGEST_NAME) -> str:
 
 
 def listed(items: Sequence[str], most: int = _MOST_LISTED) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
