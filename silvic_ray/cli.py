@@ -29,7 +29,7 @@ def _read_config(_: click.Context, __: click.Parameter, path: str | None) -> dic
     return job_file
 
 
-def _add_up(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> str | None:
+def _join_lists(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> str | None:
     return ",".join(lists) if lists else None
 
 
@@ -41,10 +41,15 @@ def _just_one(_: click.Context, flag: click.Parameter, values: tuple[str, ...]) 
 
 def _models(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
     """One value is a URI, even if it has `=` in it. Several are each NAME=URI."""
-    if len(distinct := list(dict.fromkeys(values))) < 2:
+    distinct = list(dict.fromkeys(values))
+    if len(distinct) < 2:
         return distinct[0] if distinct else None
-    named = dict(text.partition("=")[::2] for text in distinct)
-    if len(named) < len(distinct) or not all(n.isidentifier() and uri for n, uri in named.items()):
+    named = {}
+    for text in distinct:
+        name, _equals, uri = text.partition("=")
+        named[name] = uri
+    is_well_formed = all(name.isidentifier() and uri for name, uri in named.items())
+    if len(named) < len(distinct) or not is_well_formed:
         raise InputError(
             f"--model is given {len(values)} times; give each as NAME=URI, with a name of its own"
         )
@@ -52,7 +57,7 @@ def _models(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> A
 
 
 # Click keeps only the last of a repeated flag. For these, that would drop columns, rows or scores.
-_LIST: dict[str, Any] = {"multiple": True, "callback": _add_up}
+_LIST: dict[str, Any] = {"multiple": True, "callback": _join_lists}
 _ONE_URI: dict[str, Any] = {"multiple": True, "callback": _just_one, "metavar": "URI"}
 _MODELS: dict[str, Any] = {"multiple": True, "callback": _models, "metavar": "URI"}
 _NIGHT = click.option(
@@ -169,13 +174,21 @@ def score(job_file: dict[str, Any], **flags: Any) -> None:
     from silvic_ray.job.dry_run import plan_job
     from silvic_ray.spec import over_job_file
 
-    jobs = nights_of(over_job_file(job_file, {n: v for n, v in flags.items() if v is not None}))
-    if not jobs[0].dry_run:
+    given = {name: value for name, value in flags.items() if value is not None}
+    jobs = nights_of(over_job_file(job_file, given))
+    if jobs[0].dry_run:
+        for job in jobs:
+            _print_plan(plan_job(job))
+    else:
         run_nights(jobs)
-        return
-    for name, value in (item for job in jobs for item in plan_job(job).items()):
-        if isinstance(value, list | int):
-            value = ", ".join(value) if isinstance(value, list) else f"{value:,}"
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    for name, value in plan.items():
+        if isinstance(value, list):
+            value = ", ".join(value)
+        elif isinstance(value, int):
+            value = f"{value:,}"
         click.echo(f"{name.replace('_', ' '):<16}{value}")
 
 
@@ -223,7 +236,7 @@ def verify(
     for line in audit(
         output,
         model=model,
-        date=date and date.date(),
+        date=date.date() if date else None,
         trust_model=bool(trust_model),
         against_library=against_library,
         storage=storage,
@@ -248,7 +261,8 @@ def accept(
     """Publish a night that the gate held, without scoring it again."""
     from silvic_ray.job.publish import accept
 
-    report = accept(output, reason, date and date.date(), _storage(job_file), overwrite)
+    night = date.date() if date else None
+    report = accept(output, reason, night, _storage(job_file), overwrite)
     click.echo(f"Published {report.rows:,} rows in {report.table or report.output}")
 
 
@@ -302,17 +316,17 @@ def run(arguments: Sequence[str] | None) -> int:
         click.echo(redact(message.getvalue()), err=True, nl=False)
         return error.exit_code
     except SilvicError as error:
-        return _report(error)
+        return _print_error(error)
     except (click.Abort, SystemExit, KeyboardInterrupt) as error:
         if isinstance(error.__context__, BrokenPipeError):
             return 1  # A reader such as `head` has seen enough.
-        return _report(RunError("the run was stopped; run the same command again to resume"))
+        return _print_error(RunError("the run was stopped; run the same command again to resume"))
     except Exception as error:
-        return _report(unexpected(error))
+        return _print_error(unexpected(error))
     return 0
 
 
-def _report(error: SilvicError) -> int:
+def _print_error(error: SilvicError) -> int:
     # `ray job submit` passes on only the exit code and the log, and code 2 is seldom retryable.
     if error.retryable and error.exit_code == 2:
         click.echo(f"Retryable: {error.kind}", err=True)

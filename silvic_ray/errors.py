@@ -143,4 +143,5 @@ def hiding_secrets() -> Iterator[None]:
         trace = "".join(traceback.format_exception(error))
         if redact(trace) == trace:
             raise
-        raise (error if isinstance(error, SilvicError) else unexpected(error)) from None
+        shown = error if isinstance(error, SilvicError) else unexpected(error)
+        raise shown from None

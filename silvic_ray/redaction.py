@@ -16,7 +16,9 @@ _SECRET_NAME = re.compile(
 # Names that look secret but hold a location or a method, such as AWS_WEB_IDENTITY_TOKEN_FILE and
 # RAY_AUTH_MODE.
 _HARMLESS_NAME = re.compile(r"_(credentials|file|filename|path|ur[il]|host|mode)$|^keyfile$", re.I)
+# Values of the `token` option for GCS that only say how to log in.
 _GCS_METHODS = {"anon", "browser", "cache", "cloud", "google_default"}
+_SIGNATURE = re.compile(r"\bsig=([^&;]+)")
 _KEY_ID_NAME = re.compile(r"^(fsspec_s3_)?key$|key_?id$", re.I)
 _CONNECTION_SECRET = re.compile(r"(?:AccountKey|SharedAccessSignature)=([^;]+)", re.I)
 
@@ -28,6 +30,7 @@ _LOGIN = re.compile(
     # A password may hold a slash. But digits and a slash after the colon are a port and a path.
     r"|(?!\d*/)[^\s@]*)@"
 )
+# An HTTP URI up to its `?`, and then its query without the punctuation that may follow in a text.
 _QUERY = re.compile(r"(https?://[^\s?]+\?)([^\s'\"]+?)(?=[:;,.]?(?:[\s'\"]|$))")
 _URI = re.compile(r"(\w+://\S+)")
 
@@ -40,6 +43,7 @@ def remember(uri: str = "", options: Mapping[str, Any] | None = None) -> None:
     for name, value in [*_in_uri(uri), *_in_options(options)]:
         if len(value) >= _SHORTEST_SECRET:
             known = _key_ids if _KEY_ID_NAME.search(name) else _secrets
+            # A message may show the value as it is, or as a URI or a `repr` spells it.
             known.update({value, unquote(value), quote(value, safe=""), repr(value)[1:-1]})
 
 
@@ -60,6 +64,7 @@ def redact(text: str) -> str:
 
 
 def _blank(text: str, secrets: set[str]) -> str:
+    # The longest go first, as one may contain another. Another thread may be adding to the set.
     for secret in sorted(secrets.copy(), key=len, reverse=True):
         text = text.replace(secret, _BLANK)
     return text
@@ -76,10 +81,12 @@ def _in_uri(uri: str) -> Iterator[tuple[str, str]]:
 
 
 def _in_options(value: Any, name: str = "", is_secret: bool = False) -> Iterator[tuple[str, str]]:
+    """Yield each secret with its name. `is_secret` says that `value` lies under a secret name."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
-            named = bool(_SECRET_NAME.search(str(key))) and not _HARMLESS_NAME.search(str(key))
-            yield from _in_options(inner, str(key), is_secret or named)
+            name = str(key)
+            has_secret_name = bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
+            yield from _in_options(inner, name, is_secret or has_secret_name)
     elif isinstance(value, list | tuple):
         for inner in value:
             yield from _in_options(inner, name, is_secret)
@@ -88,4 +95,4 @@ def _in_options(value: Any, name: str = "", is_secret: bool = False) -> Iterator
         if is_secret and value not in _GCS_METHODS:
             yield name, value
             yield from (("secret", part) for part in _CONNECTION_SECRET.findall(value))
-            yield from (("secret", part) for part in re.findall(r"\bsig=([^&;]+)", value))
+            yield from (("secret", part) for part in _SIGNATURE.findall(value))

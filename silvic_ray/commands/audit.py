@@ -2,7 +2,7 @@
 
 import datetime as dt
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -33,6 +33,9 @@ from silvic_ray.worker.recheck import Rechecker
 _MOST_FAULTS_SHOWN = 20
 _SCORE_AGAIN = "run its job again with --overwrite"
 _SCORE_AFRESH = "delete the output and score again"
+# What a manifest stores among its options that `Job` must not be given: for the job, and per model.
+_JOB_NOTES = ("in_path", "table", "output_format", "night_mark")
+_MODEL_NOTES = ("extras_digest", "fingerprint")
 
 
 def audit(
@@ -61,12 +64,12 @@ def audit(
         yield f"Table: this night's partitions of {table.table.uri} hold just these rows"
 
     job = _job(place, manifest, model, {"storage": storage, "trust_model": trust_model})
-    each = job.each_model()
-    forests = [_forest(own, name, place, manifest) for name, own in each.items()]
+    model_jobs = job.each_model()
+    forests = [_forest(model_job, name, place, manifest) for name, model_job in model_jobs.items()]
     for forest in forests:
         yield f"Model: {forest.fingerprint[:12]} is the one that made these scores"
 
-    scored = {piece.file for receipt in manifest.shards for piece in receipt.shard.pieces}
+    scored = manifest.input_files
     try:
         source, files = find_input(job, place)
     except InputError as error:
@@ -81,10 +84,10 @@ def audit(
         models = bind_models(job, forests, Input(source, sorted(scored & present)))
         identity = identity_for(job, forests, manifest.options.get("in_path", {}))
         verifier = JointVerifier.of(models, forests, identity, 1.0)
-        libraries = (
-            list(map(_with_library, verifier.verifiers, each.values())) if against_library else []
-        )
-        verifier = replace(verifier, verifiers=libraries or verifier.verifiers)
+        libraries = []
+        if against_library:
+            libraries = list(map(_with_library, verifier.verifiers, model_jobs.values()))
+            verifier = replace(verifier, verifiers=libraries)
         rechecker = Rechecker(
             verifier, source, joint_request(models, forests, job.keep), place, seed
         )
@@ -108,33 +111,37 @@ def _with_library(verifier: Verifier, job: Job) -> LibraryVerifier:
     native = load_native(model_bytes(job.model, job.storage), whole, job.trust_model)
     if job.iterations and not native.gives_raw_scores:
         raise InputError("scikit-learn cannot stop at --iterations, so leave --against-library out")
-    own = {field.name: getattr(verifier, field.name) for field in fields(verifier)}
-    own["forest"] = whole
-    return LibraryVerifier(**own, native=native)
+    settings = {field.name: getattr(verifier, field.name) for field in fields(verifier)}
+    settings["forest"] = whole
+    return LibraryVerifier(**settings, native=native)
 
 
 def _check_scores(rechecker: Rechecker, receipts: Sequence[Receipt], rows: int) -> int:
+    """Check about `rows` rows, shared among the shards by size. Gives the exact number."""
     total = sum(receipt.rows for receipt in receipts)
-    try:
-        return sum(rechecker.recheck(r, -(-rows * r.rows // total)).rows_verified for r in receipts)
-    except CheckError as error:
-        raise error.reworded(f"{error}; {_SCORE_AFRESH}") from None
+    checked = 0
+    for receipt in receipts:
+        wanted = -(-rows * receipt.rows // total)  # Rounded up.
+        try:
+            checked += rechecker.recheck(receipt, wanted).rows_verified
+        except CheckError as error:
+            raise error.reworded(f"{error}; {_SCORE_AFRESH}") from None
+    return checked
 
 
 def _refuse(headline: str, faults: Sequence[str], remedy: str) -> None:
     if faults:
         lines = [words.printable(fault) for fault in faults[:_MOST_FAULTS_SHOWN]]
-        if more := len(faults) - len(lines):
-            lines.append(f"and {more:,} more")
+        if not_shown := len(faults) - len(lines):
+            lines.append(f"and {not_shown:,} more")
         raise CheckError("\n  ".join([f"{headline}; {remedy}", *lines]))
 
 
 def _manifest(contents: Contents) -> Manifest:
     if contents.manifest:
         return contents.manifest
-    if {REPORT, PAGE} <= contents.listing.keys() or (
-        contents.parts and SUCCESS in contents.listing
-    ):
+    has_report = {REPORT, PAGE} <= contents.listing.keys()
+    if has_report or (contents.parts and SUCCESS in contents.listing):
         state = "damaged" if MANIFEST in contents.listing else "missing"
         raise CheckError(f"{contents.output / MANIFEST} is {state}; restore it, or {_SCORE_AGAIN}")
     raise InputError(
@@ -144,7 +151,8 @@ def _manifest(contents: Contents) -> Manifest:
 
 
 def _check_files(contents: Contents, manifest: Manifest) -> str:
-    place, listing, parts = contents.output, contents.listing, manifest.files
+    place, listing = contents.output, contents.listing
+    parts = manifest.files
     listed = Counter(part.name for part in parts)
     faults = [] if SUCCESS in listing else [f"{SUCCESS} is missing, so nothing here counts"]
     faults += filter(None, faults_of(place, listing, parts))
@@ -179,9 +187,11 @@ def _row_count_faults(contents: Contents, manifest: Manifest) -> list[str]:
     counts = dict(zip(names, contents.output.map(rows_of, names)))
     faults = [count for count in counts.values() if isinstance(count, str)]
     for part in manifest.files:
-        if isinstance(count := counts.get(part.name), int) and count != part.rows:
+        count = counts.get(part.name)
+        if isinstance(count, int) and count != part.rows:
             faults.append(f"{part.name} has {count:,} rows, not {part.rows:,}")
-    if (seen := sum(c for c in counts.values() if isinstance(c, int))) != manifest.rows:
+    seen = sum(count for count in counts.values() if isinstance(count, int))
+    if seen != manifest.rows:
         faults.append(f"a reader would see {seen:,} of its {manifest.rows:,} rows")
     return faults
 
@@ -190,40 +200,60 @@ def _job(
     place: Location,
     manifest: Manifest,
     model: str | Mapping[str, str] | None,
-    more: Mapping[str, Any],
+    overrides: Mapping[str, Any],
 ) -> Job:
-    """`model` is the user's: a URI for a lone model, or else some models' URIs by name."""
+    """The job that made the output.
+
+    `model` is the user's: a URI for a lone model, or else some models' URIs by name.
+    """
     try:
-        options = {
-            n: v
-            for n, v in manifest.options.items()
-            if n not in ("in_path", "table", "output_format", "night_mark")
-        }
-        models = options.pop("models", {})
-        each = {name: models[name] for name in options.pop("order", ())} or {"": options}
-        if isinstance(model, str):
-            model = {"": model} if "" in each else dict([model.partition("=")[::2]])
-        if unknown := set(model or ()) - set(each):
-            form = "--model URI" if "" in each else f"--model NAME=URI, for {' or '.join(each)}"
-            raise ModelError(f"{place} has no model named {min(unknown)!r}; give {form}")
-        for name, own in each.items():
-            each[name] = own = {
-                n: v for n, v in own.items() if n not in ("extras_digest", "fingerprint")
-            }
-            own |= {"model": model[name]} if model and name in model else {}
-            if "model" in own and own["model"] is None:
-                raise ModelError(
-                    f"{place} was scored by a model in memory; save it, and name it with --model"
-                )
-            if own.get("missing") is not None:
-                own["missing"] = float(own["missing"])
-        return Job.parse(
-            (each.get("") or options | {"models": each}) | {"output": str(place), **more}
-        )
+        options = _without(manifest.options, _JOB_NOTES)
+        stored = options.pop("models", {})
+        # A lone model's name is empty, and its options lie among the job's.
+        models = {name: stored[name] for name in options.pop("order", ())} or {"": options}
+        uris = _uris_by_name(model, models, place)
+        models = {name: _model_options(models[name], uris.get(name), place) for name in models}
+        options = models.get("") or (options | {"models": models})
+        return Job.parse(options | {"output": str(place), **overrides})
     except ModelError:
         raise
     except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise CheckError(f"{place / MANIFEST} is damaged ({error}); {_SCORE_AGAIN}") from None
+
+
+def _without(options: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+def _uris_by_name(
+    model: str | Mapping[str, str] | None, names: Collection[str], place: Location
+) -> Mapping[str, str]:
+    """The user's `--model` values. Raises if one is for a model that the output does not have."""
+    is_lone = "" in names
+    if not isinstance(model, str):
+        uris = model or {}
+    elif is_lone:
+        uris = {"": model}
+    else:
+        name, _, uri = model.partition("=")
+        uris = {name: uri}
+    if unknown := set(uris) - set(names):
+        form = "--model URI" if is_lone else f"--model NAME=URI, for {' or '.join(names)}"
+        raise ModelError(f"{place} has no model named {min(unknown)!r}; give {form}")
+    return uris
+
+
+def _model_options(stored: Mapping[str, Any], uri: str | None, place: Location) -> dict[str, Any]:
+    options = _without(stored, _MODEL_NOTES)
+    if uri is not None:
+        options["model"] = uri
+    if "model" in options and options["model"] is None:
+        raise ModelError(
+            f"{place} was scored by a model in memory; save it, and name it with --model"
+        )
+    if options.get("missing") is not None:
+        options["missing"] = float(options["missing"])
+    return options
 
 
 def _forest(job: Job, name: str, place: Location, manifest: Manifest) -> Forest:
@@ -248,9 +278,14 @@ def _forest(job: Job, name: str, place: Location, manifest: Manifest) -> Forest:
 
 
 def _check_inputs(place: Location, scored: set[InputFile], present: set[InputFile]) -> None:
-    then, now = ({file.uri for file in files} for files in (scored, present))
-    faults = [
-        f"{uri} {'is new' if uri not in then else 'was rewritten' if uri in now else 'is gone'}"
-        for uri in sorted({file.uri for file in scored ^ present})
-    ]
+    uris_then = {file.uri for file in scored}
+    uris_now = {file.uri for file in present}
+    faults = []
+    for uri in sorted({file.uri for file in scored ^ present}):
+        if uri not in uris_then:
+            faults.append(f"{uri} is new")
+        elif uri in uris_now:
+            faults.append(f"{uri} was rewritten")
+        else:
+            faults.append(f"{uri} is gone")
     _refuse(f"the input has changed since {place} was scored", faults, "score it with --overwrite")

@@ -36,6 +36,7 @@ class Finding:
 def _test_forest() -> Forest:
     """Trees with every kind of split, and leaves that add up differently in another order."""
     rng, trees = np.random.default_rng(0), 24
+    # Each tree has three splits and four leaves. Feature 0 is the categorical one.
     feature = np.arange(3 * trees, dtype=np.int32) % 4
     is_set = feature == 0
     leaves = rng.standard_normal((4 * trees, 1)) * 10.0 ** rng.integers(-4, 3, (4 * trees, 1))
@@ -103,9 +104,9 @@ def describe_findings(findings: Sequence[Finding]) -> str:
         (f.node or "-", str(f.count or "-"), f.kind, f.probe.status, f.probe.detail)
         for f in findings
     ]
-    return words.table(
-        rows if any(finding.node for finding in findings) else [row[2:] for row in rows]
-    )
+    if not any(finding.node for finding in findings):
+        return words.table([row[2:] for row in rows])  # Without NODE and COUNT.
+    return words.table(rows)
 
 
 def refuse_faulty(findings: Sequence[Finding]) -> None:
