@@ -51,7 +51,7 @@ def spread_bits(bitmap: int, first: int, rows: int, scratch: int) -> Any:
     """Unpack `rows` bits, from bit `first` on, to a byte each. Gives a pointer to the bytes."""
     target = scratch + 8 * CHUNK_ROWS
     source, words = pointer(bitmap + (first >> 3), np.uint8), pointer(target, np.uint64)
-    for at in range((first & 7) + rows + 7 >> 3):
+    for at in range(((first & 7) + rows + 7) >> 3):
         words[at] = _SPREAD[source[at]]
     return pointer(target + (first & 7), np.uint8)
 
@@ -224,4 +224,4 @@ def find_special(columns: Any, count: int, wants_missing: bool, found: Any) -> N
             for r in range(rows):
                 missing += values[r] != values[r]
                 infinite += abs(values[r]) == np.inf
-        found[number] = HAS_MISSING * (missing > 0) | HAS_INFINITE * (infinite > 0)
+        found[number] = (HAS_MISSING * (missing > 0)) | (HAS_INFINITE * (infinite > 0))

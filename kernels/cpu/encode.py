@@ -166,7 +166,7 @@ def _search(
     for byte in range(channel.plane_count):
         plane = pointer(target + byte * plane_stride, np.uint8)
         for r in range(rows):
-            plane[r] = found[r] >> 8 * byte
+            plane[r] = found[r] >> (8 * byte)
 
 
 @njit

@@ -334,12 +334,12 @@ def explain(
     frame_bytes = 4 * PASS_ROWS * most_frame_points
     scratch = np.empty(LINE_BYTES + ANSWER_BYTES + mask_bytes + frame_bytes, np.uint8)
     # `x + n - 1 & -n` rounds `x` up to a multiple of `n`, here and for `padded_rows`.
-    answers = np.int64(scratch.ctypes.data) + LINE_BYTES - 1 & -LINE_BYTES
+    answers = (np.int64(scratch.ctypes.data) + LINE_BYTES - 1) & -LINE_BYTES
     masks, frames = answers + ANSWER_BYTES, answers + ANSWER_BYTES + mask_bytes
     for word in range(_MASK_BYTES // 8):
         pointer(_mask_of(masks, -1), np.int64)[word] = -1
 
-    numbers, padded_rows = np.int64(tables.ctypes.data), rows + WORD_ROWS - 1 & -WORD_ROWS
+    numbers, padded_rows = np.int64(tables.ctypes.data), (rows + WORD_ROWS - 1) & -WORD_ROWS
     for tree in range(trees[0], trees[1]):
         _mark_tree(program, tree, planes, padded_rows, answers, masks)
         for column in range(program.leaf_values.shape[1]):

@@ -53,12 +53,12 @@ def _word(address: int) -> Any:
 
 @njit(inline="always")
 def _rotated(word: Any, bits: int) -> Any:
-    return word >> uint64(bits) | word << uint64(64 - bits)
+    return (word >> uint64(bits)) | (word << uint64(64 - bits))
 
 
 @njit(inline="always")
 def _folded(word: Any) -> Any:
-    return word ^ word >> uint64(47)
+    return word ^ (word >> uint64(47))
 
 
 @njit
@@ -97,8 +97,8 @@ def _of_long_text(at: int, length: int) -> Any:
     z = (_word(end - 56) ^ _K0) + _folded(v[1]) * _K1
     x, y = _rotated(z + _word(at), 39) * _K1, _rotated(y, 33) * _K1
     for block in range(at, end - 64, 64):
-        x = _rotated(x + y + v[0] + _word(block + 16), 37) * _K1 ^ w[1]
-        y = _rotated(y + v[1] + _word(block + 48), 42) * _K1 ^ v[0]
+        x = (_rotated(x + y + v[0] + _word(block + 16), 37) * _K1) ^ w[1]
+        y = (_rotated(y + v[1] + _word(block + 48), 42) * _K1) ^ v[0]
         z = _rotated(z ^ w[0], 33)
         v, w = _of_32_bytes(block, v[1] * _K1, x + w[0]), _of_32_bytes(block + 32, z + w[1], y)
         x, z = z, x
@@ -119,7 +119,7 @@ def _of_text(at: int, length: int) -> Any:
     if length == 0:
         return _K2
     first = uint64(text[0]) + uint64(text[length >> 1]) * uint64(256)
-    return _folded(first * _K2 ^ (size + uint64(text[length - 1]) * uint64(4)) * _K3) * _K2
+    return _folded((first * _K2) ^ ((size + uint64(text[length - 1]) * uint64(4)) * _K3)) * _K2
 
 
 @njit

@@ -61,7 +61,7 @@ MAX_PERMUTED_CODES = 4 * TABLE_SIZE if PERMUTES else 0
 NONE, ALL, LEAF_BITS, LEAF_INDEX, WORDS, FIRST_REACH = 0, 1, 2, 18, 34, 66
 WIDE_CODES = LEAF_BITS
 _SLOT_BITS = 14
-MAX_SLOTS = 1 << 64 - 3 * _SLOT_BITS
+MAX_SLOTS = 1 << (64 - 3 * _SLOT_BITS)
 # Leaves are written for this many trees at once, which fills a cache line of each row.
 RECENT_TREES = LINE_BYTES // 4
 # In float64, a row's sum stays in a register while this many trees are added to it.
@@ -166,7 +166,9 @@ def order_trees(
 
 
 def pack_steps(target: Any, within: Any, beyond: Any, test: Any) -> Any:
-    return target | within << _SLOT_BITS | beyond << 2 * _SLOT_BITS | test << 3 * _SLOT_BITS
+    return (
+        target | (within << _SLOT_BITS) | (beyond << (2 * _SLOT_BITS)) | (test << (3 * _SLOT_BITS))
+    )
 
 
 @njit(inline="always")
@@ -180,8 +182,8 @@ def _run_steps(steps: Any, first: int, end: int, slots: int) -> None:
     words, bits, field = pointer(steps.ctypes.data, np.int64), _SLOT_BITS, (1 << _SLOT_BITS) - 1
     for i in range(first, end):
         word = words[i]
-        test = word >> 3 * bits & MAX_SLOTS - 1
-        _step(slots, word & field, word >> bits & field, word >> 2 * bits & field, test)
+        test = (word >> (3 * bits)) & (MAX_SLOTS - 1)
+        _step(slots, word & field, (word >> bits) & field, (word >> (2 * bits)) & field, test)
 
 
 @njit(inline="always")
@@ -223,7 +225,7 @@ def _test_64_sets(
     for byte in range(plane_count):
         plane = pointer(codes + byte * plane_stride, np.uint8)
         for row in range(TILE_ROWS):
-            wide[row] |= np.uint32(plane[row]) << 8 * byte
+            wide[row] |= np.uint32(plane[row]) << (8 * byte)
     transpose_words(table, wide, scratch, masks)
 
 
@@ -242,7 +244,7 @@ def _find_leaves(leaf_count: int, first_reach: int, slots: int) -> None:
         # and above, and then the lowest three in one pass. The first slot, NONE, gives zeros.
         binary = load_line(slots)
         for k in range(bit_count - 1, 2, -1):
-            for at in range(reach + line + (m << k), reach + leaf_count * m, 2 * m << k):
+            for at in range(reach + line + (m << k), reach + leaf_count * m, (2 * m) << k):
                 binary = binary ^ load_line(at)
             store(bits + line + k * m, binary)
         gray0 = gray1 = gray2 = load_line(slots)

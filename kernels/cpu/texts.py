@@ -18,7 +18,7 @@ from .vectors import pointer
 SLOT = np.dtype(
     [("head", "u8"), ("tail", "u8"), ("position", "f8"), ("length", "i4"), ("start", "u4")]
 )
-_MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
+_MASKS = np.array([(1 << (8 * length)) - 1 for length in range(9)], np.uint64)
 _KEY_BYTES, _INLINE_BYTES = 16, 12
 _ODD, _OTHER_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 
@@ -38,7 +38,7 @@ def _word(address: int) -> Any:
 @njit
 def _mix_middle(state: Any, address: int, length: int) -> Any:
     for at in range(8, length - 8, 8):
-        state = (state ^ state >> np.uint64(32) ^ _word(address + at)) * _ODD
+        state = (state ^ (state >> np.uint64(32)) ^ _word(address + at)) * _ODD
     return state
 
 
@@ -58,10 +58,10 @@ def _find(slots: Any, texts: int, address: int, length: int) -> Any:
     """
     mask = _MASKS[np.uint64(min(length, 8))]
     head, tail = _word(address) & mask, _word(address + max(length - 8, 0)) & mask
-    state = head * _ODD ^ (tail + np.uint64(length)) * _OTHER_ODD
+    state = (head * _ODD) ^ ((tail + np.uint64(length)) * _OTHER_ODD)
     if length > _KEY_BYTES:
         state = _mix_middle(state, address, length)
-    state = (state ^ state >> np.uint64(32)) * _ODD >> np.uint64(32)
+    state = ((state ^ (state >> np.uint64(32))) * _ODD) >> np.uint64(32)
     while True:
         place = state & np.uint64(len(slots) - 1)
         slot = slots[place]

@@ -49,10 +49,10 @@ def add_float64(leaves: int, values: int, leaf_starts: int, trees: int, sums: in
         for tree in range(trees):
             word = pointer(leaves + tree * TILE_ROWS + row, np.int64)[0]
             value = pointer(values + 8 * pointer(leaf_starts, np.int64)[tree], np.float64)
-            a, b = a + value[word & 255], b + value[word >> 8 & 255]
-            c, d = c + value[word >> 16 & 255], d + value[word >> 24 & 255]
-            e, f = e + value[word >> 32 & 255], f + value[word >> 40 & 255]
-            g, h = g + value[word >> 48 & 255], h + value[word >> 56 & 255]
+            a, b = a + value[word & 255], b + value[(word >> 8) & 255]
+            c, d = c + value[(word >> 16) & 255], d + value[(word >> 24) & 255]
+            e, f = e + value[(word >> 32) & 255], f + value[(word >> 40) & 255]
+            g, h = g + value[(word >> 48) & 255], h + value[(word >> 56) & 255]
         cell[0], cell[1], cell[2], cell[3], cell[4], cell[5], cell[6], cell[7] = (
             a,
             b,

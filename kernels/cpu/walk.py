@@ -52,7 +52,7 @@ def _descend(count: int, at: Any, row_start: Any, codes: Any, nodes: Any, goes_r
         column, rank = nodes[node], nodes[node + 1]
         code = np.uint32(codes[row_start[i] + (column >> 1)] - (column & 1))
         side = np.int64(code > rank) if rank >= 0 else np.int64(goes_right[~rank + code])
-        at[i] = nodes[node + 2 + side] | old & arrived
+        at[i] = nodes[node + 2 + side] | (old & arrived)
 
 
 @njit
@@ -91,7 +91,7 @@ def walk(planes: Any, program: WalkProgram, scratch: Any, scores: Any, leaves: A
         for channel in range(channels):
             code = 0
             for plane in range(plane_starts[channel + 1] - 1, plane_starts[channel] - 1, -1):
-                code = code << 8 | planes[plane, row]
+                code = (code << 8) | planes[plane, row]
             codes[row * channels + channel] = code
 
     group_size = max(1, PAIRS_AT_ONCE // len(scores))

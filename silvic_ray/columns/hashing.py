@@ -40,8 +40,8 @@ def _of_texts(array: pa.Array) -> NDArray[np.uint64]:
 def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Spread each number's bits over all 64. Different numbers stay different."""
     for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-        numbers = (numbers ^ numbers >> 31) * np.uint64(factor)
-    return np.asarray(numbers ^ numbers >> 31)
+        numbers = (numbers ^ (numbers >> 31)) * np.uint64(factor)
+    return np.asarray(numbers ^ (numbers >> 31))
 
 
 def cell_hashes(array: pa.Array) -> NDArray[np.uint64]:

@@ -16,7 +16,7 @@ def category_hash(text: bytes) -> int:
 def _rotate(number: int, bits: int) -> int:
     """Rotate the low 64 bits to the right."""
     number %= _WRAP
-    return (number >> bits | number << (64 - bits)) % _WRAP
+    return ((number >> bits) | (number << (64 - bits))) % _WRAP
 
 
 def _mix(number: int) -> int:
@@ -47,7 +47,7 @@ def _hash(text: bytes) -> int:
     if size == 0:
         return _K2
     if size < 4:
-        return _mix((text[0] + 256 * text[size // 2]) * _K2 ^ (size + 4 * text[-1]) * _K3) * _K2
+        return _mix(((text[0] + 256 * text[size // 2]) * _K2) ^ ((size + 4 * text[-1]) * _K3)) * _K2
     if size <= 8:
         return _join(size + 8 * word(0, 4), word(-4, 4))
     if size <= 16:
@@ -67,8 +67,8 @@ def _hash(text: bytes) -> int:
     for at in range(0, size - 64, 64):
         x, y, z = (
             _rotate(z ^ w0, 33),
-            _rotate(y + v1 + word(at + 48), 42) * _K1 ^ v0,
-            _rotate(x + y + v0 + word(at + 16), 37) * _K1 ^ w1,
+            (_rotate(y + v1 + word(at + 48), 42) * _K1) ^ v0,
+            (_rotate(x + y + v0 + word(at + 16), 37) * _K1) ^ w1,
         )
         v0, v1 = weak(at, v1 * _K1 % _WRAP, z + w0)
         w0, w1 = weak(at + 32, x + w1, y)

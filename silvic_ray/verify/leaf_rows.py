@@ -280,7 +280,7 @@ def _skip_ruled_out(search: _Search, words: int, end: int, low: float, high: flo
         category = int(low)
         while category < category_count:
             word = np.int64(search.allowed[words + category // 32])
-            if not word >> category % 32 & 1:
+            if not (word >> (category % 32)) & 1:
                 break
             category += 32 - category % 32 if word == 0xFFFFFFFF else 1
         if category == int(low):

@@ -212,7 +212,9 @@ def _walk(
                     bit_count = 32 * (trees.set_starts[trees.category_set[split] + 1] - start)
                     goes_left = False
                     if lowest_category <= x < bit_count and bit_count > 0:
-                        goes_left = (trees.set_words[start + int(x) // 32] >> int(x) % 32) & 1 == 1
+                        goes_left = (
+                            trees.set_words[start + int(x) // 32] >> (int(x) % 32)
+                        ) & 1 == 1
                 left, right = trees.left[split], trees.right[split]
                 node[row] = left if goes_left else right
                 # Keep the row if it is still at a split, with no branch to mispredict.

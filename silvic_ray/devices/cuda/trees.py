@@ -93,8 +93,8 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
 
     left_index, split_index, leaf_index = _node_indexes(forest, tree)
     rank_field = (1 << rank_bits) - 1 - planes.index
-    rank_field[set_splits] = 1 << flag_shift | set_offsets
-    split_words = planes.places << place_shift | left_index << rank_bits | rank_field
+    rank_field[set_splits] = (1 << flag_shift) | set_offsets
+    split_words = (planes.places << place_shift) | (left_index << rank_bits) | rank_field
     nodes[first_node[tree] + split_index] = split_words
 
     leaf_tree = np.repeat(np.arange(forest.tree_count), split_counts + 1)
@@ -126,7 +126,7 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
 
 def _rotated_left(words: NDArray[Any], bits: int) -> NDArray[Any]:
     width = 8 * words.itemsize
-    return np.asarray((words << bits) | (words >> (width - bits) % width))
+    return np.asarray((words << bits) | (words >> ((width - bits) % width)))
 
 
 def _record_order(forest: Forest) -> NDArray[np.intp]:
