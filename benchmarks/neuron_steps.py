@@ -84,7 +84,7 @@ def _require_same_bits(device: Device, forest: Forest, rows: int, seed: int, whe
     values = probe_values(forest, rows, seed=seed)
     want = reference.raw_scores(forest, values)
     if difference := first_difference(device.raw_scores(values), want):
-        sys.exit(f"The raw score of row {difference.row} {where} is {difference.words}")
+        sys.exit(f"The raw score of row {difference.row} {where} is {difference.description}")
 
 
 def _rows_per_s(device: Device, forest: Forest, tile_rows: int) -> float:

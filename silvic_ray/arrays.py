@@ -69,7 +69,7 @@ def on_host(array: Any) -> Any:
     return array.get() if is_cupy(array) else array
 
 
-def beside(other: Any, array: NDArray[Any]) -> Any:
+def on_device_of(other: Any, array: NDArray[Any]) -> Any:
     """`array` copied to the GPU of `other` if that is a CuPy array, and otherwise unchanged."""
     if not is_cupy(other):
         return array

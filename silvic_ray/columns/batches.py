@@ -16,7 +16,7 @@ from silvic_ray.columns.cells import CellParser
 from silvic_ray.columns.values import Codes, Features, table_features
 from silvic_ray.model.forest import Feature
 from silvic_ray.sources.base import Batch, Request
-from silvic_ray.sources.names import find_kept
+from silvic_ray.sources.names import find_column
 
 
 def request_for(binding: Binding, keep: tuple[str, ...], values_out: int = 1) -> Request:
@@ -36,16 +36,16 @@ def _locate(binding: Binding, keep: tuple[str, ...], schema: pa.Schema) -> dict[
     names, vector = schema.names, binding.vector
     located = {vector or binding.features[i].name: names[positions[i]] for i in binding.used}
     if offset := binding.offset:
-        located[offset.name] = find_kept(offset.name, names, "--offset")
+        located[offset.name] = find_column(offset.name, names, "--offset")
         offset.check(schema.field(located[offset.name]).type)
-    return located | {name: find_kept(name, names) for name in keep if name not in located}
+    return located | {name: find_column(name, names) for name in keep if name not in located}
 
 
 def find_wanted(binding: Binding, keep: Sequence[str], names: Sequence[str]) -> list[int]:
     """The positions of the inputs, the offset and the kept columns, from names alone."""
-    others = [find_kept(name, names) for name in keep]
+    others = [find_column(name, names) for name in keep]
     if binding.offset:
-        others.append(find_kept(binding.offset.name, names, "--offset"))
+        others.append(find_column(binding.offset.name, names, "--offset"))
     return [*binding.find(names), *map(names.index, others)]
 
 

@@ -20,7 +20,7 @@ from silvic_ray.model.forest import Feature, Forest, InputRules, Level
 from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.model.pipeline.derivation import Pipeline
 from silvic_ray.sources.base import ColumnTypeError
-from silvic_ray.sources.names import find_kept
+from silvic_ray.sources.names import find_column
 
 ColumnNames = Sequence[str] | Mapping[str, str]
 """One of: a list of every feature's column, in model order; a list of the one column that holds all
@@ -99,7 +99,7 @@ class Binding:
     def find(self, names: Sequence[str]) -> list[int]:
         """Each feature's position among a table's column names."""
         if self.vector:
-            return [names.index(find_kept(self.vector, names, "--features"))] * len(self.features)
+            return [names.index(find_column(self.vector, names, "--features"))] * len(self.features)
         return self._matcher.find(names)
 
     def locate(self, schema: pa.Schema, declared: Collection[str] | None = None) -> list[int]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_column
 from silvic_ray.errors import InputError
-from silvic_ray.sources.names import find_kept, name_key
+from silvic_ray.sources.names import find_column, name_key
 
 Finder = Callable[[Sequence[str]], Iterable[int]]
 """Gives the positions of the wanted columns among a frame's names."""
@@ -90,7 +90,7 @@ def offset_column(rows: Any, given: Any) -> pa.ChunkedArray:
         raise InputError(f"a matrix has no column {given!r}; give `offset` as an array")
 
     def find(names: Sequence[str]) -> list[int]:
-        return [names.index(find_kept(given, names, "--offset"))]
+        return [names.index(find_column(given, names, "--offset"))]
 
     table = as_frame(rows, find).table
     return table.column(find(table.column_names)[0])

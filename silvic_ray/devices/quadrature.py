@@ -111,7 +111,7 @@ def build_quadrature(forest: Forest) -> Quadrature:
     reach = np.ones(len(forest.leaf_values))
     _trace_paths(
         forest.split_starts,
-        forest.player,
+        forest.split_players,
         children,
         shares,
         preorder,

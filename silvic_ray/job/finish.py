@@ -82,8 +82,8 @@ def _widen(receipt: Receipt, number: int, schema: pa.Schema, staging: Staging) -
     for name in before.column_names:
         if difference := first_changed_value(after[name], before[name]):
             raise CheckError(
-                f"{receipt.shard}: in a wider type, the column {name!r} is {difference.words}. "
-                + NOTHING_PUBLISHED
+                f"{receipt.shard}: in a wider type, the column {name!r} is "
+                f"{difference.description}. {NOTHING_PUBLISHED}"
             )
     return msgspec.structs.replace(part, is_widened=True)
 

@@ -9,8 +9,8 @@ import msgspec
 from silvic_ray.errors import HeldError
 from silvic_ray.job.unique import Doubles
 from silvic_ray.report import words
-from silvic_ray.report.drift import paired
-from silvic_ray.report.schema import Check, Report, over
+from silvic_ray.report.drift import matching_baseline
+from silvic_ray.report.schema import Check, Report, items_over
 from silvic_ray.report.summary import list_moved, list_new_values
 from silvic_ray.sources.names import name_key
 from silvic_ray.spec import Job
@@ -80,7 +80,7 @@ def _is_repeat(report: Report, baseline: Report) -> bool:
     if report.rows + report.rows_rejected != baseline.rows + baseline.rows_rejected:
         return False
     first_model, now = next(iter(report.each_model().items()))
-    before = paired(first_model, now, baseline)
+    before = matching_baseline(first_model, now, baseline)
     if now.scores_as(before):
         return _has_same_scores(now, before)
     return _has_same_first_rows(now, before) and report.inputs.bytes == baseline.inputs.bytes
@@ -112,7 +112,7 @@ def _drift(job: Job, report: Report) -> Iterator[Check]:
         return
 
     def check(name: str, indexes: dict[str, float], limit: float, remedy: str) -> Check:
-        moved = over(indexes, limit)
+        moved = items_over(indexes, limit)
         listed = list_moved(moved, report)
         finding = f"the drift from {drift.baseline} is over {limit:g} for {listed}"
         return Check(name, not moved, max(indexes.values()), limit, finding, remedy)
@@ -126,7 +126,7 @@ def _drift(job: Job, report: Report) -> Iterator[Check]:
     if drift.scores and job.max_score_drift is None and not is_excused:
         yield check("score drift", drift.scores, limit, "raise --max-drift")
     if drift.gated_features:
-        shifted = [name for name, _ in over(drift.gated_features, limit)[:10]]
+        shifted = [name for name, _ in items_over(drift.gated_features, limit)[:10]]
         names = words.printable(shlex.quote(",".join([*drift.ignored, *shifted])))
         remedy = f"give --drift-ignore {names}, or raise --max-drift"
         yield check("feature drift", drift.gated_features, limit, remedy)
@@ -137,7 +137,7 @@ def _categories(job: Job, report: Report) -> Iterator[Check]:
     ignored = set(map(name_key, job.drift_ignore))
     rates = {f.name: f.unseen_rate or 0 for f in categorical if name_key(f.name) not in ignored}
     if job.max_unseen is not None and rates:
-        names = dict(over(rates, job.max_unseen))
+        names = dict(items_over(rates, job.max_unseen))
         finding = words.listed([list_new_values(f) for f in categorical if f.name in names])
         worst, limit = max(rates.values()), job.max_unseen
         yield Check("unseen categories", not names, worst, limit, finding, "raise --max-unseen")
@@ -163,7 +163,7 @@ def reason_to_hold(report: Report, page: str) -> HeldError | None:
     shifted: dict[str, float] = {}
     for single in report.each_model().values():
         if (drift := single.drift) and drift.limit is not None:
-            shifted.update(over(drift.scores | drift.gated_features, drift.limit))
+            shifted.update(items_over(drift.scores | drift.gated_features, drift.limit))
     return HeldError(
         f"{'; '.join(findings)}. Nothing was published; see {page}. Repair the input, or publish "
         f"these scores with `silvic-ray accept {shlex.quote(report.output)} --reason TEXT`. To "

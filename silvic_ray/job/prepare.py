@@ -28,7 +28,7 @@ from silvic_ray.scoring.outputs.scores import Score
 from silvic_ray.sinks.partitions import check_type
 from silvic_ray.sinks.staging import Staging
 from silvic_ray.sources.names import name_key
-from silvic_ray.sources.partitions import own_keys
+from silvic_ray.sources.partitions import trailing_keys
 from silvic_ray.spec import Job, Scoring
 from silvic_ray.verify.sample import LEAST_ROWS_A_JOB
 from silvic_ray.worker.instructions import Instructions
@@ -105,7 +105,7 @@ def instructions_for(
     job: Job, forests: Sequence[Forest], found: Input, staging: Staging
 ) -> Instructions:
     models = bind_models(job, forests, found)
-    keys = {name_key(name): value for name, value in own_keys(staging.output.path).items()}
+    keys = {name_key(name): value for name, value in trailing_keys(staging.output.path).items()}
     in_path = {name: keys[name_key(name)] for name in job.keep if name_key(name) in keys}
     identity = identity_for(job, forests, in_path)
     rows, kept = survey_files(*found, joint_request(models, forests, job.keep))

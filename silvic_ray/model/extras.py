@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from silvic_ray.arrays import beside
+from silvic_ray.arrays import on_device_of
 from silvic_ray.errors import ModelError
 
 _STRUCTURE = ("split_starts", "left", "right")
@@ -48,8 +48,8 @@ def library_leaves(leaves: Any, leaf_starts: NDArray[np.int64], numbers: Any) ->
     """
     if numbers is None:
         return leaves
-    starts = beside(leaves, leaf_starts[:-1].astype(np.int32))
-    return beside(leaves, numbers)[starts + leaves].astype(np.int32)
+    starts = on_device_of(leaves, leaf_starts[:-1].astype(np.int32))
+    return on_device_of(leaves, numbers)[starts + leaves].astype(np.int32)
 
 
 def our_leaf_numbers(split_starts: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -258,7 +258,7 @@ class Forest:
         return by_input
 
     @cached_property
-    def player(self) -> NDArray[np.int32]:
+    def split_players(self) -> NDArray[np.int32]:
         """For each split, the feature that SHAP counts it as. See `Derivation.players`."""
         if not (derivation := self.inputs.derivation):
             return self.feature
@@ -269,7 +269,7 @@ class Forest:
     @cached_property
     def shares(self) -> Shares | None:
         """Turns contributions of `features` into those of `inputs`. None if they are the same."""
-        return Shares(self.inputs, np.unique(self.player)) if self.derived_from else None
+        return Shares(self.inputs, np.unique(self.split_players)) if self.derived_from else None
 
     @property
     def offset_replaces_base(self) -> bool:

@@ -27,7 +27,7 @@ def gain_shares(forest: Forest) -> NDArray[np.float64]:
         means[splits] = means[left] + right_share[:, None] * gap
         gains[splits] = weights[left] * right_share * (gap**2).sum(axis=1)
     # `shares` expects one more item at the end, for SHAP's bias.
-    totals = np.bincount(forest.player, weights=gains, minlength=len(forest.features) + 1)
+    totals = np.bincount(forest.split_players, weights=gains, minlength=len(forest.features) + 1)
     if forest.shares:
         totals = forest.shares(totals)
     return np.asarray(totals[:-1] / (totals.sum() or 1))

@@ -106,7 +106,7 @@ def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool
     return stability_index(*np.hstack([_grouped(shares, rows), absent]))
 
 
-def paired(name: str, report: Report, baseline: Report) -> Report:
+def matching_baseline(name: str, report: Report, baseline: Report) -> Report:
     """Choose which of the baseline's models to compare `report`, of the model `name`, with.
 
     That is one that scores the same, or else the one with this name, or else the first.
@@ -153,7 +153,7 @@ def add_comparison(report: Report, baseline: Report | None, job: Job) -> None:
     ignored = set(map(name_key, job.drift_ignore))
     warnings = []
     for name, now in by_model.items():
-        before = paired(name, now, baseline) if baseline else None
+        before = matching_baseline(name, now, baseline) if baseline else None
         now.drift = compare(before, now, job.max_drift) if before else None
         if now.drift:
             now.drift.ignored = [f for f in now.drift.features if name_key(f) in ignored]

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from silvic_ray.report import charts, words
-from silvic_ray.report.drift import paired
+from silvic_ray.report.drift import matching_baseline
 from silvic_ray.report.explanation import beside_baseline
 from silvic_ray.report.schema import Feature, PastNight, Report, Scores
 from silvic_ray.sources.names import name_key
@@ -95,7 +95,7 @@ def _template() -> jinja2.Template:
 def _model_section(
     name: str, report: Report, whole_baseline: Report | None, is_alone: bool
 ) -> dict[str, Any]:
-    baseline = paired(name, report, whole_baseline) if whole_baseline else None
+    baseline = matching_baseline(name, report, whole_baseline) if whole_baseline else None
     scores, features = _scores(report, baseline), _features(report, baseline)
     charted = _worth_charting(features)
     return {

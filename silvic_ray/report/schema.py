@@ -118,11 +118,14 @@ class Drift(Struct):
 
     @property
     def shifted(self) -> list[tuple[str, float]]:
-        both = [*over(self.scores, self.threshold), *over(self.gated_features, self.threshold)]
+        both = [
+            *items_over(self.scores, self.threshold),
+            *items_over(self.gated_features, self.threshold),
+        ]
         return sorted(both, key=lambda item: -item[1])
 
 
-def over(values: Mapping[str, float], limit: float) -> list[tuple[str, float]]:
+def items_over(values: Mapping[str, float], limit: float) -> list[tuple[str, float]]:
     """The items that are over the limit, the largest first."""
     return sorted((item for item in values.items() if item[1] > limit), key=lambda item: -item[1])
 

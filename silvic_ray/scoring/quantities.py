@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray import devices
-from silvic_ray.arrays import beside, on_host
+from silvic_ray.arrays import on_device_of, on_host
 from silvic_ray.devices.base import Device, Quantity, Values
 from silvic_ray.devices.leaf_sums import LeafSums
 from silvic_ray.model.forest import Forest
@@ -63,15 +63,17 @@ class Quantities:
             return self._from_kernel(quantity, values)
         if offsets is not None and forest.offset_replaces_base:
             adder: Any = self._device if self._takes_starts else self._leaf_sums
-            return beside(values, adder.raw_scores(on_host(values), offsets.astype(np.float32)))
+            return on_device_of(
+                values, adder.raw_scores(on_host(values), offsets.astype(np.float32))
+            )
         if forest.linear:
-            scores = beside(values, getattr(self._leaf_sums, quantity)(on_host(values)))
+            scores = on_device_of(values, getattr(self._leaf_sums, quantity)(on_host(values)))
         else:
             scores = self._from_kernel(quantity, values)
         if offsets is None:
             return scores
         with np.errstate(all="ignore"):
-            return beside(values, (on_host(scores) + offsets).astype(scores.dtype))
+            return on_device_of(values, (on_host(scores) + offsets).astype(scores.dtype))
 
     def _contributions(self, values: Any, offsets: Offsets) -> Any:
         forest = self._whole_forest
@@ -84,7 +86,7 @@ class Quantities:
         else:
             result = self._from_kernel("contributions", values)
         if offsets is not None:
-            result[:, :, -1] += beside(result, offsets - forest.replaced_by_offset)
+            result[:, :, -1] += on_device_of(result, offsets - forest.replaced_by_offset)
         return result
 
     def _from_kernel(self, quantity: Quantity, values: Values) -> Any:
@@ -97,7 +99,7 @@ class Quantities:
                     self._tested.add(quantity)
         if is_offered:
             return getattr(self._device, quantity)(values)
-        return beside(values, getattr(self._host, quantity)(on_host(values)))
+        return on_device_of(values, getattr(self._host, quantity)(on_host(values)))
 
     def first_wrong_sum(
         self, contributions: Any, raw_scores: Any, offsets: Offsets

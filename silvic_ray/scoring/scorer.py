@@ -182,7 +182,8 @@ class Scorer:
             device = self._quantities.device_of("contributions")
             raise WrongScoreError(
                 f"{file}, row {row}, on device {device}: the contributions come to "
-                f"{difference.words}; run again on another device or machine, and report this",
+                f"{difference.description}; run again on another device or machine, "
+                "and report this",
                 device=device,
                 file=file,
                 row=row,

@@ -66,7 +66,7 @@ class Verifier:
             if difference:
                 file, row = sample.files[difference.row], sample.rows[difference.row]
                 raise WrongScoreError(
-                    f"{file}, row {row}, on device {device}: {what} is {difference.words}",
+                    f"{file}, row {row}, on device {device}: {what} is {difference.description}",
                     device=device,
                     file=file,
                     row=row,

@@ -52,14 +52,14 @@ class Span(NamedTuple):
     uri: str
     first_row: int
     rows: int
-    numbers: NDArray[np.int64] | None = None
+    chosen_rows: NDArray[np.int64] | None = None
     """Each row's number in the file, if they are not consecutive."""
 
     @property
     def row_numbers(self) -> NDArray[np.int64]:
-        if self.numbers is None:
+        if self.chosen_rows is None:
             return np.arange(self.first_row, self.first_row + self.rows)
-        return self.numbers
+        return self.chosen_rows
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Batch:
         """For each of these rows of the batch: its span, and its number in that span's file."""
         ends = np.cumsum([span.rows for span in self.spans])
         spans = np.searchsorted(ends, rows, side="right").astype(np.int32)
-        if any(span.numbers is not None for span in self.spans):
+        if any(span.chosen_rows is not None for span in self.spans):
             return spans, np.concatenate([span.row_numbers for span in self.spans])[rows]
         ends_in_files = np.array([span.first_row + span.rows for span in self.spans])
         return spans, rows + (ends_in_files - ends)[spans]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_arrow
 from silvic_ray.sources.base import Batch, Request
 from silvic_ray.sources.decoding import takeable
-from silvic_ray.sources.names import find_kept, name_key
+from silvic_ray.sources.names import find_column, name_key
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import InputFile
 from silvic_ray.sources.where import Bounds, Condition, Text, columns_of, may_meet, meets
@@ -45,7 +45,7 @@ def with_tested_columns(request: Request, where: Condition | None) -> Request:
 
 
 def _locate(request: Request, names: Sequence[str], schema: pa.Schema) -> dict[str, str]:
-    tested = {_TESTED + name: find_kept(name, schema.names, "--where") for name in names}
+    tested = {_TESTED + name: find_column(name, schema.names, "--where") for name in names}
     return request.locate(schema) | tested
 
 
@@ -79,5 +79,5 @@ def chosen_rows(
         return Batch(table, [span], untyped)
     rows = np.flatnonzero(is_chosen)
     taken = [takeable(column).take(as_arrow(rows)) for column in table.columns]
-    chosen = span._replace(rows=len(rows), numbers=span.first_row + rows)
+    chosen = span._replace(rows=len(rows), chosen_rows=span.first_row + rows)
     return Batch(pa.Table.from_arrays(taken, table.column_names), [chosen], untyped)

@@ -13,7 +13,7 @@ def name_key(name: str) -> str:
     return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def find_kept(name: str, columns: Sequence[str], flag: str = "--keep") -> str:
+def find_column(name: str, columns: Sequence[str], flag: str = "--keep") -> str:
     """The column named exactly `name`, or else the only one with the same `name_key`."""
     exact = [column for column in columns if column == name]
     found = exact or [column for column in columns if name_key(column) == name_key(name)]

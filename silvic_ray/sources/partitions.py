@@ -24,7 +24,7 @@ def partition_keys(path: str) -> dict[str, str | None]:
     }
 
 
-def own_keys(folder: str) -> dict[str, str | None]:
+def trailing_keys(folder: str) -> dict[str, str | None]:
     """The keys of a folder and of the partition folders right above it."""
     names = takewhile(lambda name: "=" in name, reversed(folder.split("/")))
     return partition_keys("/".join(names) + "/")

@@ -112,7 +112,7 @@ def _slice(batch: Batch, start: int, end: int) -> Batch:
     for span in batch.spans:
         low, high = max(start - rows_before, 0), min(end - rows_before, span.rows)
         if low < high:
-            numbers = None if span.numbers is None else span.numbers[low:high]
+            numbers = None if span.chosen_rows is None else span.chosen_rows[low:high]
             spans.append(Span(span.uri, span.first_row + low, high - low, numbers))
         rows_before += span.rows
     return Batch(batch.columns.slice(start, end - start), spans, batch.untyped)

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.arrays import beside, on_host
+from silvic_ray.arrays import on_device_of, on_host
 
 
 class Difference(NamedTuple):
     row: int
-    words: str
+    description: str
     """Completes "the score is ...", with both values."""
 
 
@@ -82,7 +82,9 @@ def first_wrong_sum(
     """
     with np.errstate(invalid="ignore"):
         sums = contributions.sum(axis=2, dtype=np.float64)
-        is_wrong = ~(np.abs(sums - raw_scores) <= beside(sums, tolerance)) & np.isfinite(raw_scores)
+        is_wrong = ~(np.abs(sums - raw_scores) <= on_device_of(sums, tolerance)) & np.isfinite(
+            raw_scores
+        )
     if not is_wrong.any():
         return None
     row, output = np.argwhere(on_host(is_wrong))[0]

@@ -120,7 +120,7 @@ def contributions(
             tree_leaves = slice(*forest.leaf_starts[tree : tree + 2])
             outputs = slice(output, output + forest.leaf_width)
             add_tree(
-                forest.player[splits],
+                forest.split_players[splits],
                 forest.left[splits],
                 forest.right[splits],
                 covers.splits[splits],

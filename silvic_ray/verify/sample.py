@@ -83,7 +83,7 @@ def take_sample(
     )
 
 
-def join_alike(samples: Sequence[Sample]) -> list[Sample]:
+def join_by_schema(samples: Sequence[Sample]) -> list[Sample]:
     """Join consecutive samples that have the same column types.
 
     Most of the verifier's time is a fixed cost per column of a sample, however few rows it has.

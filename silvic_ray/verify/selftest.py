@@ -126,7 +126,9 @@ def self_test_quantity(
             window = slice(start, start + count)
             if difference := compare(got[window], want[rows[window]]):
                 row = f"{values.dtype} test row {start + difference.row}"
-                raise _failure(device, quantity, f"the result for {row} is {difference.words}")
+                raise _failure(
+                    device, quantity, f"the result for {row} is {difference.description}"
+                )
 
     check(singles, expected[:count], np.arange(_SHORT_BATCH_ROWS))
     most_rows = max(_MAX_CELLS // expected[0].size, count)

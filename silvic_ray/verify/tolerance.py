@@ -27,7 +27,7 @@ def contribution_tolerance(forest: Forest) -> NDArray[np.float64]:
     tree_of_split = np.repeat(np.arange(forest.tree_count), np.diff(forest.split_starts))
     # Each pair of a tree and a feature that it tests, as one number.
     pairs, split_counts = np.unique(
-        tree_of_split * feature_count + forest.player, return_counts=True
+        tree_of_split * feature_count + forest.split_players, return_counts=True
     )
     tree, feature = np.divmod(pairs, feature_count)
     cells = outputs[tree], feature[:, None]

@@ -22,7 +22,7 @@ from silvic_ray.verify.sample import (
     Sample,
     encode_samples,
     generator,
-    join_alike,
+    join_by_schema,
     rows_to_verify,
 )
 from silvic_ray.worker.instructions import Instructions
@@ -143,7 +143,7 @@ class _ShardWriter:
             table = pa.concat_tables(conform(table, schema) for table in self._tables)
             groups = split(table, names) if names else [((), np.zeros(0, np.int64))]
         with timed(self._receipt, "verify"):
-            samples = join_alike(self._samples)
+            samples = join_by_schema(self._samples)
         if len(groups) == 1:
             partition, _ = groups[0]
             self._stage(table, partition, samples)

@@ -92,7 +92,7 @@ class OwnSteps:
 
     def differs_as_integers(self, columns: Columns, forms: Sequence[Form], index: int) -> bool:
         """Whether the first rows get other values if this input's floats are made integers."""
-        if index not in self._pipeline.reach_code or index not in self.section.sources:
+        if index not in self._pipeline.read_by_user_code or index not in self.section.sources:
             return False
         first = self._take(columns, np.arange(min(len(columns[index]), _ROWS_TRIED)))
         if not pa.types.is_floating(first[index].type):

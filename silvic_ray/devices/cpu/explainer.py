@@ -48,7 +48,7 @@ class Explainer:
             point_counts=quadrature.point_counts,
             tests=walk_program.nodes[1:],
             goes_right=walk_program.goes_right,
-            feature=forest.player,
+            feature=forest.split_players,
             left=forest.left,
             right=forest.right,
             earlier_edge=quadrature.earlier_edge,

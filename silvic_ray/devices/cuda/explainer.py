@@ -86,7 +86,7 @@ def _tables(forest: Forest, planes: Planes, quadrature: Quadrature) -> tuple[NDA
         np.int32,
         depth_and_kind=4 * depths[splits] + kinds,
         split=splits - first_split[splits],
-        feature=forest.player[splits],
+        feature=forest.split_players[splits],
         right_leaf=leaves[splits, 1],
     )
     entries = _structs(

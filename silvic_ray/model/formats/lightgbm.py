@@ -186,8 +186,8 @@ def _linear_leaves(trees: list[Block]) -> LinearLeaves | None:
     leaf_counts = _all_trees(trees, "num_leaves", np.int32, 1)
     # Training that goes on from another model can mix the two kinds of tree.
     trees = [
-        _with_single_spaces(tree) if has_terms else _with_no_terms(tree, leaf_count)
-        for tree, has_terms, leaf_count in zip(trees, is_linear, leaf_counts)
+        _with_single_spaces(tree) if has_terms else _with_no_terms(tree)
+        for tree, has_terms in zip(trees, is_linear)
     ]
     term_starts = starts_of(_all_trees(trees, "num_features", np.uint32, leaf_counts))
     tree_terms = np.diff(term_starts[starts_of(leaf_counts)])
@@ -204,8 +204,9 @@ def _with_single_spaces(tree: Block) -> Block:
     return {key: " ".join(text.split()) for key, text in tree.items()}
 
 
-def _with_no_terms(tree: Block, leaf_count: int) -> Block:
+def _with_no_terms(tree: Block) -> Block:
     """An ordinary tree's leaves, written as a linear tree's."""
+    leaf_count = len(tree["leaf_value"].split())  # Not `num_leaves`, which is not yet checked.
     return {"leaf_const": tree["leaf_value"], "num_features": " ".join(["0"] * leaf_count)}
 
 

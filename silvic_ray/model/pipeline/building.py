@@ -17,13 +17,13 @@ def pipeline_inputs(members: Sequence[Member], names: tuple[str, ...] | int) -> 
     """Trace the members' steps, which were all fitted on `names`."""
     is_array = isinstance(names, int)
     labels = [f"x{i}" for i in range(names)] if isinstance(names, int) else names
-    blocks = [block for member in members for block in _blocks(member.steps, len(labels))]
-    used_positions = sorted({position for block in blocks for position in block})
+    groups = [group for member in members for group in _groups(member.steps, len(labels))]
+    used_positions = sorted({position for group in groups for position in group})
     # An array needs all its columns, as they are matched by position.
     positions = range(len(labels)) if is_array else used_positions
     index_of = {position: index for index, position in enumerate(positions)}
     used = tuple(index_of[position] for position in used_positions)
-    input_blocks = tuple(tuple(index_of[position] for position in block) for block in blocks)
+    input_groups = tuple(tuple(index_of[position] for position in group) for group in groups)
 
     tracer = Tracer()
     start = [Lane((index_of[p],)) if p in index_of else opaque([]) for p in range(len(labels))]
@@ -37,8 +37,8 @@ def pipeline_inputs(members: Sequence[Member], names: tuple[str, ...] | int) -> 
         names=names,
         positions=tuple(positions),
         forms=tuple(_form(f, i in tracer.null_is_none) for i, f in enumerate(features)),
-        reach_code=frozenset(tracer.reach_code),
-        blocks=(used,) if is_array else input_blocks,
+        read_by_user_code=frozenset(tracer.read_by_user_code),
+        input_groups=(used,) if is_array else input_groups,
         members=tuple(members),
         lanes=lanes_by_member,
         sections=tuple(
@@ -49,7 +49,7 @@ def pipeline_inputs(members: Sequence[Member], names: tuple[str, ...] | int) -> 
     return Inputs(features, used, InputRules(), named=not is_array, derivation=pipeline)
 
 
-def _blocks(steps: Sequence[Any], count: int) -> list[list[int]]:
+def _groups(steps: Sequence[Any], count: int) -> list[list[int]]:
     """The positions of the columns that the first step reads, in one list for each branch."""
     if steps and sklearn_name(steps[0]) == "ColumnTransformer":
         return [positions for _, _, positions in branches(steps[0])]
@@ -93,7 +93,9 @@ def _features(
         return Feature(name, takes="any" if is_unknown and index not in numbers else None)
 
     return tuple(
-        replace(feature(index, name), reaches_code=True if index in tracer.reach_code else None)
+        replace(
+            feature(index, name), reaches_code=True if index in tracer.read_by_user_code else None
+        )
         for index, name in enumerate(names)
     )
 

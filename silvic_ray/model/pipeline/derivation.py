@@ -62,9 +62,9 @@ class Pipeline:
     """Each input's place among those columns. A named column that no step reads is not an input."""
     forms: tuple[Form, ...]
     """How each input is given to the steps. `forms_for` may change "float64" to "float32"."""
-    reach_code: frozenset[int]
+    read_by_user_code: frozenset[int]
     """The inputs that the user's own code reads. Their integers stay integers."""
-    blocks: tuple[tuple[int, ...], ...]
+    input_groups: tuple[tuple[int, ...], ...]
     """Groups of inputs that scikit-learn converts to one array, and so to one type."""
     members: tuple[Member, ...]
     lanes: tuple[tuple[Lane, ...], ...]
@@ -121,7 +121,9 @@ class Pipeline:
         """
         types = {i: t.value_type if pa.types.is_dictionary(t) else t for i, t in types.items()}
         narrow = {index for index, data_type in types.items() if data_type in _NARROW_FLOATS}
-        beside_narrow = {i for block in self.blocks if narrow.intersection(block) for i in block}
+        beside_narrow = {
+            i for group in self.input_groups if narrow.intersection(group) for i in group
+        }
         narrow.update(index for index in beside_narrow if types.get(index) in _SMALL_INTEGERS)
         return tuple(
             "float32" if form == "float64" and index in narrow else form
@@ -139,7 +141,9 @@ class Pipeline:
         try:
             transformed = run_steps(steps, self.as_fitted(columns, forms), member.absent)
         except Exception:  # Many steps refuse pandas' nullable integers, and may raise anything.
-            nullable = [i for i in self.reach_code & columns.keys() if is_nullable(columns[i])]
+            nullable = [
+                i for i in self.read_by_user_code & columns.keys() if is_nullable(columns[i])
+            ]
             if not nullable:
                 raise
             floats = {index: pa.array(in_form(columns[index], "float64")) for index in nullable}
@@ -150,7 +154,7 @@ class Pipeline:
         self, columns: Mapping[int, pa.Array | pa.ChunkedArray], forms: Sequence[Form]
     ) -> Any:
         series = {
-            self.positions[i]: in_form(column, forms[i], keeps_type=i in self.reach_code)
+            self.positions[i]: in_form(column, forms[i], keeps_type=i in self.read_by_user_code)
             for i, column in columns.items()
         }
         return as_fitted(self.names, series)

@@ -60,7 +60,7 @@ class Tracer:
         """The inputs whose missing values were None in training, and not NaN."""
         self.unknown: set[int] = set()
         """The inputs that reach an unknown step as they are."""
-        self.reach_code: set[int] = set()
+        self.read_by_user_code: set[int] = set()
         """The inputs in `unknown` for which that step is the user's own code."""
 
     def trace(self, steps: Sequence[Any], lanes: list[Lane], width: int) -> list[Lane]:
@@ -149,7 +149,7 @@ class Tracer:
         if sklearn_name(step) == "FunctionTransformer" and isinstance(step.func, np.ufunc):
             return [opaque([lane]) for lane in lanes]
         if sklearn_name(step) in (None, "FunctionTransformer"):
-            self.reach_code.update(_raw_inputs(lanes))
+            self.read_by_user_code.update(_raw_inputs(lanes))
         # A user's step may fail in any way when it is asked for names.
         with suppress(Exception):
             names = getattr(step, "feature_names_in_", [f"x{i}" for i in range(len(lanes))])

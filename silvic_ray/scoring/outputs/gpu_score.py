@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from silvic_ray.arrays import beside, on_host
+from silvic_ray.arrays import on_device_of, on_host
 from silvic_ray.scoring.outputs.scores import Score
 
 
@@ -14,7 +14,7 @@ class GpuScore(Score):
 
     def compute(self, quantity: Any) -> Any:
         if self.link.calibration:
-            return beside(quantity, super().compute(on_host(quantity)))
+            return on_device_of(quantity, super().compute(on_host(quantity)))
         # Imported here, so that a Predictor on another device does not pay for it.
         from silvic_ray.devices.cuda.link import linked
 

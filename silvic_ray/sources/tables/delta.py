@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silvic_ray.errors import InputError
-from silvic_ray.sources.names import find_kept
+from silvic_ray.sources.names import find_column
 from silvic_ray.sources.tables.libraries import library_errors, options_for
 from silvic_ray.sources.tables.snapshot import Snapshot, TableColumn, TableFile, packed
 from silvic_ray.sources.where import Bounds, Condition, columns_of, may_meet
@@ -130,7 +130,7 @@ def _bounds(
     by_name = {column.field.name: column for column in columns}
     bounds = {}
     for name in columns_of(where):
-        column = by_name[find_kept(name, list(by_name), "--where")]
+        column = by_name[find_column(name, list(by_name), "--where")]
         least = struct_member("min", column.stored_names[0])
         greatest = struct_member("max", column.stored_names[0])
         value = struct_member("partition", column.field.name)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from silvic_ray.errors import InputError, InputNotReadyError
-from silvic_ray.sources.names import find_kept
+from silvic_ray.sources.names import find_column
 from silvic_ray.sources.tables.libraries import library_errors, options_for
 from silvic_ray.sources.tables.snapshot import Snapshot, TableColumn, TableFile, packed
 from silvic_ray.sources.where import Condition, Test
@@ -123,7 +123,7 @@ def _predicate(condition: Condition, schema: Any) -> Any:
     if not isinstance(condition, Test):
         join = expressions.And if condition.kind == "and" else expressions.Or
         return reduce(join, (_predicate(part, schema) for part in condition.parts))
-    name = find_kept(condition.column, [field.name for field in schema.fields], "--where")
+    name = find_column(condition.column, [field.name for field in schema.fields], "--where")
     type_name = str(schema.find_field(name).field_type)
     if type_name in ("float", "double") or condition.kind not in _PREDICATES:
         return expressions.AlwaysTrue()
