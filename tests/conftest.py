@@ -25,7 +25,7 @@ def pytest_configure(config):
     home = Path(tempfile.mkdtemp(prefix="silvic-", dir="/tmp"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     confine(home)
-    # Otherwise the tests that run beside them starve Ray's actors.
+    # Keep Ray's actors at normal priority, or tests that run in parallel would starve them.
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
     # Idle threads of these two libraries spin, which slows every test when the cores are shared.
     os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
@@ -35,7 +35,7 @@ def pytest_configure(config):
 
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
-    """The name of each device in turn, on its hardware if there is some and its rig if not."""
+    """The name of each device in turn, on its hardware if there is some, or else a stand-in."""
     return import_module(f"tests.rigs.{request.param}").install(monkeypatch)
 
 

@@ -71,7 +71,10 @@ def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> s
 
 
 def require(name: str, needs: "Collection[Quantity]") -> None:
-    """Refuse float64 scores if the device lacks them, as its host would then do all the work."""
+    """Raise DeviceError if `needs` has float64 scores and the device cannot compute them.
+
+    Other missing quantities are left to the host. For this one, that would leave the device idle.
+    """
     if "float64_scores" in _lacking(name, needs):
         raise DeviceError(
             f"device {name!r} cannot add in float64, which precision 'library' needs for this "

@@ -84,7 +84,8 @@ def _run(job: Job) -> Report:
 def _note_failure(error: BaseException, sink: FolderSink) -> None:
     needs_repair = isinstance(error, SilvicError) and error.exit_code > 1
     if needs_repair and not isinstance(error, DeviceTimeoutError):
-        # The repair may be to the input table, so the next run should read its latest snapshot.
+        # The user may fix this by changing the input table. Remove the stored snapshot id, so that
+        # the next run reads the table's latest snapshot instead of the one that failed.
         (sink.staging.output / SNAPSHOT).remove()
     if not isinstance(error, OutputRefusedError):
         sink.note_failure(describe_failure(error))
@@ -198,7 +199,10 @@ def _pass_gate(job: Job, night: Night, sink: FolderSink) -> None:
 
 
 def describe_data(job: Job, uri: str) -> Report:
-    """Score a baseline that is data, in this process, and keep only its report."""
+    """Make a report for a baseline given as rows, such as the training set, not as a report.
+
+    The rows are scored in this process, and their scores are discarded.
+    """
     log.info("Scoring the baseline %s", uri)
     scoring = ("model", "trust_model", "transform", "iterations", "missing", "features", "offset")
     models = {

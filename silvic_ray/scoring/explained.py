@@ -22,7 +22,11 @@ _LEAST_ROWS_CHECKED = 4
 
 
 class Influence(NamedTuple):
-    """Totals for the report, with an item for each possible reason or else for each feature."""
+    """Totals of contributions, for the report.
+
+    If the job writes reasons, each array has an item for each possible reason (a column or a
+    group). Otherwise `magnitudes` has an item for each feature.
+    """
 
     rows: int
     magnitudes: NDArray[np.float64]

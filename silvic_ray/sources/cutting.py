@@ -7,7 +7,8 @@ from silvic_ray.sources.pieces import InputFile, Piece
 
 _LEAST_SHARD_BYTES = 8 << 20
 MOST_SHARD_BYTES = 256 << 20
-# As far as those two limits allow, an input has this many shards, and a file this many pieces.
+# Aim for this many shards in an input, and this many pieces in a file, while keeping each shard
+# or piece between the two sizes above.
 _SHARDS_AN_INPUT = 64
 _PIECES_A_FILE = 4
 

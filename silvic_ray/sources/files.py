@@ -58,8 +58,9 @@ class FileSource:
     def schema(self, file: InputFile, request: Request, find_empty: bool) -> pa.Schema | None:
         """A file's columns, or None if it has no rows. The request's `locate` is not used.
 
-        Text that has no type is shown as string if it holds words, and otherwise as null, which
-        fits any use. With `find_empty`, an input that holds no value is shown as null too.
+        An untyped column (from a CSV or a folder's name) gets the string type if it holds words.
+        Otherwise it gets the null type, which any feature accepts. With `find_empty`, a column in
+        `request.inputs` that holds no value gets the null type too.
         """
 
         def look(opened: OpenFile) -> pa.Schema:

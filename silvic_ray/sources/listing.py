@@ -25,8 +25,8 @@ _REFUSED = {
 _REFUSED_PATH = re.compile(
     r"(?:^|/)(_delta_log|\.hoodie|_temporary)(?:/|$)|(?:^|/)(metadata)/[^/]*\.metadata\.json"
 )
-# Names that Hadoop hides, except partitions such as `_day=1/`, and the files that Excel and Windows
-# leave behind.
+# Matches the names that Hadoop hides (but not partitions such as `_day=1/`). Also matches the
+# files that Excel and Windows leave behind.
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/)|~\$|Thumbs\.db$|desktop\.ini$)|_\$folder\$$")
 
 
@@ -152,7 +152,10 @@ def _glob(pattern: Location, root: Location) -> Listing:
 
 
 def _matches_and_markers(pattern: Location, root: Location) -> Listing:
-    """What the pattern matches, the commit markers beside that, and perhaps more."""
+    """List the pattern's matches, and the commit markers in the same folders.
+
+    The listing may hold other entries too, so the caller must filter it.
+    """
 
     def glob(path: str) -> Listing:
         return pattern.at(path).glob()

@@ -24,8 +24,9 @@ class OpenFile:
         self._file = file
         self.reader = reader
         self.schema = reader.schema
-        # The file's column `day` hides the partition key `day`. Its column `Day` does so too,
-        # unless the job asks for exactly `Day`. Then `day` can only mean the key.
+        # Drop a partition key, such as `day`, if the file has a column of that name. If the
+        # column's name matches only loosely, as `Day` does, drop the key too, unless the job asks
+        # for exactly `Day`: then keep both, so that `Day` is the column and `day` is the key.
         stored = set(reader.schema.names) if keys else set()
         unasked = set(map(name_key, stored.difference(request.inputs, request.kept)))
         self._keys = {

@@ -18,7 +18,7 @@ _CORES_FED_BY_ONE_DECODER = 2.5
 _REFERENCE_COST = 100
 # Verifiers check somewhat more than the share asked for, as each shard has a smallest sample.
 _EXTRA_SHARE = 5e-5
-# What a verifier spends on reading parts back, as a share of a core that scores them.
+# The time to read a part back, as a fraction of the time that one core takes to score its rows.
 _READ_BACK_COST = 0.03
 # Each actor takes about half a gigabyte of the device's memory.
 _MOST_ACTORS_A_DEVICE = 8

@@ -36,7 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# While features are derived, each value takes about a quarter of the memory of an output's value.
+# For sizing batches: this many of the 4-byte numbers held while deriving features count as one
+# output value, which takes about four times as much memory.
 _DERIVED_IN_A_VALUE = 4
 
 

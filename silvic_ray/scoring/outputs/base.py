@@ -44,7 +44,10 @@ class Output(ABC):
 
     @property
     def values_per_row(self) -> int:
-        """Override this if a row has many more values than raw scores. Batches then shrink."""
+        """About how many values this output holds for each row. More values mean smaller batches.
+
+        Override this if that is far more than the model's number of raw scores for a row.
+        """
         return 0
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """LightGBM's linear trees."""
 
+import re
+
 import lightgbm
 import numpy as np
 import pytest
@@ -38,3 +40,10 @@ def test_contributions_and_a_damaged_term_are_refused():
         Predictor(booster).contributions(ROWS)
     with pytest.raises(ModelError, match="a linear feature index out of range"):
         Predictor(booster.model_to_string().replace("leaf_features=0", "leaf_features=9").encode())
+
+
+def test_a_huge_leaf_count_in_an_ordinary_tree_is_refused_before_it_takes_memory():
+    text = trained().model_to_string().replace("is_linear=1", "is_linear=0", 1)
+    text = re.sub(r"num_leaves=\d+", "num_leaves=2000000000", text, count=1)
+    with pytest.raises(ModelError, match="num_features"):
+        Predictor(text.encode())
