@@ -1,6 +1,6 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-# Few of the installed modules are ever imported, so Python compiles each one on first use instead.
+# Few of the installed modules are ever imported, so pip compiles none. Python does so on first use.
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -60,7 +60,7 @@ def simulate(compiler: sdk.Compiler, forest: Forest) -> str:
 
 
 def core(_: sdk.Compiler, forest: Forest) -> str:
-    """One tile in flight comes first, so that a fault of overlapping shows as such."""
+    """Check and time a real core: one tile in flight, then several, to isolate overlap faults."""
     paper, speeds = estimate(forest), []
     rows = neuron.TILES_IN_FLIGHT * paper.tile_rows + 1
     for tiles in (1, neuron.TILES_IN_FLIGHT):
@@ -88,7 +88,7 @@ def _require_same_bits(device: Device, forest: Forest, rows: int, seed: int, whe
 
 
 def _rows_per_s(device: Device, forest: Forest, tile_rows: int) -> float:
-    """From values in the host's memory to raw scores there, at best."""
+    """The best of several timings, from values in the host's memory to raw scores there."""
     values = np.tile(probe_values(forest, tile_rows, np.float32), _TIMED_TILES)
     times_s = []
     for _ in range(_TIMINGS):

@@ -71,7 +71,7 @@ def onedal(path: Path, rows: Matrix, ours: Matrix) -> float:
         raise NotImplementedError("it has no categorical splits")
     if not forest.required_covers().leaves.all():
         raise NotImplementedError("it disagrees on forests with nodes that have no cover")
-    # As a regressor of XGBoost's, which is the kind of model that it explains most widely.
+    # oneDAL gets the trees as an XGBoost regressor, the kind for which its SHAP support is widest.
     model = daal4py.mb.convert_model(_as_booster(forest))
     return _timed("oneDAL", lambda x: model.predict(x, pred_contribs=True), rows, ours)
 
@@ -113,7 +113,7 @@ def woodelf(path: Path, rows: Matrix, ours: Matrix) -> float:
 
 
 def time_peers(path: Path, rows: Matrix, ours: Matrix) -> dict[str, float]:
-    """Every peer that is installed and takes the model."""
+    """CPU seconds per row of each peer that is installed and takes the model."""
     peers: dict[str, Peer] = {
         "XGBoost": converted_to_xgboost,
         TRAINERS[path.suffix]: trainer,

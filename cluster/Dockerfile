@@ -26,7 +26,8 @@ ENV VIRTUAL_ENV=/opt/silvic-ray/venv \
 WORKDIR /opt/silvic-ray/checkout
 COPY pyproject.toml constraints.txt ./
 ARG STORAGE=s3
-# Ray's AWS autoscaler needs boto3. One command, because s3fs narrows the choice of botocore.
+# Ray's AWS autoscaler needs boto3. It is installed with the rest, so that uv picks a botocore
+# that s3fs accepts too.
 RUN python3 -m venv "$VIRTUAL_ENV" \
     && pip install uv==0.14.0 \
     && uv pip install -c constraints.txt -r pyproject.toml --extra cluster --extra "$STORAGE" boto3

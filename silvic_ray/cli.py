@@ -56,7 +56,8 @@ def _models(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> A
     return named
 
 
-# Click keeps only the last of a repeated flag. For these, that would drop columns, rows or scores.
+# Click keeps only the last value of a repeated flag, which could silently drop columns, rows or
+# scores. These settings pass all the values to a callback instead.
 _LIST: dict[str, Any] = {"multiple": True, "callback": _join_lists}
 _ONE_URI: dict[str, Any] = {"multiple": True, "callback": _just_one, "metavar": "URI"}
 _MODELS: dict[str, Any] = {"multiple": True, "callback": _models, "metavar": "URI"}
@@ -327,7 +328,8 @@ def run(arguments: Sequence[str] | None) -> int:
 
 
 def _print_error(error: SilvicError) -> int:
-    # `ray job submit` passes on only the exit code and the log, and code 2 is seldom retryable.
+    # Most errors of code 2 are not retryable. Mark those that are, for schedulers that see only the
+    # log, as with `ray job submit`.
     if error.retryable and error.exit_code == 2:
         click.echo(f"Retryable: {error.kind}", err=True)
     click.echo(f"Error: {error}", err=True)

@@ -21,7 +21,8 @@ class SilvicError(Exception):
     """Whether the same command may succeed later, with nothing repaired."""
 
     def __init__(self, message: str, **facts: Any) -> None:
-        # A name that is not UTF-8 could be neither printed nor stored.
+        # Escape bytes that are not UTF-8, as in a file name, so that the message can be printed
+        # and stored.
         super().__init__(redact(message).encode(errors="backslashreplace").decode())
         vars(self).update(facts)
 
@@ -30,7 +31,7 @@ class SilvicError(Exception):
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def reworded(self, message: str) -> Self:
-        """The same failure, for a caller that knows more of its place or its remedy."""
+        """A copy of this error with a new message, such as one that adds the place or a remedy."""
         return type(self)(message, **self.facts)
 
 

@@ -41,7 +41,7 @@ from silvic_ray.verify.sample import generator, rows_to_verify, take_sample
 # multiple of `_SLICE_STEP_ROWS`, which is a whole number of CPU tiles.
 _SLICE_VALUES = 1 << 22
 _SLICE_STEP_ROWS = 4096
-# A wider model's slices are sized as if it had this many inputs.
+# In sizing a slice, at most this many of the model's inputs are counted.
 _MOST_INPUTS_COUNTED = 64
 _OFFSET = "the offset"
 
@@ -103,8 +103,8 @@ class Predictor:
         storage: fsspec options by protocol, for a model behind a URI.
         reasons: How many reasons `reasons` gives for each row; by default 4.
         reasons_toward: Whether they raise the score (high, the default) or lower it.
-        reasons_beyond: Give reasons only for scores past this in that direction.
-        reason_groups: Columns whose contributions are added up, by the name of their reason.
+        reasons_beyond: Give reasons only for scores above this (below, if `reasons_toward` is low).
+        reason_groups: A mapping from a reason's name to the columns whose contributions it sums.
     """
 
     def __init__(

@@ -198,7 +198,7 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
-        """`model` may be a mapping from names to models, which stands for `models`."""
+        """As `Scoring.parse`, but `model` may also be {name: model}, as shorthand for `models`."""
         model, models = options.get("model"), options.get("models") or {}
         if not isinstance(models, Mapping):
             return super().parse(options)
@@ -296,7 +296,7 @@ def with_job_file(
 
 
 def over_job_file(job_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Override the job file's options with `given`. A given model replaces all of the file's."""
+    """The job file's options, overridden by `given`. A given model replaces the file's models."""
     options = dict(job_file)
     if "model" in given and not isinstance(given["model"], Mapping):
         options.pop("models", None)

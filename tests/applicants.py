@@ -53,7 +53,7 @@ def typical(forest, **options):
 
 
 def random_pipeline(seed):
-    """Every step in it can be folded."""
+    """A random pipeline in which every step can be folded."""
     rng = np.random.default_rng(seed)
 
     def pick(*choices):

@@ -15,7 +15,7 @@ from tests.loopback import confine
 
 # Each name has a module `tests/rigs/NAME.py` whose `install(monkeypatch)` readies that device.
 DEVICES = sorted(path.stem for path in (Path(__file__).parent / "rigs").glob("[!_]*.py"))
-# Ray's notice that we hide its progress bars, and what it says of the errors that tests plant.
+# Ray's notice that its progress bars are off, and its messages about the errors that tests plant.
 _EXPECTED_OF_RAY = (
     "Progress bars disabled|An exception was raised from a task|stack trace|failed with"
 )

@@ -47,7 +47,7 @@ def write_input(folder, table, files=1):
 
 
 def run(folder, table=None, files=1, **options):
-    """Score `table` from `folder/in` to `folder/out`, a shard to a file."""
+    """Score `table` from `folder/in` to `folder/out`, with one shard for each file."""
     if table is not None:
         write_input(folder / "in", table, files)
     # Any smaller and the planner cuts files into pieces; twice this and it joins them.

@@ -22,7 +22,10 @@ def _children(rng, leaves, chain):
 
 
 def _covers(rng, children, sizes, uncovered):
-    """Whole numbers that add up. A share `uncovered` of the leaves has none, but never a tree."""
+    """Whole-number covers, where each split's is the sum of its children's.
+
+    About a share `uncovered` of the leaves get 0, but never a tree's first leaf.
+    """
     leaf_covers = np.ceil(1000 * rng.random(sizes.sum()) ** 4)
     leaf_covers[rng.random(sizes.sum()) < uncovered] = 0
     first_leaves = np.cumsum(sizes) - sizes
@@ -52,7 +55,7 @@ def random_forest(
     chain=False,
     uncovered=0.0,
 ):
-    """`leaves` is a count or an inclusive range; the first `categorical` features are sets."""
+    """`leaves` is a count or an inclusive range. The first `categorical` features hold codes."""
     rng = np.random.default_rng(seed)
     low, high = leaves if isinstance(leaves, tuple) else (leaves, leaves)
     sizes = rng.integers(low, high + 1, trees)

@@ -57,7 +57,7 @@ def raw_scores(rows, iterations=None):
 
 
 def forge_last_part(output, content):
-    """Replace it with a table or with bytes, and make the manifest's size and digest agree."""
+    """Replace the last part with a table or bytes, and fix its size and digest in the manifest."""
     part, manifest = (
         max(output.glob("*.parquet")),
         json.loads((output / "_manifest.json").read_text()),

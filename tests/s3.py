@@ -1,7 +1,7 @@
 """An S3 server on loopback, behind a hook that can fail or hold any request.
 
 It is moto's, or the real one that SILVIC_TEST_S3 names, such as `http://127.0.0.1:9000`. That one
-must accept the keys in conftest.py.
+must accept the keys in loopback.py.
 """
 
 import io
@@ -55,7 +55,7 @@ def trickle(over):
 
 
 def scorer_behind(request):
-    """The Ray actor that sent a request, if it is one, and if this process started it."""
+    """The Ray actor that sent a request, or None if no actor under this process sent it."""
     port = request.environ["REMOTE_PORT"]
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

@@ -40,7 +40,7 @@ READ_S = 1.5
 """What a worker's read of a file takes. It stands for the work of a real shard."""
 CHANCES = {"503": 0.03, "reset": 0.01, "lost answer": 0.01, "stall": 0.0012, "trickle": 0.004}
 JOIN_TIMES_S = (4, 10, 18)
-# A node has lived long enough if it was sound for this long, and so many files were begun later.
+# A node must get work if the job began FILES_LEFT files after its warm-up, while it was unharmed.
 WARM_UP_S, FILES_LEFT = 20, 12
 
 

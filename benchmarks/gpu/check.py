@@ -25,7 +25,7 @@ _BENCHMARK = [sys.executable, "-m", "benchmarks.gpu"]
 
 
 def _sanitized(tool: str) -> list[str]:
-    # CuPy finds a GPU's attributes by calls that fail.
+    # API errors are ignored, because some of CuPy's queries of a GPU's attributes always fail.
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     tests = [*_TESTS, "--ignore", "tests/devices/cuda/test_routes.py"]
     tests += ["--ignore", "tests/devices/cuda/test_failures.py"]

@@ -16,7 +16,7 @@ _TARGETS = {"small": 5.0, "medium": 5.0, "deep": 3.0, "lake": 3.0}
 _OTHER_TARGET = 2.0
 _BATCH_ROWS = (1, 1000, 30_000)
 _MAX_MATRIX_BYTES = 2 << 30
-# Larger matrices repeat these, at other addresses. Drawing rows takes longer than timing them.
+# Larger matrices hold copies of this many values, as drawing rows takes longer than scoring them.
 _DISTINCT_VALUES = 10_000_000
 _TUNING_ROWS = 1_000_000
 

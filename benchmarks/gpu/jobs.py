@@ -65,7 +65,7 @@ def _load_in_actor(workload: Workload, layout: str, chunk: int) -> Predict:
 def race_jobs(file_count: int) -> Iterator[Result]:
     """The lake, from the page cache, on a Ray that is already running.
 
-    Each job runs on all of the files and on an eighth of them. The difference leaves out the start.
+    Each job runs on all of the files and on an eighth of them. Subtracting cancels the start-up.
     """
     few_count = file_count // 8
     many, few = _input_folder(LAKE, file_count), _input_folder(LAKE, few_count)

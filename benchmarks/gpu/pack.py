@@ -31,7 +31,7 @@ _WHEELS = {
 }
 _UNUSED = ("ray/jars", "ray/rllib", "ray/dashboard/client/build/static", "lib*/include")
 _WITH_SYMBOLS = ("ray/_raylet.so", "ray/core/src/ray/*/gcs_server", "ray/core/src/ray/*/raylet")
-# Its file takes 600 MB, so the host trains it.
+# This model's file takes 600 MB, so the host trains the model itself.
 _NOT_PACKED = "random-forest"
 
 

@@ -60,7 +60,7 @@ def _trained(workload: Workload) -> Result:
 
 
 def _public(name: str, folder: Path) -> Result:
-    """Each column is drawn apart from the case's rows, so that no row repeats."""
+    """Time a public model. Each column of its case is resampled independently, so rows differ."""
     rows, rng = pq.read_table(folder / "rows.parquet"), np.random.default_rng(0)
     columns = [_ordinary(column) for column in rows.columns]
     columns = [column.take(rng.integers(len(column), size=ROWS)) for column in columns]
@@ -68,7 +68,7 @@ def _public(name: str, folder: Path) -> Result:
 
 
 def _ordinary(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """A case's numbers sit on thresholds and at extremes, where the peers are not exact."""
+    """Move floats off thresholds and drop extreme ones, because the peers are not exact there."""
     if not pa.types.is_floating(column.type):
         return column
     values = column.to_numpy()

@@ -42,7 +42,10 @@ def _time_bare(folder: Path) -> float:
 
 
 def _headline() -> Iterator[Result | Figure]:
-    """Once started, a job costs what it takes beyond a tiny one. The peer is always timed so."""
+    """The time "once started" is a job's time minus a tiny job's.
+
+    Ray Data + LightGBM is always timed that way.
+    """
     cores, rows = usable_cores(), _FILES * _FILE_ROWS
     large, tiny = (
         input_folder(_MEDIUM, _FILES, _FILE_ROWS),
@@ -84,7 +87,7 @@ def _shares(report: dict[str, Any]) -> str:
 
 
 def _peer_in_memory(workload: Workload) -> dict[str, float]:
-    """No job built on a peer can beat its scoring alone, spread perfectly over the cores."""
+    """Each peer's scoring time per row, divided by the cores. No job built on it can be faster."""
     path, rows = workload.model_file, workload.rows(50_000)
     _, peers = against_peers(silvic_ray.Predictor(path), rows, rows, load_peers(path))
     return {f"{name} with no reading": s / usable_cores() for name, s in peers.items()}

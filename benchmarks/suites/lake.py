@@ -26,7 +26,7 @@ from silvic_ray.engines.ray.session import ray_session
 from silvic_ray.machine import usable_cores
 
 _FILES, _FILE_ROWS = 32, 250_000
-# Enough that a tiny job verifies as many rows as every job must.
+# Enough for a tiny job to verify the minimum number of rows that every job verifies.
 _TINY_ROWS = 1500
 _SMALL_FILES, _SMALL_FILE_ROWS = 1600, 2500
 _SLOW_FILES, _PEER_FILE_ROWS = 8, 20_000
@@ -79,7 +79,7 @@ def _tables(table: pa.Table) -> dict[str, object]:
 
 
 class _Races:
-    """Each yields the cases whose names hold `only`. All times are seconds for each row."""
+    """Each public method yields the cases whose names contain `only`. Times are seconds per row."""
 
     def __init__(self, lake: Lake, only: str) -> None:
         self._lake, self._only = lake, only
@@ -87,7 +87,7 @@ class _Races:
         matrix = lake.matrix(self._table)
         peers = load_peers(lake.model_file)
         self._float32_s, self._peers = against_peers(self._predictor, matrix, matrix, peers)
-        # Only float64 holds the table's values, so that is the floor for reading it.
+        # The table's values need float64, so a float64 matrix gives the least time for the table.
         self._kernel = partial(self._predictor.predict, matrix.astype("f8", order="F"))
         self._kernel_s = race({"": self._kernel})[""] / ROWS
         self._library = min(self._peers, key=self._peers.__getitem__)

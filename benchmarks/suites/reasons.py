@@ -46,7 +46,7 @@ def _job(workload: Workload) -> Iterator[Result | Figure]:
     job = partial(time_job, workload.model_file, **options)
     large, tiny = input_folder(workload, 2, _JOB_FILE_ROWS), input_folder(workload, 1, _TINY_ROWS)
     job(tiny)
-    # Once started, a job costs what it takes beyond a tiny one.
+    # A tiny job's time is subtracted, to leave out the start-up.
     with patch.object(CpuDevice, "contributions", timed_kernel):
         start_s = cpu_seconds_of(partial(job, tiny))
         kernel_s[:], reports = [-sum(kernel_s)], []

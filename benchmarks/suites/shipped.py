@@ -47,7 +47,7 @@ def _fitted(name: str, lake: Lake, model: Any, prepare: Callable[[Any], Any] = l
 def _result(
     case: str, actions: Mapping[str, Callable[[], Any]], rival: str | None = None
 ) -> Result:
-    """The first action is ours. Each gives the scores of the first so many rows."""
+    """One action is named "ours". The others may score fewer rows, starting from the first."""
     scores = {name: np.asarray(action()) for name, action in actions.items()}
     ours = scores["ours"]
     for name, theirs in scores.items():

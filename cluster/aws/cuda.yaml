@@ -51,7 +51,7 @@ available_node_types:
     resources: {}
     node_config:
       <<: *node
-      # One GPU outruns many decoding cores, so take a size with many.
+      # One GPU outruns many decoding cores, so choose an instance with many cores.
       InstanceType: g6.8xlarge
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: silvic-ray-worker}

@@ -20,8 +20,8 @@ _SECOND_CHUNK = 9 * CHUNK_ROWS + 64
 SCRATCH_BYTES = _SECOND_CHUNK + 8 * CHUNK_ROWS
 
 # How a column's cells are stored. An index is a position in a table of float64 values, and has 2 or
-# 4 bytes. A choice is an int32. It picks the table's second value if it equals `last_index`, and
-# otherwise the first.
+# 4 bytes. A choice is an int32. A choice that equals `last_index` picks the table's second value,
+# and any other picks the first.
 FLOAT32, FLOAT64, INT32, INT64, INT128, BITS, INDEX, CHOICE = range(8)
 HAS_MISSING, HAS_INFINITE = 1, 2
 
@@ -210,7 +210,10 @@ def gather_rows(columns: Any, rows: Any, result: Any) -> None:
 
 @cached_njit()
 def find_special(columns: Any, count: int, wants_missing: bool, found: Any) -> None:
-    """Set HAS_INFINITE in each column's item of `found`, and HAS_MISSING if it is wanted."""
+    """Fill `found` with each column's flags: HAS_INFINITE for an infinity, HAS_MISSING for a NaN.
+
+    Unless `wants_missing`, HAS_MISSING may be left out.
+    """
     scratch, values = np.empty(SCRATCH_BYTES, np.uint8), np.empty(CHUNK_ROWS)
     for number, column in enumerate(columns):
         missing = infinite = 0

@@ -2,10 +2,10 @@
 
 There are three searches, which give the same codes:
 
-- By buckets. A function that never decreases maps the value to a bucket, and a table gives the
-  bucket's first cut. The value is then compared with four cuts. If a bucket has more than four, a
-  binary search narrows them to four first. The map rounds to float32. That can slow the search but
-  cannot change a code, because cuts and values go through the same map.
+- By buckets. The *map*, a function that never decreases, gives the value's bucket, and a table
+  gives the bucket's first cut. The value is then compared with four cuts. If a bucket has more than
+  four, a binary search narrows them to four first. The map rounds its input to float32. That can
+  slow the search but cannot change a code, because cuts and values go through the same map.
 - In registers. If the processor can hold all of a channel's cuts in registers, a binary search
   runs there. Its cuts are stored as a *heap*: a search tree in breadth-first order.
 - By counting. With a few cuts, it is fastest to compare each value with all of them.
@@ -132,7 +132,10 @@ def _search(
     target: int,
     plane_stride: int,
 ) -> None:
-    """By counting or by buckets. `values` points to floats of the type of `all_cuts`."""
+    """Write the codes of `values` to the planes at `target`, searching by counting or by buckets.
+
+    `values` points to floats of the type of `all_cuts`.
+    """
     size, found = all_cuts.itemsize, pointer(scratch + SCRATCH_BYTES, np.int32)
     first_cut = np.int64(all_cuts.ctypes.data) + size * channel.first_cut
     cuts, zero_band = pointer(first_cut, all_cuts.dtype.type), channel.zero_band
@@ -216,8 +219,8 @@ def index_cuts(channels: Any, all_cuts: Any, buckets: Any) -> None:
                 low, high = min(low, cut), max(high, cut)
         low, high = (low, high) if low <= high else (0.0, 0.0)
         median = min(max(cuts[len(cuts) // 2], low), high) if len(cuts) else 0.0
-        # `best` has the cuts in the fullest bucket, and then that map's center, reach and knee
-        # share. The search stops at four cuts, because four are compared at once anyway.
+        # `best` describes the best map so far: the number of cuts in its fullest bucket, and its
+        # center, reach and knee share. Four is good enough, as four cuts are compared at once.
         best = (len(cuts) + 1, 0.0, 0.0, 0.0)
         for center in (median, low, high):
             reach = max(high - center, center - low)

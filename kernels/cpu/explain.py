@@ -119,7 +119,8 @@ def locate_test(program: ExplainProgram, split: int, planes: Any) -> Test:
 def answer_test(test: Test, table: int, rows: int, to: int) -> None:
     """Write a byte for each row, which is 1 if it goes right. This takes any kind of split.
 
-    `table` is the address of the program's `goes_right`, and `to` that of ANSWER_BYTES.
+    `table` is the address of the program's `goes_right`, and `to` that of a buffer of ANSWER_BYTES
+    bytes, which gets the result at its start.
     """
     codes, plane_count, stride, wraps, rank = test
     planes, answers = pointer(codes, np.uint8), pointer(to, np.uint8)
@@ -320,9 +321,9 @@ def explain(
 ) -> None:
     """Add to `sums` what the trees `trees[0]:trees[1]` contribute to the first `rows` rows.
 
-    `tables` has those trees' cells. `sums` has shape (outputs, features or more, tile). The
-    tile of `sums` and `planes` is a multiple of WORD_ROWS, and at most EXPLAIN_ROWS. Its spare
-    rows must hold valid codes.
+    `tables` has those trees' cells. `sums` has shape (outputs, features or more, tile rows), and
+    `planes` has shape (planes, tile rows). Tile rows is a multiple of WORD_ROWS, and at most
+    EXPLAIN_ROWS. `planes` must hold valid codes even after the first `rows` rows.
     """
     starts, point_counts = program.split_starts, program.point_counts
     most_splits = most_frame_points = 0

@@ -30,7 +30,7 @@ _ROWS_AT_ONCE = 4 * CHUNK_ROWS
 
 
 class KeyTables(NamedTuple):
-    """For each projection, a table that gives a key's number, or `absent`, for `found[row]`.
+    """For each projection, a table that gives a key's number, or `absent` for an unknown key.
 
     An input row's parts, each times its weight, are added up. In a *hashed* table that sum is the
     key, and the search starts at slot `key >> shift`. Later slots hold larger keys, and an empty

@@ -15,7 +15,7 @@ from numba.extending import intrinsic, models, register_model
 from .processor import SHUFFLE
 from .vectors import F32, I8, I32, I64, LINE_BYTES, at, splat
 
-# Two registers, so that one load of a constant serves both.
+# LANES floats fill two registers, so that one load of a constant serves both.
 LANES = SHUFFLE.lanes // 2
 _HAS_MASK_REGISTERS = SHUFFLE.lanes == 64
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -32,7 +32,7 @@ class Lanes(types.Type):  # type: ignore[misc]
 
 register_model(Lanes)(lambda manager, lanes: models.PrimitiveModel(manager, lanes, lanes.vector))
 _floats = Lanes("Floats", _FLOATS)
-# Without mask registers, a choice reads the sign bit of a word in each lane.
+# Without mask registers, `choose` reads the sign bit of a word in each lane.
 _flags = Lanes("Flags", _BITS if _HAS_MASK_REGISTERS else _WORDS)
 
 

@@ -37,7 +37,7 @@ def _load_table(builder: Any, address: Any, element: Any, size: int) -> list[Any
 
 
 def _select(builder: Any, table: list[Any], index: Any) -> Any:
-    """`table[index % len(table)]` in each lane."""
+    """In each lane, entry `index % entries` of the table, which is given as a list of registers."""
     vector = table[0].type
     if len(table) <= 2:
         name = f"llvm.x86.avx512.vpermi2var.{_NAMES[vector.element][0]}.512"

@@ -111,11 +111,11 @@ class ScanLeaves(NamedTuple):
 
 
 class ScanSums(NamedTuple):
-    """What `scan` needs to add in float64, which it then does in place of float32."""
+    """What `scan` needs to add leaf values in float64 instead of float32."""
 
     leaf_starts: NDArray[np.int64]
     leaf_values: NDArray[np.float64]
-    """Shape (leaf width, leaves), with each tree's from left to right. No tree has over 256."""
+    """Shape (leaf width, leaves). Each tree has at most 256 leaves, listed from left to right."""
     recent: NDArray[np.uint8]
     """Scratch space, in shape (TREES_ADDED_AT_ONCE, TILE_ROWS)."""
     sums: NDArray[np.float64]
@@ -128,7 +128,7 @@ class ScanSums(NamedTuple):
 def order_trees(
     split_starts: Any, left: Any, right: Any, trees: Any, steps: Any, place: Any
 ) -> None:
-    """Fill the four rows of `steps` with each split's slots of `R[j]`, `R[a]`, `R[b]`, and depth.
+    """Fill each split's column of `steps`: the slots of `R[j]`, `R[a]` and `R[b]`, then its depth.
 
     `place` gets each leaf's number within its tree, counting from the left.
     """
@@ -307,7 +307,10 @@ def _note_leaves(leaves: ScanLeaves, tree: int, found: int, first_row: int) -> N
 
 @njit
 def _add_recent(exact: ScanSums, trees: Any, tree: int, found: int, first_row: int) -> None:
-    """Keep a tile's leaves in one tree. After enough trees, or the last, add them in float64."""
+    """Save the leaf that each row of a tile reaches in `tree`.
+
+    After TREES_ADDED_AT_ONCE trees, or the last tree, add the saved leaves' values in float64.
+    """
     recent, place = np.int64(exact.recent.ctypes.data), tree % TREES_ADDED_AT_ONCE
     for at in range(0, TILE_ROWS, MASK_BYTES):
         store(recent + place * TILE_ROWS + at, load_mask(found + at))

@@ -92,7 +92,7 @@ def fill_table(table: TextTable, starts: Any, positions: Any) -> None:
 # Without Numba's runtime, which would count references to the table for each row.
 @cached_njit(_nrt=False)
 def find_by_offsets(table: TextTable, offsets: Any, data: int, padded: Any, found: Any) -> None:
-    """For Arrow's strings and bytes. `found` gets each row's position, or NaN.
+    """For Arrow's strings and bytes. `found` gets each row's position among the levels, or NaN.
 
     `padded` has room for 8 bytes.
     """

@@ -30,8 +30,8 @@ def add_leaves(leaves: Any, leaf_starts: Any, tree_output: Any, values: Any, sum
 def add_float64(leaves: int, values: int, leaf_starts: int, trees: int, sums: int) -> None:
     """Add some trees to a tile of sums. `trees` is a count; the rest are addresses.
 
-    Each tree has a tile of one-byte leaves. Eight rows' leaves are loaded as one word, because
-    loads limit the speed.
+    For each tree, `leaves` has each row's leaf number in one byte. Eight rows' numbers are loaded
+    as one word, because loads limit the speed.
     """
     for row in range(0, TILE_ROWS, 8):
         cell = pointer(sums + 8 * row, np.float64)

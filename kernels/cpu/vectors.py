@@ -217,7 +217,7 @@ def emit_add_shuffled(builder: Any, lanes: int, name: str | None, args: Any) -> 
 
 @intrinsic
 def add_shuffled(_: Any, leaves: Any, tables: Any, table_count: Any, sums: Any) -> Any:
-    """`sums[row] += value[leaves[row]]` for a tile of one-byte leaves below 128, with no gather.
+    """`sums[row] += value[leaves[row]]` for a tile, with no gather. `leaves` has bytes below 128.
 
     Each table has the float32 values of 16 leaves, stored as their 16 first bytes, then their 16
     second bytes, and so on. Every value is XORed with the one in the same place of the table

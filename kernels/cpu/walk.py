@@ -25,8 +25,8 @@ from .vectors import LINE_BYTES, pointer, prefetch
 PAIRS_AT_ONCE = 256
 _DESCENTS_AT_ONCE = 4
 _NODE_BYTES = 16
-# A whole tree is prefetched if its splits divided by the rows are at most this. The prefetch then
-# costs less than the cache misses that it saves.
+# When trees are walked one at a time, a tree is prefetched if it has at most this many splits per
+# row. The prefetch then costs less than the cache misses that it saves.
 _SPLITS_A_ROW_TO_PREFETCH = 32
 
 
@@ -105,7 +105,7 @@ def walk(planes: Any, program: WalkProgram, scratch: Any, scores: Any, leaves: A
             rows, count = min(PAIRS_AT_ONCE, len(scores) - first_row), 0
             for tree in range(first, first + trees):
                 # A tree with no split starts at its leaf. A tree has one more leaf than splits,
-                # so the number of its first leaf is that of its first split plus its own.
+                # so its first leaf's number is `split_starts[tree] + tree`.
                 root = split_starts[tree]
                 root = root if split_starts[tree + 1] > root else ~(root + tree)
                 for row in range(first_row, first_row + rows):

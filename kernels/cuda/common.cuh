@@ -1,5 +1,6 @@
 // What every kernel shares. The host code in silvic_ray/devices/cuda prepends this file to each
-// kernel, builds its tables, and defines the constants that it lacks. No kernel checks bounds.
+// kernel, builds the kernels' tables, and defines the macros that these files use but do not
+// define. No kernel checks bounds.
 //
 // The kernels that read trees take rows as *codes*, which encode.cu writes. A *strip* holds the
 // codes of WARP rows, in lines. Each *line* has one word of each row, so that every thread of a

@@ -14,7 +14,7 @@ struct alignas(16) Plane {
 
 struct Rows {
   const u8* values;
-  const Column* columns;  // Null for a matrix; the next three fields describe that.
+  const Column* columns;  // Null if the input is a matrix, which the next three fields describe.
   i64 feature_stride, row_stride, item_bytes, first, count;
   bool row_major;
 

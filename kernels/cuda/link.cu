@@ -12,7 +12,7 @@ struct Row {
   i64 count;
   double scale, divisor;
 
-  // NumPy does not fuse this product with a later addition, so the intrinsic prevents that here.
+  // To match NumPy, the intrinsic keeps this product from being fused with a later addition.
   FUNCTION double operator[](i64 k) const { return __dmul_rn(exact(raw[k]) / divisor, scale); }
 
   template <typename Function>

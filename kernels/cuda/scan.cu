@@ -45,7 +45,7 @@ FUNCTION u32 choose(u32 mask, u32 where_set, u32 elsewhere) {
   return logic<(A & B) | (~A & C)>(mask, where_set, elsewhere);
 }
 
-// Swap the lowest bits of each word's index with those of each bit's position.
+// Within each run of COUNT bits, bit i of word j becomes bit j of word i.
 template <u32 COUNT, u32 DISTANCE = COUNT / 2>
 FUNCTION void transpose(u32 (&words)[COUNT]) {
   constexpr u32 LOW = 0xffffffff / ((1 << DISTANCE) + 1);

@@ -54,7 +54,7 @@ FUNCTION Sum add_terms(Sum sum, const Term* terms, const i64* starts, Value valu
   return sum;
 }
 
-// These two have a thread for each row and output.
+// `total` and `total_float64` have a thread for each row and output.
 KERNEL(256) total(const u32* __restrict__ reached, i64 row_count, float* __restrict__ scores,
                   const Term* __restrict__ terms, const i64* __restrict__ term_starts,
                   u32 output_count, const float* __restrict__ leaf_values,

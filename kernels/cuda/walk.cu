@@ -1,5 +1,5 @@
-// Raw scores, with each thread taking ROWS rows through every tree. It makes all of their
-// additions, in the order of the tree records.
+// Raw scores, with each thread taking ROWS rows through every tree. A thread adds up its own
+// rows' leaf values, in the order of the tree records.
 
 // How many of a row's sums are kept in registers. Wider leaves are added straight to the scores.
 constexpr int HELD = LEAF_WIDTH <= 16 ? LEAF_WIDTH : 0;

@@ -27,7 +27,8 @@ bfloat16 numbers.
 
     planes      uint8    (plane panels, planes <= 128, rows); rows is a multiple of 512
     spread      uint16   (term panels, planes, plane panels, 128)
-    term_rules  float32  (128, term panels, 2): the code to match, and the weight of the byte
+    term_rules  float32  (128, term panels, 2): (code to match, 0) for a flag, and
+                         (a negative number, 1) for a byte
     select      uint16   (chunks, 128, groups, term panels x 128)
     paths       uint16   (chunks, 128, groups, 128)
     limits      float32  (chunks, 128, groups, 2): threshold, and right turns

@@ -44,11 +44,12 @@ class Binding:
     given: frozenset[str]
     """The column names that came from the user (`--features`), and not from the model."""
     named: bool
-    """False if the model was trained without feature names, so that it has ones such as f0."""
+    """False if the model was trained without feature names, and has made-up names such as f0."""
     spellings: tuple[str, ...] = ()
-    """Each feature's column as the bound table spells it. Empty until `bind`."""
+    """Each feature's column name as the table spells it, or empty before `bind`. If `vector` is
+    set, it holds the features' own names instead."""
     vector: str | None = None
-    """The column that holds all the features, if one does. They then keep their own names."""
+    """The column that holds all the features, if one does. The features are then not renamed."""
     offset: Offset | None = None
     is_derived: bool = False
     """Whether the trees test other features, which are derived from these."""
@@ -85,7 +86,7 @@ class Binding:
 
     @cached_property
     def level_keys(self) -> list[str]:
-        """A key for each feature. Features of any models with equal keys get the same codes."""
+        """A key for each feature. Equal keys mean equal category codes, even across models."""
         return [repr((f.name, f.levels, f.null_is_level)) for f in self.features]
 
     @cached_property
@@ -172,7 +173,7 @@ def _can_be_hashed(data_type: pa.DataType) -> bool:
 def name_columns(
     forest: Forest, columns: ColumnNames | None = None, offset: str | None = None
 ) -> Binding:
-    """A binding with its columns' names. It lacks what only a table's types can settle."""
+    """A binding made from names alone. `bind` adds what depends on the columns' types."""
     inputs = forest.inputs
     binding = Binding(
         inputs.features,
@@ -273,7 +274,10 @@ def _levels_by_feature(
     categories: Sequence[str] | None,
     declared: Collection[str],
 ) -> dict[int, tuple[Level, ...]]:
-    """Give the model's unnamed level lists to the features in `categories`, or else deduce them."""
+    """The model's unnamed level lists, by the index of the feature that each belongs to.
+
+    `categories` names those features. If it is None, they are deduced.
+    """
     lists = forest.unpaired_levels
     if not lists:
         if categories:

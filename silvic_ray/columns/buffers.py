@@ -15,7 +15,8 @@ _VALIDITY, _DATA = 0, 1  # Positions among an array's buffers.
 # For each of the 256 bytes, its 8 bits, lowest first.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little") == 1
 _CLEAR_BITS = ~_BITS
-# By a float's size: -1 for a clear bit, and 0 for a set one. A float with the bits of -1 is a NaN.
+# For each float size, `_BITS` as integers of that size: -1 for a clear bit, and 0 for a set one.
+# ORing -1 into a float makes it NaN.
 _NAN_MASKS = {size: -_CLEAR_BITS.astype(f"i{size}") for size in (2, 4, 8)}
 
 

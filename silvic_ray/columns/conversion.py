@@ -27,7 +27,7 @@ _READ_IN_PLACE = {
     pa.int64().id: (INT64, 8, False),
     pa.bool_().id: (BITS, 0, True),
 }
-# By the bytes of a cell: the storage.
+# Maps a decimal's width in bytes to its storage.
 _DECIMALS_IN_PLACE = {8: INT64, 16: INT128}
 _NAN = np.full(1, np.nan, np.float32)
 ALL_MISSING = Column(FLOAT32, _NAN.ctypes.data, 0)
@@ -49,7 +49,7 @@ def _memory_key(array: pa.Array) -> tuple[object, ...]:
 
 
 class Converter:
-    """Describes columns to the kernels, and keeps alive the memory that it describes."""
+    """Makes the `Column` records that the kernels read, and keeps their memory alive."""
 
     def __init__(self, rules: InputRules) -> None:
         self._rules = rules
@@ -64,7 +64,8 @@ class Converter:
     def describe(self, chunks: list[pa.Array], levels: LevelIndex | None) -> Column:
         if len(chunks) == 1:
             return self._array(chunks[0], levels)
-        # The chunks are copied. A separate converter reads them, so this one does not keep them.
+        # Copy the chunks into one array. A temporary converter reads them, so that `self` keeps
+        # only the copy alive.
         reader = Converter(self._rules)
         return self._floats(np.concatenate([reader._copy(chunk, levels) for chunk in chunks]))
 

@@ -34,7 +34,8 @@ def is_a(value: Any, package: str, name: str) -> bool:
 def as_frame(rows: Any, find: Finder, kept: Collection[str] = ()) -> Frame:
     """Convert `rows` to an Arrow table.
 
-    `Decimal` objects become floats, except in the `kept` columns: the others are only scored.
+    pandas' `Decimal` objects become floats, unless their column is in `kept` or has a value of
+    magnitude 2**53 or more.
     """
     if isinstance(rows, pa.Table):
         return Frame(rows)
@@ -51,7 +52,7 @@ def as_frame(rows: Any, find: Finder, kept: Collection[str] = ()) -> Frame:
 
 
 def as_matrix(rows: Any) -> NDArray[Any]:
-    """A NumPy array, masked or not, or nested lists. A missing value becomes NaN."""
+    """Convert nested lists or a NumPy array to a plain array. None and masked cells become NaN."""
     try:
         matrix = np.asanyarray(rows)
         if np.ma.isMaskedArray(matrix):

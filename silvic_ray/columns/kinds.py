@@ -27,7 +27,10 @@ def kind_of(data_type: pa.DataType) -> ValueKind:
 
 
 def pandas_categories(schema: pa.Schema) -> set[str]:
-    """The columns that had pandas' category type. Parquet stores integer ones as plain integers."""
+    """The columns that had pandas' category type, according to the schema's pandas metadata.
+
+    Their Arrow types may not show it: Parquet stores integer categories as plain integers.
+    """
     try:
         described = (schema.pandas_metadata or {}).get("columns", ())
         return {str(c["name"]) for c in described if c["pandas_type"] == "categorical"}

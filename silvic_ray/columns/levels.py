@@ -41,7 +41,8 @@ class LevelIndex:
 
     @cached_property
     def _table(self) -> TextTable:
-        # The empty text always has a slot, so that a null row does not take the path of a miss.
+        # A null row usually holds the empty text. That text always has a slot, so that the look-up
+        # takes the same branch as for a known level.
         positions = {b"": np.nan} | self._texts
         size = max(min(16 * len(positions), _MOST_SPARSE_SLOTS), 2 * len(positions))
         slots = np.zeros(1 << size.bit_length(), SLOT)

@@ -50,7 +50,7 @@ class NameMatcher:
         return [positions[0] for positions in found]
 
     def _match_loosely(self, found: list[list[int]], names: Sequence[str]) -> list[list[int]]:
-        """Match each feature that has no column to unused ones that differ in case or spacing."""
+        """`found`, with unmatched features matched to unused columns, ignoring case and spacing."""
         taken = {position for positions in found for position in positions}
         unused = defaultdict(list)
         for position, name in enumerate(names):

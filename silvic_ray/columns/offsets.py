@@ -1,4 +1,4 @@
-"""Read each row's offset of its raw score."""
+"""Read the offsets that are added to each row's raw scores."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Offset(NamedTuple):
     name: str
     width: int
     rules: InputRules
-    """The library's precision, but not its missing value: an offset of 0 is common."""
+    """Only the library's precision. Its missing value may be 0, which is a common offset."""
 
     @classmethod
     def of(cls, forest: Forest, name: str) -> "Offset":

@@ -21,7 +21,7 @@ def is_moment(data_type: pa.DataType) -> bool:
 def unit_shown_by(thresholds: NDArray[np.float64]) -> TimeUnit | None:
     """The unit that puts the median threshold between 1995 and 2100, if there is one.
 
-    Days are not considered, because so small a number could count from any date.
+    Days are not considered: a count of days is too small to show that it starts from 1970.
     """
     middle = np.sort(thresholds)[len(thresholds) // 2] if len(thresholds) else 0
     if _LOOKS_LIKE_HOURS[0] < middle < _LOOKS_LIKE_HOURS[1]:

@@ -33,7 +33,7 @@ class Features(NamedTuple):
 
     values: InPlaceValues
     columns: Mapping[int, pa.ChunkedArray]
-    """The column of each used input. It is empty if they came as one matrix of plain numbers."""
+    """Each used input's column. No entries if the inputs came as one matrix of plain numbers."""
     bad: list[BadCells]
     untyped: frozenset[int] = frozenset()
     """The inputs that were parsed from text."""
@@ -101,7 +101,7 @@ def _describe(
         kind = kind_of(chunks[0].type)
         if feature.takes == "hashed" or kind == "text":
             return converter.exactly(np.concatenate(list(map(hashes, chunks))))
-        if kind == "other":  # Only the statistics read these values.
+        if kind == "other":  # Only the report's statistics read these values.
             return converter.exactly(np.where(_absent_in(chunks), np.nan, 0))
     if feature.time_unit and is_moment(chunks[0].type):
         chunks = [ticks(chunk, feature.time_unit) for chunk in chunks]
@@ -115,7 +115,10 @@ def _describe(
 
 
 def _may_have_absent(array: pa.Array) -> bool:
-    """Numbers may be NaN, and a dictionary may have a null entry, without a null in the array."""
+    """Whether a cell could be null or NaN.
+
+    Even if `null_count` is 0, a number may be NaN and a dictionary may have a null entry.
+    """
     if array.null_count or kind_of(array.type) != "text":
         return True
     return bool(pa.types.is_dictionary(array.type) and array.dictionary.null_count)

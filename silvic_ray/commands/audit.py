@@ -33,7 +33,7 @@ from silvic_ray.worker.recheck import Rechecker
 _MOST_FAULTS_SHOWN = 20
 _SCORE_AGAIN = "run its job again with --overwrite"
 _SCORE_AFRESH = "delete the output and score again"
-# What a manifest stores among its options that `Job` must not be given: for the job, and per model.
+# Keys that a manifest stores among a job's or a model's options, but that `Job` must not be given.
 _JOB_NOTES = ("in_path", "table", "output_format", "night_mark")
 _MODEL_NOTES = ("extras_digest", "fingerprint")
 
@@ -174,7 +174,7 @@ def _check_files(contents: Contents, manifest: Manifest) -> str:
 
 
 def _row_count_faults(contents: Contents, manifest: Manifest) -> list[str]:
-    """Count the rows that a reader of the folder would see, from the files' own footers."""
+    """A message for each footer that is unreadable, or row count that is not the manifest's."""
 
     def rows_of(name: str) -> int | str:
         try:
@@ -204,7 +204,7 @@ def _job(
 ) -> Job:
     """The job that made the output.
 
-    `model` is the user's: a URI for a lone model, or else some models' URIs by name.
+    `model`, from `--model`, replaces stored URIs. It is a URI for a lone model, or URIs by name.
     """
     try:
         options = _without(manifest.options, _JOB_NOTES)

@@ -47,8 +47,8 @@ def score_dataset(
 ) -> ray.data.Dataset:
     """A lazy Dataset of the `keep` columns, by default all, and the scores.
 
-    The keywords are those of `score` that do not concern files. No block leaves the result before
-    the verifier has passed it; a failure is raised where the result is consumed.
+    The keywords are those of `score` that do not concern files. The result yields a block only
+    after the verifier has passed it; a failure is raised where the result is consumed.
     """
     options = dict(locals())
     del options["dataset"], options["unknown"]

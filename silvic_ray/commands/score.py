@@ -73,7 +73,7 @@ def score(
 
     The keywords are the flags of `silvic-ray score`; `model`, `input` and `output` are needed.
     None leaves an option to the job file `config`, or else to its default. With `dry_run`, the
-    plan is returned instead. For a range of dates, it is the last night's.
+    plan is returned instead. For a range of dates, the last night's report or plan is returned.
     """
     options = dict(locals())
     del options["config"], options["unknown"]

@@ -73,7 +73,8 @@ def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> s
 def require(name: str, needs: "Collection[Quantity]") -> None:
     """Raise DeviceError if `needs` has float64 scores and the device cannot compute them.
 
-    Other missing quantities are left to the host. For this one, that would leave the device idle.
+    The host computes any other quantity that the device lacks. If it computed the scores too, the
+    device would be idle.
     """
     if "float64_scores" in _lacking(name, needs):
         raise DeviceError(

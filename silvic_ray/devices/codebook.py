@@ -114,8 +114,8 @@ def _categorical(
 
     goes_right = np.ones((len(splits), len(cuts) + 2), np.bool_)
     goes_right[:, 0] = ~forest.missing_left[splits]
-    # The categories in a split's set go left. A category's code is 1 plus the cuts below it, which
-    # are those of the earlier ends and that of its own start.
+    # The categories in a split's set go left. The category `ends[i]` is above cuts 0 to `i`, so
+    # its code is `i + 2`.
     goes_right[owner, np.searchsorted(ends, category) + 2] = False
     distinct, ranks = distinct_rows(goes_right)
     return cuts, goes_right[distinct], ranks

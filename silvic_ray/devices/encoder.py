@@ -40,7 +40,8 @@ class Encoder:
         channels["plane_count"] = np.diff(codebook.plane_starts)
         channels["cut_count"] = counts = codebook.code_counts - 2
         channels["half"] = 2 * counts + 8
-        # A search window may start at the last cut and be up to twice the cuts long.
+        # A search may start at the last cut and read up to twice as many entries as there are cuts,
+        # so each channel's cuts are padded.
         room = 3 * counts + 5
         channels["first_cut"] = np.cumsum(room) - room
         channels["first_bucket"] = 2 * (np.cumsum(channels["half"]) - channels["half"])

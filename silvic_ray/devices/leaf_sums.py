@@ -76,7 +76,7 @@ class LeafSums:
         return sums
 
     def _rows_at_once(self, feature_count: int) -> int:
-        """As many as the limits allow, in whole tiles if that is more than one."""
+        """As many rows as the limits allow, rounded down to whole tiles if a tile fits."""
         items_per_row = self._forest.tree_count + (feature_count if self._forest.linear else 0)
         rows = min(max(_LEAVES_AT_ONCE // items_per_row, 1), _MOST_ROWS_AT_ONCE)
         return rows - rows % TILE_ROWS if rows > TILE_ROWS else rows

@@ -13,8 +13,9 @@ that feature
 The integrand is a polynomial, so Gauss-Legendre quadrature is exact with half as many *points* as
 a path has distinct features (Quadrature-TreeSHAP, arXiv 2605.04497).
 
-A row *follows* an edge if it goes that way at the split, and it follows the earlier edge or there
-is none. So the row puts each edge in one of three states, and a kernel does this for each point:
+A row *follows* an edge if the split's test sends the row that way, and the row also follows the
+earlier edge. If there is no earlier edge, every row counts as following it. So the row puts each
+edge in one of three states. For each point, a kernel computes:
 
     product[root] = 1
     going down:  product[child] = product[split] * (FOLLOWS_FACTOR if the row follows the edge,
@@ -153,7 +154,8 @@ def _centred(
 ) -> NDArray[np.float64]:
     """Each tree's leaf values less their mean, so that a large mean costs no float32 precision.
 
-    That changes no contribution if each split's shares add up to 1. Other trees are left alone.
+    That changes no contribution if each split's shares add up to 1. A tree with a split whose
+    shares do not add up to 1 keeps its values.
     """
     uneven_before = starts_of(np.abs(shares.sum(axis=1) - 1) > 1e-12)
     is_even = np.diff(uneven_before[forest.split_starts]) == 0

@@ -21,7 +21,7 @@ from silvic_ray.model.forest import ZERO_BAND, Forest
 
 # With fewer forests or cuts, the look-ups save less than the shared search costs.
 _FEWEST_FORESTS, _FEWEST_CUTS = 3, 8
-# An encoder searches the whole table once for every few thousand rows.
+# Each forest's encoder encodes the whole table again every few thousand rows, so it must be small.
 _MOST_CUTS = 2000
 _ZERO_BAND_CUTS = np.array([np.nextafter(-ZERO_BAND, -np.inf), ZERO_BAND])
 

@@ -20,7 +20,7 @@ _MOST_INLINE_BYTES = 1 << 30
 def open_engine(
     job: Job, forests: Sequence[Forest], instructions: Instructions, shards: Sequence[Shard]
 ) -> Iterator[Engine]:
-    """Fails at once if a device is absent."""
+    """Raises if a device is absent: at once, or on a cluster after `--wait-for-devices`."""
     needs = instructions.needs
     has_cluster = named_cluster(job.address) is not None or ray_is_running()
     is_inline = job.engine == "inline" or (

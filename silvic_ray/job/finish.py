@@ -54,7 +54,7 @@ def with_one_schema(
 ) -> list[Receipt]:
     """Stage again the parts whose kept columns have narrower types than `schema`.
 
-    The new parts are not journaled: the next run may need other types, so it uses the narrow ones.
+    The journal keeps the original parts, not the widened ones, as a rerun may need other types.
     """
 
     def restaged(receipt: Receipt) -> Receipt:

@@ -155,7 +155,10 @@ def _constant(job: Job, report: Report) -> Iterator[Check]:
 
 
 def reason_to_hold(report: Report, page: str) -> HeldError | None:
-    """`page` is where the report's page will be if the commit is held."""
+    """The error to raise if any check failed, or else None.
+
+    `page` is where the report's page will be if the commit is held.
+    """
     if not (failed := [check for check in report.checks if not check.passed]):
         return None
     findings = (f"model {c.model!r}: {c.finding}" if c.model else c.finding for c in failed)

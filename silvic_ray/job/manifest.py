@@ -38,9 +38,10 @@ def _joint_fingerprint(forests: Sequence[Forest]) -> str:
 def _stored_options(
     job: Job, forests: Sequence[Forest], instructions: Instructions, table: TableSink | None
 ) -> dict[str, Any]:
-    """Two options are never stored.
+    """The options to store in the manifest.
 
-    `storage` may hold secrets, and a stored `trust_model` would let a manifest run code.
+    Never add `storage`, which may hold secrets, or `trust_model`, which would let a manifest run
+    code.
     """
     singles = job.each_model()
     by_model = dict(zip(singles, map(_model_options, singles.values(), forests)))

@@ -43,7 +43,7 @@ def destination_of(job: Job, date: dt.date | None, create: bool = False) -> Dest
     try:
         table = open_table(job.table_format, uri, job.storage, create)
     except FileNotFoundError:
-        # The table does not exist yet, so an empty folder stands in for its night.
+        # The table does not exist yet, so use an empty folder in place of the night's folder.
         return Destination(Location.parse(f"memory://absent/{sha256(uri.encode())}"))
     folder = table.location / f"{NIGHTS}/{date or _UNDATED}/{job_name(job)}"
     mark = f"-{date:%Y%m%d}{job_name(job)}" if date else ""
@@ -51,7 +51,7 @@ def destination_of(job: Job, date: dt.date | None, create: bool = False) -> Dest
 
 
 def job_name(job: Job) -> str:
-    """A digest of the input and `--where`, which is the same on every date.
+    """A digest of the input and `--where` with `{date}` unfilled, so the same on every date.
 
     It keeps apart the jobs that write different rows to one table.
     """

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def intact_receipts(
     contents: Contents, pieces: Sequence[Piece], key: str, verify_rate: float
 ) -> list[Receipt]:
-    """Receipts of this job, in input order, whose parts still have their checksums."""
+    """Receipts of this job, in input order, whose parts still match their checksums."""
     receipts = sorted(
         _disjoint(contents, pieces, key, verify_rate), key=lambda receipt: receipt.shard.number
     )
@@ -101,7 +101,8 @@ def reusable_receipts(
 def _has_todays_types(schema: pa.Schema, identity: Identity) -> bool:
     """Whether a stored part's kept columns have the types that this release would write.
 
-    Release 0.1.0 wrote INT96 as nanoseconds. That changed rare dates, which a sample would miss.
+    Release 0.1.0 wrote INT96 timestamps as nanoseconds, which corrupted those outside the years
+    1677 to 2262. Such rows are rare, so verifying a sample would miss them.
     """
     kept = pa.Table.from_batches([], schema).select([] if identity.is_origin else identity.names)
     return bool(portable(kept).schema.types == kept.schema.types)

@@ -77,8 +77,8 @@ def bind_models(job: Job, forests: Sequence[Forest], found: Input) -> tuple[Mode
     models = []
     for (name, single), forest in zip(job.each_model().items(), forests):
         try:
-            # A named model's output columns start with its name, so they cannot clash with a kept
-            # column called `score`.
+            # `make_outputs` would refuse a kept column called `score`. Hide the kept columns from
+            # it if the model has a name, because the model's column is then `NAME_score`.
             options = msgspec.structs.replace(single, keep=(), unique=()) if name else single
             outputs = make_outputs(forest, options)
             binding = bind_to_files(forest, single, *found)

@@ -78,7 +78,7 @@ def accept(
         night.manifest.shards = sink.take_over(contents, night.manifest.shards)
         if sum(receipt.rows for receipt in night.manifest.shards) != night.manifest.rows:
             raise InputError(f"{folder}: some scores are gone; run the night's job again")
-        # The parts have new names now, which a second try needs if this one is interrupted.
+        # `take_over` renamed the parts. Store the new names, in case `accept` must be run again.
         hold(night, sink)
         now = dt.datetime.now(dt.UTC).replace(microsecond=0)
         night.report.status, night.report.accepted = "committed", Acceptance(reason, now)

@@ -199,7 +199,7 @@ def _pass_gate(job: Job, night: Night, sink: FolderSink) -> None:
 
 
 def describe_data(job: Job, uri: str) -> Report:
-    """Make a report for a baseline given as rows, such as the training set, not as a report.
+    """Make the baseline's report from the rows at `uri`, such as the training set.
 
     The rows are scored in this process, and their scores are discarded.
     """

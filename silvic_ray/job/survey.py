@@ -65,7 +65,8 @@ def survey_files(
     summaries = source.location.map(partial(source.summarise, request=request), surveyed)
     with suppress(InputError):
         return _estimate_rows(files, surveyed, summaries), _kept_types(surveyed, summaries)
-    # The types clash. Check again, ignoring empty columns. Finding those means reading the data.
+    # The types clash, so check again, ignoring empty columns. The first check did not ignore them,
+    # because finding them means reading the data.
     summarise = partial(source.summarise, request=request, find_empty=True)
     kept = _kept_types(surveyed, source.location.map(summarise, surveyed))
     return _estimate_rows(files, surveyed, summaries), kept

@@ -80,7 +80,7 @@ def model_uri(model: str | os.PathLike[str], storage: Mapping[str, Any] | None) 
 
 
 def model_bytes(uri: str, storage: Mapping[str, Any] | None) -> bytes:
-    """The file of a model that `load_forest` has read."""
+    """The bytes of the model's file. `uri` must be one that `load_forest` has accepted."""
     with _fetched(uri, storage) as location:
         info = location.info()
         if info is not None and info["type"] == "directory":
@@ -98,7 +98,7 @@ def _fetched(uri: str, storage: Mapping[str, Any] | None) -> Iterator[Location]:
             import mlflow.artifacts
 
             path = mlflow.artifacts.download_artifacts(uri, dst_path=folder)
-        except Exception as error:  # Each of MLflow's stores raises its own.
+        except Exception as error:  # Each of MLflow's stores has its own exception types.
             raise ModelError(
                 f"MLflow did not fetch it ({error}); install MLflow, and check its tracking URI"
             ) from None

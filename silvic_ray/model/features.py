@@ -45,14 +45,14 @@ class Feature:
     """Set if the column is not read as plain numbers or levels.
 
     "hashed": the value is CatBoost's hash of the cell's text or integer. "any": the column goes
-    unchanged to a pipeline's steps; once it is bound, `categorical` says whether it is text.
+    unchanged to a pipeline's steps, and binding sets `categorical` if the column is text.
     """
     time_unit: TimeUnit | None = None
     """If the feature is bound to dates or timestamps: the unit they are counted in, from 1970."""
     reaches_code: Literal[True] | None = None
     """Whether a pipeline passes it to the user's own code, where 1 may differ from 1.0."""
     hashes_booleans: Literal[True] | None = None
-    """Whether CatBoost stores only hashes of 0 and 1 for it, so that the text `true` means 1."""
+    """Whether each of its stored CatBoost hashes is that of 0 or 1. If so, `true` is read as 1."""
 
     @cached_property
     def has_float32_levels(self) -> bool:

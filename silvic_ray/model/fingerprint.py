@@ -64,7 +64,7 @@ def _literal(value: object) -> bytes:
 
 
 def _array(dtype: str) -> Encoder:
-    """An array's elements in row order, in this type whatever type the model holds them in."""
+    """An encoder that converts an array to `dtype`, and gives its bytes in row order."""
     return lambda array: np.asarray(array, dtype).tobytes()
 
 

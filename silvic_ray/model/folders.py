@@ -18,7 +18,7 @@ _SPARK_MODEL = re.compile(r"model/[^/]+")
 
 
 class Saved(NamedTuple):
-    """A model's file, and what its folder adds to it."""
+    """A model's file, and the settings that its folder records."""
 
     file: Location
     missing: float | None = None

@@ -86,7 +86,7 @@ class Forest:
     classes: tuple[Level, ...] | None = None
     """A classifier's labels: two for a single output, otherwise one per output."""
     named: bool = True
-    """False if the model was trained without feature names, so that they are generated ones."""
+    """False if the model was trained without feature names, and so has generated names."""
     unpaired_levels: tuple[tuple[Level, ...], ...] = ()
     """Lists of categories that the model stores without saying which feature each belongs to."""
     best_rounds: int | None = None
@@ -100,8 +100,8 @@ class Forest:
     float64_base: NDArray[np.float64] | None = None
     float64_leaf_values: NDArray[np.float64] | None = None
     float64_scale: NDArray[np.float64] | None = None
-    """One number, if the library adds its leaves first, then scales the sum and adds the base.
-    `float64_leaf_values` are then not scaled, though `leaf_values` are."""
+    """One number, set if the library computes `sum of leaves * scale + base`.
+    `leaf_values` are already multiplied by it, but `float64_leaf_values` are not."""
     split_covers: NDArray[Any] | None = None
     leaf_covers: NDArray[Any] | None = None
     leaf_numbers: NDArray[Any] | None = None
@@ -268,12 +268,12 @@ class Forest:
 
     @cached_property
     def shares(self) -> Shares | None:
-        """Turns contributions of `features` into those of `inputs`. None if they are the same."""
+        """Turns contributions of `features` into those of `inputs`. None without `derived_from`."""
         return Shares(self.inputs, np.unique(self.split_players)) if self.derived_from else None
 
     @property
     def offset_replaces_base(self) -> bool:
-        """Whether an offset takes the place of `base`. Otherwise it is added to the raw score."""
+        """Whether an offset takes the place of `base`, rather than being added to the raw score."""
         return self.format == "XGBoost"
 
     @property
@@ -373,7 +373,10 @@ class Forest:
         )
 
     def with_missing(self, value: float | None) -> "Forest":
-        """This forest, reading `value` as missing. NaN clears that setting, and None leaves it."""
+        """This forest, with `value` as its inputs' `missing_value`.
+
+        NaN clears `missing_value`. None returns the forest unchanged.
+        """
         if value is None:
             return self
         number = None if math.isnan(value) else float(value)
@@ -383,7 +386,7 @@ class Forest:
         return self.with_inputs(rules=rules)
 
     def with_inputs(self, **changes: Any) -> "Forest":
-        """This forest, with other `features`, `rules` or `named` for its inputs."""
+        """This forest, with the given fields of its `inputs` replaced."""
         if self.derived_from:
             return replace(self, derived_from=replace(self.derived_from, **changes))
         return replace(self, **changes)

@@ -10,8 +10,9 @@ from silvic_ray.model.forest import Forest
 def gain_shares(forest: Forest) -> NDArray[np.float64]:
     """Each input's share of the variance that the splits explain.
 
-    A split's gain is the squared gap between the mean leaf values of its two sides, weighted by
-    their covers. A model with no covers weights all leaves equally.
+    A split's gain is `gap**2 * l * r / (l + r)`. `l` and `r` are the covers of its two sides, and
+    `gap` is the difference between their mean leaf values, each weighted by the leaves' covers.
+    If the model has no covers, each leaf's cover is 1.
     """
     split_count = len(forest.feature)
     covers = np.ones(len(forest.leaf_values)) if forest.leaf_covers is None else forest.leaf_covers

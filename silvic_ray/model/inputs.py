@@ -32,7 +32,7 @@ class Derivation(Protocol):
 
     @property
     def values_held(self) -> int:
-        """About how many 4-byte numbers it holds for each row of a batch."""
+        """About how many 4-byte numbers are in memory for each row while features are derived."""
 
     def undo(self, feature: int, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
         """Convert a feature's values back to the units of its input.
@@ -77,7 +77,8 @@ class Shares:
     def __init__(self, inputs: Inputs, players: NDArray[Any]) -> None:
         """`players` are the derived features that can have a contribution."""
         sources = [inputs.sources[player] for player in players.tolist()]
-        # The bias is the last item both before and after, so it is one more player of one input.
+        # The bias is the last item of both `derived` and the result in `__call__`. So it is treated
+        # as one more player, whose whole contribution goes to one more input.
         input_counts = np.array([*map(len, sources), 1])
         # A share goes from an origin (a player) to a target (an input). The shares are sorted by
         # target, so that `reduceat` can add up those of each input.

@@ -28,8 +28,8 @@ def side_by_side(forests: Sequence[Forest], shares_features: bool) -> Forest:
     """Join the forests into one that has the outputs of each in turn.
 
     With `shares_features`, all read the same features. Otherwise the result has the features of
-    each forest in turn. It has no classes, and has the first forest's link, which the caller must
-    replace.
+    each forest in turn. A single forest is returned unchanged. Joining several gives a forest with
+    no classes and with the first forest's link, which the caller must replace.
     """
     first = forests[0]
     if len(forests) == 1:

@@ -10,8 +10,8 @@ class LinearLeaves(NamedTuple):
     """A leaf's value is its constant plus each of its terms in turn, in float64.
 
     A term is a coefficient times a feature's value. Leaf `i` of the forest has the terms
-    `term_starts[i]:term_starts[i + 1]`. If one of their values is missing, the leaf's plain value
-    is used instead.
+    `term_starts[i]:term_starts[i + 1]`. If any of those terms' features is missing, the leaf's
+    value comes from the forest's `leaf_values` instead.
     """
 
     constants: NDArray[np.float64]

@@ -19,11 +19,11 @@ class Native(NamedTuple):
     predict: Callable[[Any, NDArray[np.float64] | None], Any]
     """From rows and their offsets to the library's scores."""
     gives_raw_scores: bool
-    """True for a LightGBM, XGBoost or CatBoost model. A scikit-learn class gives predictions."""
+    """True for LightGBM, XGBoost and CatBoost. False for scikit-learn, which gives predictions."""
 
 
 def load_native(data: bytes, forest: Forest, is_trusted: bool) -> Native:
-    """`data` is the file that `forest` was read from, so it is known to be sound."""
+    """`data` must be the file that `forest` was read from, so that our reader has checked it."""
     try:
         model = _load(packed.decompressed(data), forest.format, is_trusted)
     except ImportError as error:

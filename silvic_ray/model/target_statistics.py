@@ -1,6 +1,6 @@
 """The features that CatBoost derives from categories.
 
-A category's value is the low 32 bits of the CityHash64 of its text, as a signed integer. A
+A category's *hash* is the low 32 bits of the CityHash64 of its text, as a signed integer. A
 *projection* combines some categories and some yes-or-no tests into a 64-bit key. A *statistic*
 has a number for each key that its projection met in training.
 """
@@ -77,7 +77,7 @@ class TargetStatistics:
 
     @cached_property
     def players(self) -> NDArray[np.int32]:
-        """CatBoost's SHAP counts all features with the same `sources` as the first of them."""
+        """For each feature, the first with equal `sources`. CatBoost's SHAP counts them as one."""
         first_with: dict[tuple[int, ...], int] = {}
         for feature, sources in enumerate(self.sources):
             first_with.setdefault(sources, feature)

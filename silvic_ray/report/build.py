@@ -23,7 +23,7 @@ from silvic_ray.spec import Job
 from silvic_ray.state.records import Receipt
 from silvic_ray.worker.instructions import Instructions
 
-# Points for fewer rows are pooled, so that the report reveals no single row's value.
+# Feature values that fewer rows hold are merged into means, so the report reveals no row's value.
 _LEAST_POINT_ROWS = 10
 _MOST_POINTS = 256
 _STEPS = ("read", "score", "verify", "write", "profile")
@@ -39,7 +39,7 @@ def build_report(
     engine: str,
     started: float,
 ) -> schema.Report:
-    """A report with no drift. `started` is when this run began."""
+    """The report, not yet compared with a baseline. `started` is when this run began."""
     now = time.time()
     rows = sum(receipt.rows for receipt in receipts)
     models = instructions.models
@@ -116,7 +116,7 @@ def _seconds(receipts: Sequence[Receipt], started: float, now: float) -> schema.
 def _agreement(
     models: Sequence[Model], forests: Sequence[Forest], receipts: Sequence[Receipt]
 ) -> Iterator[schema.Agreement]:
-    """For each two models with the same kind of score. The scores of all outputs count together."""
+    """The agreement of each pair of models with the same kind of score, over all their outputs."""
     widths = [model.score.width for model in models]
     scores = agreement.unpack_scores((receipt.paired_scores for receipt in receipts), widths)
     kinds = [(m.score.width, m.score.transform, f.classes is None) for m, f in zip(models, forests)]

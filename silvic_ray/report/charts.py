@@ -64,7 +64,7 @@ def _histogram(shares: NDArray[np.float64], ticks: list[tuple[float, str]]) -> H
 
 
 def _tick_labels(values: Sequence[float]) -> list[str]:
-    """Format ticks with the fewest digits that keep each within 5% of the smallest gap."""
+    """Format ticks with enough digits that none is off by over 5% of the least gap between two."""
     slack = float(np.diff(values).min()) / 20 if len(values) > 1 else math.inf
 
     def is_enough(digits: int) -> bool:
@@ -152,7 +152,7 @@ def feature_histogram(now: Feature, before: Feature | None) -> Histogram:
 
 
 def category_bars(now: Feature, before: Feature | None) -> list[Bar]:
-    """The categories that changed most, or else the commonest."""
+    """The categories whose shares changed most or, with no baseline, the commonest."""
     labels = now.labels or [
         *(f"codes to {edge:.0f}" for edge in now.edges),
         f"codes over {now.edges[-1]:.0f}" if now.edges else "any code",

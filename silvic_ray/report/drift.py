@@ -18,8 +18,8 @@ _LEAST_GROUP_SHARE = 0.02
 _LEAST_GROUP_ROWS = 50
 # A value that has this share of the baseline's rows gets a bin to itself.
 _COMMON_VALUE_SHARE = 0.02
-# It also needs this many rows. A point with fewer may be a mean of pooled rare values, which
-# another night will not repeat.
+# The value also needs this many rows. An entry of `Feature.points` with fewer may be only the mean
+# of several rare values, which another night will not repeat.
 _COMMON_VALUE_ROWS = 30
 _NOTABLE_UNSEEN_RISE = 0.005
 _PAST_NIGHTS_SHOWN = 29  # With this night, 30.
@@ -107,9 +107,9 @@ def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool
 
 
 def matching_baseline(name: str, report: Report, baseline: Report) -> Report:
-    """Choose which of the baseline's models to compare `report`, of the model `name`, with.
+    """The baseline's report of one model, to compare with `report`, which is of the model `name`.
 
-    That is one that scores the same, or else the one with this name, or else the first.
+    It prefers a model that gives the same scores, then the model called `name`, then the first.
     """
     by_name = baseline.each_model()
     candidates = list(by_name.values())

@@ -52,9 +52,9 @@ def _features(report: Report, baseline: Report | None) -> list[_Entry[Feature]]:
 
 
 def _worth_charting(features: list[_Entry[Feature]]) -> list[_Entry[Feature]]:
-    """The first features, with only a few of those that have no usable value.
+    """The first features in the list, but only a few empty ones (those with no usable value).
 
-    Their charts all look alike and each has a warning, so they must not crowd the others out.
+    Empty features' charts look alike, and the report already warns of each such feature.
     """
     empty = [entry.now.name for entry in features if entry.now.is_empty]
     surplus = set(empty[_MOST_EMPTY_CHARTS:])
@@ -62,7 +62,7 @@ def _worth_charting(features: list[_Entry[Feature]]) -> list[_Entry[Feature]]:
 
 
 def _scores(report: Report, baseline: Report | None) -> list[_Entry[Scores]]:
-    """In the model's order, unless there are too many to chart."""
+    """The scores in the model's order or, if too many to chart, with the most shifted first."""
     drift = report.drift.scores if report.drift else {}
     old = {}
     if baseline and baseline.transform == report.transform:

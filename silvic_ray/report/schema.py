@@ -53,7 +53,10 @@ class Seconds(Struct):
 
 
 class Scores(Struct):
-    """One output's distribution. Bin `i` is the scores from `bins[i]` to 0.4% further from zero."""
+    """One output's distribution.
+
+    Bin `i` starts at `bins[i]`, and extends away from zero by at most 0.4% of that value.
+    """
 
     name: str
     min: float | None
@@ -86,7 +89,7 @@ class Feature(Struct, omit_defaults=True):
     new_values: list[str] = []
     gain_share: float | None = None
     first_rows: int | None = None
-    """For numbers: a checksum of the input's first values."""
+    """For numbers: a checksum of the feature's values in the input's first rows."""
 
     @property
     def absent_rate(self) -> float:

@@ -1,4 +1,4 @@
-"""Measure how well two models' scores agree, from rows that are sampled with all their scores."""
+"""Measure how well two models' scores agree, on a sample of rows that both have scored."""
 
 from collections.abc import Iterable, Sequence
 

@@ -26,7 +26,7 @@ SCORE_BINS = 1 << (32 - SCORE_SHIFT)
 
 
 def score_bin_bounds(bins: Sequence[float]) -> NDArray[np.float64]:
-    """Shape (bins, 2): the least and the greatest score of the bins that start at these values."""
+    """Shape (bins, 2): each bin's least and greatest score, given its score nearest to 0."""
     near = np.array(bins, np.float32)
     far = (near.view(np.uint32) | ((1 << SCORE_SHIFT) - 1)).view(np.float32)
     return np.sort(np.stack([near, far], axis=1).astype(np.float64))

@@ -69,13 +69,13 @@ class Explained:
     _of_all: Any = field(default=None, init=False)
 
     def of_all(self) -> Any:
-        """Shape (rows, outputs, features + 1). It is kept for later calls of `of`."""
+        """All rows' contributions, of shape (rows, outputs, features + 1). They are cached."""
         if self._of_all is None:
             self._of_all = self.compute(self.values, slice(None))
         return self._of_all
 
     def of(self, chosen: NDArray[np.int64]) -> Any:
-        """As `of_all`, for rows in ascending order."""
+        """The contributions of the `chosen` rows, which must be in ascending order."""
         rows: Rows = chosen
         if len(chosen) and chosen[-1] - chosen[0] == len(chosen) - 1:
             rows = slice(int(chosen[0]), int(chosen[-1]) + 1)

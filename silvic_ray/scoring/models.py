@@ -48,7 +48,7 @@ class Model:
         return [prefix_of(self.name) + name for name in column_names(self.outputs)]
 
     def view(self, batch: Batch) -> Batch:
-        """The batch as it would be if this were the only model."""
+        """The batch with only the columns that this model reads. A lone model gets it unchanged."""
         if not self.name:
             return batch
         binding, offset = self.binding, self.binding.others.offset
@@ -94,7 +94,8 @@ class JointScorer:
 
     def __init__(self, models: Sequence[Model], scorers: Sequence[Scorer]) -> None:
         self._models, self._scorers = models, scorers
-        # The search runs on the host, so it would only slow an accelerator.
+        # Leave models on accelerators out of `SharedSearch`: it runs on the host, and would only
+        # slow them.
         keys = [
             {} if s.kind.is_accelerator else _number_keys(m.binding)
             for m, s in zip(models, scorers)
@@ -146,7 +147,7 @@ def joint_table(identity: pa.Table, models: Sequence[Model], results: Sequence[S
 
 
 def with_joint_quantities(models: Sequence[Model], results: Sequence[Scored]) -> Scored:
-    """The first model's result, with every model's quantities under its prefix."""
+    """The first model's result, with the quantities of all models, each with its model's prefix."""
     quantities = {
         prefix_of(model.name) + name: quantity
         for model, scored in zip(models, results)

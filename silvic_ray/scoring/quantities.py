@@ -54,7 +54,7 @@ class Quantities:
     def compute(self, quantity: Quantity, values: Values, offsets: Offsets = None) -> Any:
         """A CuPy matrix gives a CuPy array, even if the host does the work.
 
-        Contributions are those of the model's inputs.
+        There is a contribution for each of the model's inputs, not for each derived feature.
         """
         forest = self._whole_forest
         if quantity == "contributions":

@@ -161,7 +161,7 @@ class Scorer:
         outputs: Sequence[Output],
         origin: Origin,
     ) -> tuple[dict[str, Any], Influence | None]:
-        """The values of the outputs that need contributions."""
+        """Gives the values of the outputs that need contributions, and `Explained.influence`."""
         compute = partial(self._contributions, raw_scores, offsets, origin)
         explained = Explained(values, raw_scores, compute, good)
         # The table of all contributions comes first, so that other outputs can read it.

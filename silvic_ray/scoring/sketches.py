@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.jit import cached_njit
 
-# A sketch keeps all of a feature's distinct values if they are at most this many, or at most the
+# A sketch keeps all of a feature's distinct values if their count is at most this, or at most the
 # number of points that were asked for.
 _FEW_VALUES = 32
 CATEGORY_POINTS = 256

@@ -33,7 +33,7 @@ _MOST_NAMES = 5
 
 
 def profile_share(expected_rows: float, features: int = 1) -> float:
-    """The share of rows to sample. Cost grows with the cells, so fewer wide rows are sampled."""
+    """The share of rows to sample. More features mean fewer rows, as each cell adds to the cost."""
     rows = min(max(_WANTED_VALUES / max(features, 1), _WANTED_ROWS_IF_WIDE), _WANTED_ROWS)
     return min(max(rows / max(expected_rows, 1), _LEAST_RATE), 1.0)
 
@@ -51,7 +51,7 @@ def spread_rows(
 class Details(NamedTuple):
     """Feature statistics that depend on no model's bins, so they can be compared across models.
 
-    Each sketch, `new_values` and `first_rows` have an entry for each used feature.
+    There is one entry per used feature in `new_values`, in `first_rows`, and in every sketch.
     """
 
     sketches: list[Sketch]
@@ -74,7 +74,7 @@ class Profile:
     details: Details | None = None
     """Release 0.1.0 stored none."""
     points: Sequence[Points] = field(default=())
-    """In a sum of profiles, the sum of their sketches."""
+    """Set only by `add_up`: each feature's points, merged from all the shards' sketches."""
 
     def encode(self) -> bytes:
         arrays = (self.features, np.diff(self.score_bins, prepend=0), self.score_counts)

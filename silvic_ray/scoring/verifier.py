@@ -41,8 +41,8 @@ class Verifier:
     explained_rate: float = 1.0
     """The share of written rows whose contributions are checked.
 
-    The rows to check are chosen from the sample. A small job samples a larger share of its rows,
-    but its `explained_rate` is no higher, because the SHAP reference is slow.
+    These rows are chosen from the sample. Unlike the share that is sampled, this rate is not raised
+    for a small job, because the SHAP reference is slow.
     """
     others: OtherColumns = field(default_factory=OtherColumns)
 
@@ -116,7 +116,8 @@ class Verifier:
             for name in identity.names:
                 difference = first_changed_value(written.column(0), read[name])
                 yield name, f"the written column {name!r}", difference
-                # An output may have the same name, once its model's prefix is taken off.
+                # Drop the checked column. An output's column may have the same name, because
+                # `JointVerifier` takes the model's prefix off.
                 written = written.remove_column(0)
         for output in self.outputs:
             difference = output.compare(written, output.reference(expected[output.needs]))

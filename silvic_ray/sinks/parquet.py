@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from silvic_ray.arrays import TEXT_TYPES
 
-# A column repeats if, in its first rows, there are fewer distinct values than this share of them.
+# A column counts as repeating if, in its first rows, distinct values / rows is below this share.
 _DISTINCT_SHARE = 0.9
 _ROWS_LOOKED_AT = 2048
 
@@ -42,7 +42,7 @@ def decode_part(data: bytes) -> pa.Table:
 
 
 def count_rows(file: Any) -> int:
-    """The rows that a reader gets from a Parquet file, by its row groups."""
+    """How many rows a reader gets from a Parquet file: the sum of its row groups' counts."""
     footer = pq.read_metadata(file)
     return sum(footer.row_group(group).num_rows for group in range(footer.num_row_groups))
 

@@ -105,7 +105,7 @@ def _with_partition_columns(table: pa.Table, part: Part) -> pa.Table:
 
 
 def faults_of(output: Location, listing: Listing, parts: Sequence[Part]) -> list[str | None]:
-    """Read each part whole, a little at a time, and say what is wrong with it."""
+    """For each part, what is wrong with it, or None. Each is read in chunks, to its end."""
 
     def fault_of(part: Part) -> str | None:
         if part.name not in listing:

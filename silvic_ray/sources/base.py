@@ -43,7 +43,7 @@ class Request:
     """Given a file's schema, maps each wanted column to its name in that file. Raises if a column
     is absent or has the wrong type."""
     values_out: int = 1
-    """How many values are computed from each row. Batches have fewer rows if that is many."""
+    """How many values are computed from each row. A large count gives batches fewer rows."""
 
 
 class Span(NamedTuple):
@@ -67,7 +67,7 @@ class Batch:
     """Rows as they were read, perhaps from several small files."""
 
     columns: pa.Table
-    """In the order, and under the names, that the request's `locate` gave."""
+    """The wanted columns, named and ordered as the keys that the request's `locate` gave."""
     spans: list[Span]
     untyped: dict[str, DecimalMark] = field(default_factory=dict)
     """The columns from CSV cells or folder names, each with its file's decimal mark."""
@@ -77,7 +77,7 @@ class Batch:
         return sum(span.rows for span in self.spans)
 
     def origins(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-        """For each of these rows of the batch: its span, and its number in that span's file."""
+        """For each of these rows: the index of its span, and its row number in that span's file."""
         ends = np.cumsum([span.rows for span in self.spans])
         spans = np.searchsorted(ends, rows, side="right").astype(np.int32)
         if any(span.chosen_rows is not None for span in self.spans):

@@ -1,4 +1,4 @@
-"""Group things that have sizes into runs of about one size."""
+"""Group consecutive items into bundles of limited size."""
 
 from collections.abc import Iterable
 from typing import Protocol
@@ -10,7 +10,7 @@ class _Sized(Protocol):
 
 
 def bundle[T: _Sized](items: Iterable[T], most_bytes: int, most_items: int) -> list[list[T]]:
-    """Runs of consecutive items. An item over `most_bytes` is a run of its own."""
+    """Bundles of consecutive items. An item over `most_bytes` is a bundle of its own."""
     bundles: list[list[T]] = []
     size = 0
     for item in items:

@@ -42,7 +42,7 @@ def apparent_type(cells: Iterable[str]) -> pa.DataType:
 
 
 def decimal_mark(cells: Iterable[str], default: DecimalMark) -> DecimalMark:
-    """The mark that most unambiguous numbers use. 0,5 is unambiguous, and 1,234 is not."""
+    """The commoner decimal mark, or `default` in a tie. Ambiguous cells (1,234) do not count."""
     numbers = "".join(c for c in cells if is_number(c) and not EITHER_WAY.fullmatch(c.strip()))
     points, commas = numbers.count("."), numbers.count(",")
     if points == commas:

@@ -52,10 +52,10 @@ def _locate(request: Request, names: Sequence[str], schema: pa.Schema) -> dict[s
 def chosen_rows(
     batch: Batch, where: Condition | None, deleted: NDArray[np.int64], numbers: Collection[str]
 ) -> Batch:
-    """The batch's rows that meet `where` and are not deleted. It must have exactly one span.
+    """The rows that meet `where` and are not deleted. `batch` must have exactly one span.
 
     `deleted` holds row numbers in that span's file, in ascending order. `numbers` has the
-    `name_key`s of the columns for which `Text.holds_numbers` is true.
+    `name_key`s of the file's columns that a model reads as numbers.
     """
     (span,) = batch.spans
     if not where and not len(deleted):

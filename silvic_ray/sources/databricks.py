@@ -28,7 +28,7 @@ class _Commit(msgspec.Struct):
 
 @dataclass
 class _Folder:
-    """`started` and `commits` go by the IDs of writes. `names` are those of the listed files."""
+    """`started` holds write IDs, and `commits` is keyed by them. `names` has the listed files."""
 
     started: set[str] = field(default_factory=set)
     commits: dict[str, _Commit] = field(default_factory=dict)

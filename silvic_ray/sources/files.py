@@ -144,7 +144,10 @@ class FileSource:
                     note_extent(opened.reader.extent(piece))
 
     def _fetch_ahead(self, files: Sequence[InputFile]) -> Iterator[Future[Fetched] | None]:
-        """Opening a remote file is mostly waiting, so the next ones are opened meanwhile."""
+        """Yield a future of each file's info and last bytes, or None if the files are local.
+
+        Opening a remote file is mostly waiting, so the next files are fetched in the background.
+        """
         if self.location.is_local:
             yield from [None] * len(files)
             return

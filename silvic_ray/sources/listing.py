@@ -108,7 +108,7 @@ def _committed(place: Location, found: Listing, is_wanted: Callable[[str], bool]
 
 
 def _files(place: Location, entries: Listing, descend: bool) -> Iterator[tuple[str, Info]]:
-    """The files among `entries` and in linked folders. With `descend`, those in any folder."""
+    """The files among `entries`, and below its linked folders (all its folders, if `descend`)."""
     for path, listed in entries.items():
         info = _link_target(place.at(path)) if listed.get("islink") else listed
         if info["type"] == "directory":
@@ -136,7 +136,7 @@ def _glob(pattern: Location, root: Location) -> Listing:
 
     def is_shown(path: str, is_folder: bool) -> bool:
         relative = f"{path[start:]}/" if is_folder else path[start:]
-        # A pattern that ends in `**` also matches its own folder, by a path with a slash.
+        # A pattern that ends in `**` also matches the folder before it, if given a final slash.
         matches = matcher.match(path) or (is_folder and matcher.match(f"{path}/"))
         return bool(matches) and not _HIDDEN.search(relative)
 
@@ -166,7 +166,7 @@ def _matches_and_markers(pattern: Location, root: Location) -> Listing:
     if folders != root.path or WILDCARD.match(name):
         # The store lists whole folders for this pattern anyway, so `*` costs no extra request.
         return glob(f"{folders}/*")
-    # Here a store may send only the names with the pattern's prefix.
+    # The name starts with plain text, so a store can list just the names with that prefix.
     matches = glob(pattern.path)
     if all(info["type"] == "directory" for info in matches.values()):
         return matches

@@ -60,7 +60,10 @@ class OpenFile:
         return schema
 
     def is_empty(self, name: str) -> bool:
-        """Whether a column holds only nulls and NaN. Reading stops at its first value."""
+        """Whether a column holds only nulls and NaN. Reading stops at its first value.
+
+        A CSV column is not read, and never counts as empty.
+        """
         if self._is_untyped(name):
             return name in self._keys and self._keys[name] is None
         for _, table in self.reader.tables([name], Piece(self._file), _ROWS_SEARCHED_AT_ONCE):
@@ -74,7 +77,7 @@ class OpenFile:
         return True
 
     def locate(self, request: Request) -> tuple[dict[str, str], set[str]]:
-        """The request's columns, and those whose wrong type is ignored because they are empty.
+        """The result of `request.locate`, and the empty columns whose wrong type was ignored.
 
         A writer that guesses types, as pandas does, can give an empty column any type.
         """

@@ -1,4 +1,4 @@
-"""The values that say which rows of an input are meant. Receipts store them."""
+"""Descriptions of input files, their pieces, and each piece's rows. Receipts store them."""
 
 from msgspec import Struct
 

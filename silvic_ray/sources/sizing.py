@@ -11,7 +11,7 @@ from silvic_ray.sources.base import KEPT_BYTES_A_BATCH, Batch, Request, Span
 
 # The most input values in a batch, unless that leaves fewer than `_FEWEST_ROWS_IN` rows.
 _VALUES_IN = 1 << 24
-# The most computed values in a batch. Each takes about 40 bytes on its way through a link.
+# The most computed values in a batch. Each takes about 40 bytes while the link function runs.
 _VALUES_OUT = 1 << 21
 _STEP_ROWS = 4096
 _FEWEST_ROWS_IN = 1024

@@ -47,7 +47,7 @@ class Test(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """There is no NOT: parsing moves each one down into the tests."""
+    """Conditions joined by AND or OR. Parsing removes each NOT by negating the tests under it."""
 
     kind: Literal["and", "or"]
     parts: tuple["Condition", ...]
@@ -61,7 +61,7 @@ class Text(NamedTuple):
 
     decimal_mark: DecimalMark = "."
     holds_numbers: bool = False
-    """Whether it is a CSV column that a model reads as numbers. Every test then does so too."""
+    """Whether it is a CSV column that a model reads as numbers. If so, `--where` does the same."""
 
 
 class Bounds(NamedTuple):
@@ -241,7 +241,7 @@ def _as_moments_or_text(column: Any, value: str) -> Any:
     except pa.ArrowInvalid:
         if moment["time"]:
             raise
-        return column  # Dates compare correctly as text, beside folders such as `day=latest`.
+        return column  # Some cell is not a date, as in `day=latest`. Dates sort correctly as text.
 
 
 def _as_numbers(column: Any, text: Text) -> Any:

@@ -69,8 +69,8 @@ class _Lease:
     """Claims are numbered files, and the one with the highest number holds the lease.
 
     Taking over means creating the next number, which the store lets only one run do. The highest
-    claim is never deleted, only marked as expired. Otherwise a stalled run's late renewal would
-    become the highest again.
+    claim is never deleted, only marked as expired. If it were deleted, a stalled run's late
+    renewal could write a lower claim again, and that one would then hold the lease.
     """
 
     def __init__(self, folder: Location) -> None:
@@ -149,7 +149,7 @@ class _Lease:
     def _highest(self) -> tuple[int, _Claim | None]:
         """The highest number, and its claim. The claim is None if it is absent or damaged.
 
-        With no claim the lease is free. If its owner is alive, that run stops at its next check.
+        None means that the lease is free. A live run that made the claim stops at its next check.
         """
         number = max(self._numbers(), default=0)
         if not number:

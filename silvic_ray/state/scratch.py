@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from silvic_ray.storage import Location
 
-# The ids of release 0.1.0 had 32 digits, and its staged parts had only a digest.
+# In release 0.1.0, run ids had 32 digits, and a staged part's name had a digest but no run id.
 RUN_FILE = re.compile(r"[a-z]+(-\d+)*-[0-9a-f]{16,32}(-[0-9a-f]+)?(\.json|\.staged)?")
 
 

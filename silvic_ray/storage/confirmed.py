@@ -26,7 +26,7 @@ def remove_all(folder: Location, names: Collection[str]) -> None:
         if attempt == 0:
             folder.remove_in_bulk(left)
         else:
-            # One at a time, the store reports each failure.
+            # Send one request for each file, so that the store reports each failure.
             folder.map(lambda name: (folder / name).remove(), left)
         left = sorted(folder.files().keys() & left)
         if not left:
@@ -38,7 +38,7 @@ def remove_all(folder: Location, names: Collection[str]) -> None:
 
 
 def copy_all(folder: Location, copies: Sequence[Copy]) -> set[str]:
-    """Copy the files, and give the sources that were missing. Every other copy is complete."""
+    """Copy the files, and give the sources that were missing. The rest are copied in full."""
     if not copies:
         return set()
     gone: set[str] = set()

@@ -16,7 +16,7 @@ from silvic_ray.errors import RunError, SilvicError
 REQUESTS_AT_ONCE = 32
 _POLL_S = 0.1
 _CLEAN_UP_S = 30.0
-# A stopped run has three steps to clean up, and must end within 10 s.
+# The limit for each of a stopped run's three clean-up steps. The run must end within 10 s.
 _CLEAN_UP_AFTER_A_STOP_S = 2.0
 _WAIT_FOR_THREADS_S = 1.0
 
@@ -91,7 +91,8 @@ class Threads:
     def stop(self) -> None:
         self._cutoff.reach_now()
         self._pool.shutdown(wait=False, cancel_futures=True)
-        # A thread that is inside a kernel or a hung disk cannot be stopped, so it is left behind.
+        # A thread in a scoring kernel, or waiting on a hung disk, cannot be stopped. It is left
+        # behind.
         running = [future for future in self._unfinished.copy() if not future.done()]
         futures.wait(running, _WAIT_FOR_THREADS_S)
 

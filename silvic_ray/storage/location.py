@@ -34,7 +34,7 @@ class Location:
     given_uri: str = field(default="", repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     root_uri: str = ""
-    """The start of the URI, if that names a host or an account which `path` lacks."""
+    """The URI's scheme and host, if `path` omits the host or the account. Otherwise empty."""
     root_path: str = ""
     """The start of `path` that `root_uri` stands for."""
 
@@ -140,7 +140,7 @@ class Location:
 
     @contextmanager
     def open(self, fetched: Fetched | None = None) -> Iterator[tuple[Any, str | None]]:
-        """The file, for reads at any offset, and its `version_of` unless it is local.
+        """Give the file, open for reads at any offset, and its version (None for a local file).
 
         This location is added to the message of any SilvicError raised in the `with` block.
         """
@@ -201,7 +201,7 @@ class Location:
             self.store.write(self.path, data)
 
     def create(self, data: bytes) -> None:
-        """Write to an object store, unless the file exists. Of two writers at once, one wins."""
+        """Write to an object store, or do nothing if the file exists. The check is atomic."""
         with self._writing(), suppress(FileExistsError):
             self.store.create(self.path, data)
 
@@ -231,7 +231,7 @@ class Location:
             self.store.remove_if_unchanged(self.path, listed)
 
     def remove_in_bulk(self, names: Sequence[str]) -> None:
-        """Remove files below this folder. A store may acknowledge this and yet keep some."""
+        """Remove files below this folder. Some may remain even if the store reports success."""
         places = [self / name for name in names]
         with self.named_in_errors():
             is_done = self.store.remove_many([place.path for place in places])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from silvic_ray.storage.cutoff import Threads
 
-# A store sends about this much on one connection in the time that it takes to begin an answer.
+# Receiving this much on one connection takes about as long as waiting for a store's first byte.
 _REQUEST_BYTES = 2 << 20
 _MOST_GAP_BYTES = 256 << 10
 _MOST_HELD_BYTES = 96 << 20

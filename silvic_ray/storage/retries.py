@@ -75,7 +75,10 @@ def noting_retries() -> Iterator[list[Fault]]:
 
 
 def attempts() -> Iterator[int]:
-    """Count from 0 with growing waits, for work that a store acknowledges before it is done."""
+    """Yield the numbers of `TRIES` attempts, from 0, with growing waits between them.
+
+    Use it to poll for work that a store acknowledges before the work is done.
+    """
     for attempt in range(TRIES):
         sleep(BACKOFF_S * (2**attempt - 1))
         yield attempt

@@ -18,8 +18,8 @@ from silvic_ray.model.forest import ZERO_BAND, Forest, starts_of
 # The zero band is the numbers within ZERO_BAND of zero, which some splits treat as missing.
 # A feature's allowed values are stored in consecutive cells of a float64 array:
 #
-# - _LOW and _HIGH: a closed range, for the numbers outside the zero band. Unless it is empty, _LOW
-#   is itself an allowed value.
+# - _LOW and _HIGH: a closed range, for the numbers outside the zero band. Unless the range is
+#   empty, _LOW is itself an allowed value.
 # - _ZERO_LOW and _ZERO_HIGH: a closed range, for the numbers inside the zero band.
 # - _NAN: 1 if NaN is allowed.
 # - From _FIRST_WORD on: 32-bit words, with a 1 for each category that is ruled out.
@@ -76,7 +76,10 @@ def leaf_rows(
 def _rows_for(
     forest: Forest, wanted: NDArray[np.bool_], max_rows: int, max_leaves: int, float32: bool
 ) -> NDArray[np.float64]:
-    """Rows for the wanted leaves. Clears `wanted` for each leaf that such a row can reach."""
+    """Rows that reach the wanted leaves, in shape (features, rows).
+
+    Clears `wanted` for each leaf that any row can reach or, with `float32`, any float32 row.
+    """
     has_wanted = np.logical_or.reduceat(wanted, forest.leaf_starts[:-1])
     trees = np.flatnonzero(has_wanted & (np.diff(forest.split_starts) > 0))
     if not len(trees):
@@ -146,7 +149,7 @@ def _fill_rows(
         tree_count = kept
         if not tree_count or leaves_left <= 0:
             return row
-        # The first trees have the freest choice of leaf, so each row starts at a random one.
+        # The trees searched first have the freest choice of leaf, so start at a random tree.
         start = draws[row] % tree_count
         for i in range(start - tree_count, start):
             tree = trees[i + tree_count if i < 0 else i]
@@ -190,7 +193,7 @@ def _search_tree(
                 if possible:
                     wanted[first_leaf + ~child] = False
             elif possible:
-                # This leaf is done, as is each turn above it that leads to no other pending one.
+                # This leaf is done, as is each turn above it that leads to no other pending leaf.
                 for above in range(depth, -1, -1):
                     pending[path[above, _SPLIT], path[above, _SIDE]] = False
                     if _is_pending(search, path[above, _SPLIT]):
@@ -347,7 +350,10 @@ def _allow_every_value(search: _Search) -> None:
 
 @_inlined
 def _allowed_value(search: _Search, feature: int, at_top: bool) -> Any:
-    """An end of an allowed range, which lies on or beside a threshold; NaN if both are empty."""
+    """An end of one of the feature's two allowed ranges, or NaN if both are empty.
+
+    An end is chosen because it lies on or beside a threshold.
+    """
     allowed, at = search.allowed, search.cell_starts[feature]
     low, high = allowed[at + _LOW], allowed[at + _HIGH]
     if low <= high:

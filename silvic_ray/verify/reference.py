@@ -1,7 +1,7 @@
 """The reference: a plain walk of a `Forest`. Every device must give its scores, bit for bit.
 
-It shares neither the encoder nor any kernel, so that it cannot share their faults. Each quantity
-that a device computes has a function of the same name here.
+It uses neither the devices' feature encoder nor their kernels, so that it cannot share their
+faults. Each quantity that a device computes has a function of the same name here.
 """
 
 from collections.abc import Iterator, Sequence
@@ -99,7 +99,7 @@ def _linear_values(
 
 
 def leaves(forest: Forest, values: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.int32]:
-    """The leaf that each row reaches in each tree, by the forest's own numbers: (rows, trees)."""
+    """Each row's leaf in each tree, as `Forest` numbers a tree's leaves. Shape (rows, trees)."""
     return walk(forest, values, keep_leaves=True)[1]
 
 
@@ -108,7 +108,7 @@ def contributions(
 ) -> NDArray[np.float64]:
     """SHAP values of the raw scores, in shape (rows, outputs, features + 1), with the bias last.
 
-    A device's may differ from them by `tolerance.contribution_tolerance`.
+    A device's values may differ from these by `tolerance.contribution_tolerance`.
     """
     covers, leaf_values = forest.required_covers(), forest.exact_leaf_values
     trees = _trees(forest)

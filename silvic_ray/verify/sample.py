@@ -48,7 +48,7 @@ class Sample(msgspec.Struct, frozen=True):
 
 
 def generator(*key: object) -> np.random.Generator:
-    """A counter-based generator, so that a retry draws the same rows on any machine."""
+    """A generator seeded only by `key`, so that a retry draws the same rows on any machine."""
     digest = hashlib.sha256(msgspec.json.encode(key)).hexdigest()
     return np.random.Generator(np.random.Philox(key=int(digest[:32], 16)))
 

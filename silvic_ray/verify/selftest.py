@@ -20,7 +20,7 @@ _PROBE_ROWS = 97
 _LEAST_BATCH_ROWS = 1101
 # On a batch this short, the walk kernel takes many trees at once, which needs its own test.
 _SHORT_BATCH_ROWS = 7
-# A row's contributions involve every node, so a few rows test much, and the reference is slow.
+# The reference is slow at contributions. A few rows are enough, as each row involves every node.
 _CONTRIBUTION_ROWS = 7
 
 # `leaf_rows` makes test rows that reach the forest's leaves. These limits bound the time and memory

@@ -75,9 +75,9 @@ def add_tree(
 def _shapley_values(known: Any, unknown: Any) -> Any:
     """Each feature's Shapley value in the product of all their numbers, in shape (features, rows).
 
-    `before[i, size]` is for the features before `i`. It adds up the product of their numbers over
-    the subsets that have `size` of them known, each weighted as in Shapley's formula.
-    `after[size]` is what the features after `i` multiply that by.
+    `before[i, size]` is a sum over all ways for `size` of the features before `i` to be known. Each
+    term is the product of the numbers of all features before `i`, weighted as in Shapley's formula.
+    `after[size]` is the factor by which the features after `i` multiply `before[i, size]`.
     """
     count, row_count = known.shape
     before = np.zeros((count, count, row_count))

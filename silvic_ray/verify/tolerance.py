@@ -16,10 +16,11 @@ def contribution_tolerance(forest: Forest) -> NDArray[np.float64]:
     """The error allowed in any row's contributions, in shape (outputs, features + 1).
 
     A tree's *size* is the largest magnitude among its leaves, and a *rounding* is 2**-24 of that.
-    Each tree that tests a feature allows it `16 + 2 * depth + 4 * sqrt(n)` roundings, where `n` is
-    the number of the output's splits on the feature. The depth is for the products and sums within
-    the tree. The square root is for adding up `n` terms, whose errors mostly cancel; a bound for
-    the worst case would hide real faults. A feature that no split reads must get exactly 0.
+    Each tree that tests a feature adds `16 + 2 * depth + 4 * sqrt(n)` roundings to that feature's
+    tolerance, where `n` counts the splits on the feature in all the output's trees. The depth is
+    for the products and sums within the tree. The square root is for adding up `n` terms, whose
+    errors mostly cancel; a bound for the worst case would hide real faults. A feature that no split
+    reads must get exactly 0.
     """
     feature_count = len(forest.features)
     sizes, outputs = _tree_sizes(forest), _tree_outputs(forest)

@@ -37,7 +37,7 @@ def feature_values(
     rows: int,
     vector: str | None = None,
 ) -> NDArray[np.float64]:
-    """The trees' values, in shape (features, rows).
+    """The feature values that the trees test, in shape (features, rows).
 
     `features` are the inputs as the binding has them, with column names and levels.
     """

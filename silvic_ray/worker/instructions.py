@@ -28,7 +28,7 @@ class Instructions:
     verify_rate: float
     """The least share of rows to verify, as the user gave it."""
     verify_share: float
-    """The share to draw. In a small job it is above the rate, to reach enough rows."""
+    """The share of rows to sample. In a small job it exceeds `verify_rate`, to get enough rows."""
     expected_rows: float
 
     @property

@@ -27,7 +27,7 @@ from silvic_ray.worker.instructions import Instructions
 from silvic_ray.worker.rejections import RejectedRows
 from silvic_ray.worker.verify import check_row_counts
 
-# The reference holds its rows as a float64 matrix.
+# This bounds memory, as the reference holds all the values that it checks in a float64 matrix.
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -94,7 +94,7 @@ class Rechecker:
         parts: "_StoredParts",
         device: str,
     ) -> None:
-        """`rows` are the batch's next rows of one partition."""
+        """Verify the drawn rows among `rows`, which are the batch's good rows in one partition."""
         start = parts.rows_seen
         parts.rows_seen += len(rows)
         positions = start + np.flatnonzero(is_drawn)  # Among all the partition's rows.
@@ -141,7 +141,10 @@ class _StoredParts:
     def holding(
         self, positions: NDArray[np.int64]
     ) -> Iterator[tuple[str, pa.Table, int, NDArray[np.int64]]]:
-        """Yield the name, table, first row and positions of each part that has any `positions`."""
+        """Yield (name, table, first position, positions held) for each part with any `positions`.
+
+        A position is a row's number among all the rows of these parts.
+        """
         part_indexes = np.searchsorted(self._starts, positions, side="right") - 1
         for index in np.unique(part_indexes).tolist():
             part = self._parts[index]

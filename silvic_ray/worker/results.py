@@ -16,7 +16,7 @@ class Staged(Struct, tag=True):
 
     receipt: Receipt
     samples: list[bytes | Part]
-    """The encoded samples of each part. Large ones wait in the staging folder instead."""
+    """For each part, its encoded samples, or the staged file that holds them."""
 
 
 class Verified(Struct, tag=True):
@@ -40,7 +40,8 @@ def outcome_of[T](work: Callable[[], T]) -> T | Failure:
         return work()
     except Exception as raised:
         error = raised if isinstance(raised, errors.SilvicError) else errors.unexpected(raised)
-        # `Failure.error` looks the class up in `errors`, so name the nearest one that is there.
+        # `Failure.error` looks the class up in `errors`. If it is not there, name its nearest base
+        # class that is.
         public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         return Failure(public.__name__, str(error), error.facts)
 

@@ -32,7 +32,7 @@ from silvic_ray.worker.results import Staged, timed
 
 # A part is held in memory until it is staged, so this bounds a thread's memory.
 PART_BYTES = 32 << 20
-# Samples beyond this size are staged as files, instead of travelling with the shard's receipt.
+# At most this many bytes of samples travel with a shard's receipt. The rest are staged as files.
 _MOST_SAMPLE_BYTES_CARRIED = 2 << 20
 
 

@@ -46,7 +46,7 @@ def job_of(command):
 
 
 def launcher(kind):
-    """With Ray's defaults filled in, since those are what is unsafe."""
+    """The launcher file with Ray's defaults filled in, so that tests see any unsafe default."""
     return prepare_config(yaml.safe_load((ROOT / f"cluster/aws/{kind}.yaml").read_text()))
 
 

@@ -36,7 +36,10 @@ FAILED = "Failed FAILED Job entrypoint command failed with exit code {}, last av
 
 @pytest.fixture
 def launch(tmp_path):
-    """`answers` are to each look at the run: empty if there is none, None if the server fails."""
+    """Gives a function that runs the script, and returns its exit code and its changes.
+
+    `answers` has one reply for each `kubectl get` of the run: "" for no run, None for a failure.
+    """
     tools = {"kubectl": f"#!{sys.executable}{KUBECTL}", "date": "#!/bin/sh\necho 2027-01-03"}
     for name, text in tools.items():
         (tmp_path / name).write_text(text)

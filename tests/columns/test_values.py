@@ -38,7 +38,7 @@ def converted(column, binding=None, **options):
 
 
 def layouts(column):
-    """The column's rows from the third on: as a slice, in chunks and as dictionaries."""
+    """The column without its first three rows: as a slice, in chunks and as dictionaries."""
     yield column[3:]
     yield pa.chunked_array([column[3:12], column[:0], column[12:]])
     yield pa.chunked_array([column[3:12].dictionary_encode(), column[12:].dictionary_encode()])

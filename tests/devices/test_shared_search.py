@@ -29,7 +29,7 @@ def test_rounded_values_go_the_same_way(shape, dtype):
         assert (values.columns["storage"] == INDEX).all()
         device = cpu.load(forest)
         assert_same_bits(device.raw_scores(values), reference.raw_scores(forest, matrix))
-        # So few rows are searched one by one, and not through the table.
+        # With this few rows, the encoder searches each row's value instead of the table's entries.
         few = values[:, 5:25]
         assert_same_bits(device.raw_scores(few), reference.raw_scores(forest, matrix[:, 5:25]))
         assert_same_bits(device.contributions(few), device.contributions(matrix[:, 5:25]))

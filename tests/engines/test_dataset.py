@@ -16,7 +16,7 @@ from tests.nights import MODEL, make_rows, raw_scores
 
 @pytest.fixture(scope="module", autouse=True)
 def one_cpu():
-    """On one CPU, a pool that reserved it would starve the reads and the writes."""
+    """Ray with one CPU. A pool that reserved that CPU would starve the reads and the writes."""
     with ray_session(num_cpus=1):
         yield
 

@@ -186,7 +186,7 @@ def test_the_slow_reference_sees_the_rate_that_was_asked_for(tmp_path, monkeypat
     counts, night = [], Night(tmp_path, files=1, rows=2000)
     after(monkeypatch, reference, "contributions", lambda got: counts.append(len(got)) or got)
     night.run(outputs="reasons", verify_rate=rate, shard_mb=10)
-    assert sorted(counts) == sorted([14, rows])  # The self-test has 14.
+    assert sorted(counts) == sorted([14, rows])  # The self-test explains 14 rows.
 
 
 def test_the_audit_covers_them(tmp_path, capsys):

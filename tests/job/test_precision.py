@@ -34,7 +34,7 @@ def test_a_job_has_the_librarys_bits_or_its_device_refuses(tmp_path, capsys, dev
 def test_one_wrong_bit_in_float64_fails_the_job(night, monkeypatch):
     def nudged(self, values, right=CpuDevice.float64_scores):
         scores = right(self, values)
-        # The self-test has other lengths, so only the verifier can notice.
+        # The self-test's calls, of 7 and 1101 rows, stay right, so only the verifier can notice.
         return np.nextafter(scores, np.inf) if len(scores) not in (7, 1101) else scores
 
     monkeypatch.setattr(CpuDevice, "float64_scores", nudged)

@@ -228,7 +228,7 @@ def test_a_crash_at_every_step(place, monkeypatch, over_an_old_result):
         if over_an_old_result:
             night.run()
             results.append(night.expected()[0])
-        # Its wider ids make the commit rewrite the other parts too.
+        # The new file's ids have a wider type, so the commit rewrites the other parts too.
         rows = make_rows(310, 300, seed=1)
         night.put("1.parquet", rows.set_column(0, "id", rows["id"].cast(pa.float64())))
         results.append(night.expected()[0])

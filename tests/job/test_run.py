@@ -163,7 +163,7 @@ def test_a_kept_partition_key_of_the_output_is_left_to_the_path(tmp_path, key, v
 
 @pytest.mark.parametrize("files", [40, 600])
 def test_clashing_kept_types_are_refused_by_file(tmp_path, files):
-    """Among few files, that is known before scoring; among many, as soon as both are scored."""
+    """With few files, planning finds the clash. With many, it shows once both types are scored."""
     night, rows = Night(tmp_path, files=0), make_rows(1)
     for number in range(files):
         night.put(f"{number:03}.parquet", rows.set_column(0, "id", [["x" if number == 31 else 1]]))

@@ -53,7 +53,7 @@ def test_each_model_scores_as_it_does_alone(tmp_path, models, capsys):
 
 
 def test_models_that_read_a_column_in_different_ways_do_not_share_its_values(tmp_path):
-    """Three of each kind, as fewer share nothing."""
+    """Three models of each kind, because a search is shared only by three or more."""
     models = {}
     for seed in range(3):
         rows = night(seed=seed).select(["age", "spend"]).to_pandas().round(1)

@@ -89,7 +89,7 @@ def test_overwrite_mends_a_value_that_the_release_wrote_wrongly(finished, capsys
 
 
 def test_its_nanosecond_timestamps_are_never_reused(night):
-    """That release turned a far INT96 date into another, in rows too rare for a sample to find."""
+    """Release 0.1.0 misread far-off INT96 dates, in rows too rare for a sample to find."""
     rows = night.tables["0.parquet"].append_column("end", pa.array([0] * 300, pa.timestamp("ns")))
     for name in list(night.tables):
         night.put(name, rows)

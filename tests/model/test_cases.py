@@ -22,7 +22,7 @@ CASES = sorted(path.parent for path in Path(FOLDER).glob("*/case.json")) if FOLD
 def test_case(device, folder):
     case = json.loads((folder / "case.json").read_text())
     rows = pq.read_table(folder / "rows.parquet")
-    if case.get("refuse") == "linear":  # These now score, and the case has no scores of its own.
+    if case.get("refuse") == "linear":  # Linear trees are supported, but these cases lack scores.
         booster = lightgbm.Booster(model_file=folder / case["model"])
         want = booster.predict(rows.select(booster.feature_name()).to_pandas())
         got = Predictor(folder / case["model"], device).predict(rows)

@@ -118,7 +118,7 @@ PINNED = [
         "5825ef4ffc13ecc8",
     ),
 ]
-# Changes to the XGBoost model of vector leaves that only a trained object can bring.
+# Values that only a trained object can supply. Each is set on the forest of xgboost-vectors.ubj.
 UNUSUAL_VALUES = [
     (
         {"classes": (1, 1.0, True)},

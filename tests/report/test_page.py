@@ -114,7 +114,7 @@ def test_the_page_stays_small_for_5000_features(report):
     now.drift, now.warnings = compare(before, now, None), ["'f' is missing in every row"] * 2000
     html = render_page(now, before)
     assert len(html) < 50_000
-    # Emptied features leave room for one that only shifted.
+    # Only three empty features get charts, which leaves room for the one that shifted.
     assert Page(html).captions[1:5] == ["f0", "f1", "f2", "f4999"]
 
 

@@ -48,7 +48,8 @@ def _divided_plane():
 
 
 _BUILDERS = {
-    # A set's search is padded to the length of its group's, and NaN sorts above all the padding.
+    # The categorical feature's cuts are padded to match those of the feature searched beside it.
+    # NaN sorts above all the padding.
     "set_beside_many_cuts": lambda: random_forest(
         trees=20, leaves=60, features=2, thresholds=200, categorical=1, categories=4
     ),

@@ -63,7 +63,7 @@ def test_a_regressor_has_no_class(night):
 
 @pytest.fixture
 def rooted(night):
-    """Options whose scores are NaN for the ids in `bad`: the roots of negative raw scores."""
+    """Options that take the square root of raw scores, and the ids for which that gives NaN."""
     ids, raw = night.expected()
     forest = replace(example_forest(), link=Link())
     options = {"model": forest, "transform": "sqrt", "outputs": "score", "max_workers": 1}

@@ -58,7 +58,7 @@ def test_a_group_is_added_up_before_it_is_ranked():
 
 
 def stumps(values, features=(2, 0, 1)):
-    """A tree for each feature. A row of ones gets half of each tree's value from it."""
+    """A tree for each feature. In a row of ones, the feature contributes half its tree's value."""
     return replace(
         random_forest(trees=3, leaves=2, features=3),
         feature=features,

@@ -74,7 +74,7 @@ def test_a_faulty_kernel_fails_its_self_test(night, monkeypatch):
 
 @pytest.fixture
 def fails(tmp_path):
-    """Runs a job at the default rate, on ten times the rows that it samples."""
+    """Runs a job that verifies a tenth of its rows, and expects it to fail with `words`."""
 
     def run(words, kind="parquet", **options):
         rows = people.people(30_000)

@@ -44,7 +44,7 @@ class S3:
         return {"storage": {"s3": {"config_kwargs": config}}}
 
     def has_conditional_delete(self):
-        """moto has. Of a real server, which may not, the store itself is asked."""
+        """True for moto. A real server is probed with a delete whose condition is false."""
         if "SILVIC_TEST_S3" not in os.environ:
             return True
         file = Location.parse(self.root) / "probe"
@@ -101,7 +101,7 @@ class Disk:
                 acknowledge=lambda: None,
                 refuse=die,
             )
-            # The hook's own look at the folder is no call of the run.
+            # Storage calls that the hook itself makes are not intercepted.
             self._inside.hook = True
             try:
                 return self.hook(call)
@@ -112,6 +112,6 @@ class Disk:
 
 
 def deliver_late(call):
-    """Nobody is waiting for the answer."""
+    """Send a delayed call. A missing file is ignored, as nobody is waiting for the answer."""
     with suppress(FileNotFoundError):
         call.send()

@@ -39,7 +39,7 @@ def test_every_request_of_a_commit_arrives_once_more(s3, impatient, capsys, then
     assert len(changes) > 15
     if not store.has_conditional_delete():
         changes = [call for call in changes if not (call.deletes and "_SUCCESS" in call.target)]
-    # Backwards, as the one known window needs a late write of a source before its late copy.
+    # Backwards, to avoid a race in docs/commit.md: a late copy publishing what a late write staged.
     for call in reversed(changes):
         deliver_late(call)
         assert result_of(night) == published, call.target

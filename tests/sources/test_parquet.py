@@ -92,7 +92,7 @@ def test_decimals_read_as_bare_digits_keep_their_values(as_integers):
         columns["a" * digits] = pa.array(cells * 500, pa.decimal128(digits, digits // 2))
     columns |= {"kept": columns["aaa"], "nested": [{"a": Decimal("1.5")}] * 12_500}
     data = written(columns, store_decimal_as_integer=as_integers)
-    del columns["a"]  # It has the name of a nested field.
+    del columns["a"]  # `nested` also has a field "a". This column is read separately below.
     tables = ParquetReader(pa.BufferReader(data), ["kept"]).tables(list(columns), Piece(FILE), 5001)
     got = pa.concat_tables(table for _, table in tables)
     assert [t.bit_width for t in got.schema.types[:-1]] == 17 * [64] + 3 * [128]
@@ -116,7 +116,10 @@ def test_a_name_with_a_dot_is_not_a_nested_field():
 
 
 def with_total(total):
-    """50 rows. In Thrift the total comes just before the list of row groups."""
+    """A file of 50 rows whose footer claims `total` rows.
+
+    In Thrift the total comes just before the list of row groups.
+    """
     return edited(written({"v": range(50)}), b"\x16\x64\x19\x1c", b"\x16%c\x19\x1c" % (2 * total))
 
 
@@ -159,7 +162,8 @@ def test_128_bit_integers_stop_only_a_job_that_wants_them(wide):
 
 def test_a_decimal_too_wide_for_arrow_stops_only_a_job_that_wants_it():
     data = written({"wide": [b"1"], "v": [1]}, store_schema=False)
-    data = edited(data, b"\x02\x18\x04wide", b"\x02\x18\x04wide\x25\x0a\x15\0\x15\xc6\x01")  # 99
+    # Mark the column as a decimal of 99 digits.
+    data = edited(data, b"\x02\x18\x04wide", b"\x02\x18\x04wide\x25\x0a\x15\0\x15\xc6\x01")
     assert values(data) == [1]
     with pytest.raises(InputError, match="column 'wide' holds decimals of over 76 digits"):
         values(data, "wide")

@@ -62,7 +62,7 @@ def test_a_request_that_gets_no_whole_answer_is_made_again(
             return None
         if fault == "reset":
             return reset(request)
-        # These answers have no body to wait for.
+        # Only a listing or a read has a body to trickle, so other requests get silence.
         if fault == "silence" or request.method == "HEAD" or request_name not in ("list", "read"):
             over.wait(PATIENCE_S)
         return trickle(over)
@@ -173,7 +173,7 @@ def test_googles_credential_errors_are_messages(gcs, monkeypatch, name):
 
 
 def test_a_policy_scoped_to_the_input_and_the_output_is_enough(s3, s3_night, impatient):
-    """As S3 does under such a policy, it also denies a look at a file that is absent."""
+    """Like S3 under such a policy, the hook also denies a HEAD request for an absent file."""
 
     def hook(request):
         key = request.path.removeprefix(f"/{s3_night.root.path}").lstrip("/")

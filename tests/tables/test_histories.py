@@ -47,7 +47,7 @@ class History:
         self._allowed[day].append(wanted)
         self._crash_at, self._calls, self._disk.hook = crash_at, 0, self._on_call
         try:
-            # The first run finishes an interrupted one, on that one's snapshot.
+            # If an earlier run was interrupted, this finishes it, on the snapshot that it read.
             with suppress(OutputRefusedError):
                 self._lake.night(day)
             self._lake.night(day, overwrite=True)

@@ -22,7 +22,7 @@ def reached(forest, values):
 
 
 def reached_by_leaf_rows(forest):
-    """By the float32 rows, and by all. Any row reaches a tree that is a single leaf."""
+    """The leaves that the float32 rows reach, and that all rows do. One-leaf trees always count."""
     singles, doubles = leaf_rows(forest, NO_LIMIT, NO_LIMIT)
     assert (singles.dtype, doubles.dtype) == (np.float32, np.float64)
     lone = set(forest.leaf_starts[:-1][np.diff(forest.split_starts) == 0].tolist())

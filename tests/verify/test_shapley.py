@@ -15,7 +15,7 @@ from tests.forests import COVER_SHAPES, random_forest
 
 
 def goes_left(forest, values):
-    """Shape (rows, splits), found by making each split a tree of its own."""
+    """Whether each row goes left at each split, found by making each split a tree of its own."""
     count = len(forest.feature)
     stumps = replace(
         forest,

@@ -8,7 +8,8 @@ spec:
   schedule: "0 2 * * *"
   timeZone: Etc/UTC
   concurrencyPolicy: Forbid
-  # Each try scores the UTC date on which it starts: keep the two deadlines short of midnight.
+  # Each try scores the UTC date on which it starts: the scheduled time plus both deadlines
+  # must fall before midnight.
   startingDeadlineSeconds: 7200
   jobTemplate:
     spec:
@@ -19,7 +20,7 @@ spec:
           # The replacement for an evicted pod finds the run and follows it.
           - action: Ignore
             onPodConditions: [{type: DisruptionTarget, status: "True"}]
-          # These need a person, and a retry that passed would hide a failed check.
+          # These exit codes need a person, and a retry that passed would hide a failed check.
           - action: FailJob
             onExitCodes: {operator: In, values: [2, 3, 4]}
       template:

@@ -12,7 +12,8 @@ from silvic_ray.model.pipeline.derivation import Pipeline
 from silvic_ray.model.target_statistics import TargetStatistics
 
 Deriver = Callable[[Features, Sequence[str]], tuple[InPlaceValues, list[BadCells]]]
-"""Takes the inputs and their columns' names. Gives the trees' values, and any more bad cells."""
+"""Takes the inputs and their columns' names. Gives the feature values that the trees test, and any
+further bad cells."""
 
 
 def deriver_for(inputs: Inputs) -> Deriver:

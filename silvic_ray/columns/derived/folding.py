@@ -24,7 +24,8 @@ from silvic_ray.model.features import Feature, InputRules
 from silvic_ray.model.pipeline.lanes import Change, Lane
 from silvic_ray.model.pipeline.running import Form, Transformed
 
-# An input's codes are those of its levels, and then these two, which count from the end.
+# An input has a code for each level, then one for a missing value, then one for an unseen category.
+# These are the last two, as negative indexes.
 MISSING_CODE, UNSEEN_CODE = -2, -1
 
 _PAST_EVERY_TABLE = 2**30
@@ -54,7 +55,7 @@ class Folded:
         tabled = {i: column for i, column in columns.items() if isinstance(column, Tabled)}
         self._changed_lanes, self._tabled_lanes = list(changed), list(tabled)
         self._changed = ChangedColumns(list(changed.values()))
-        # A table's source becomes a row of the `codes` that `fill` makes.
+        # Change each `source` from an input's index to that input's row of `codes` in `fill`.
         self._coded_inputs = sorted({column.source for column in tabled.values()})
         self._tabled = TabledColumns(
             [c._replace(source=self._coded_inputs.index(c.source)) for c in tabled.values()]
@@ -67,7 +68,8 @@ class Folded:
         """
         codes = np.empty((len(self._coded_inputs), inputs.row_count), np.int32)
         for target, source in zip(codes, self._coded_inputs):
-            # An unseen category is NaN. An index past the end of a table gives its last value.
+            # An unseen category is NaN, which `fmin` turns into an index past the end of the table.
+            # Such an index gives the table's value for an unseen category.
             np.fmin(inputs[source], _PAST_EVERY_TABLE, out=target, casting="unsafe")
         columns[self._changed_lanes] = self._changed.of(inputs)
         columns[self._tabled_lanes] = self._tabled.of(codes)
@@ -81,7 +83,7 @@ def fold(
     rules: InputRules,
     forms: Sequence[Form],
 ) -> Folded | None:
-    """None if the steps do not act as their lanes say, so that they must run on every row."""
+    """The folded steps, or None if they differ from their lanes and so must run on every row."""
     with warnings.catch_warnings(action="ignore"):
         try:
             return _Folder(steps, inputs, lanes, rules, forms).fold()
@@ -126,7 +128,10 @@ class _Folder:
         return self._steps.run(defaults | dict(given), self._forms)
 
     def _refused_codes(self) -> dict[int, NDArray[np.bool_]]:
-        """Find the inputs whose missing or unseen category makes the steps raise an error."""
+        """For each categorical input, a flag for each code: whether it makes the steps raise.
+
+        Only the missing and unseen codes are tried.
+        """
         refused = {i: np.zeros(len(cells), np.bool_) for i, cells in self._categories.items()}
 
         def try_together(indexes: Sequence[int], code: int) -> None:

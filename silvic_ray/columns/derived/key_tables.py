@@ -39,7 +39,7 @@ def key_tables(projections: Sequence[Projection], read: Sequence[int]) -> hashes
     tables = [_direct(p, projections, alone, column) or _hashed(p, column) for p in projections]
     parts: list[tuple[Any, ...]] = []
     places, first_slot = [], 0
-    # Hashed tables go first, because direct ones use the numbers that they find.
+    # Hashed tables go first, because direct tables are indexed by the hashed tables' results.
     order = sorted(range(len(tables)), key=lambda row: tables[row].shift == 0)
     for row in order:
         parts += tables[row].parts
@@ -85,10 +85,12 @@ def _direct(
     alone: Mapping[int, int],
     column: Mapping[int, int],
 ) -> _Table | None:
-    """A slot for every combination of the parts' values, if they are known and few enough.
+    """A table with a slot for every combination of the parts' values.
+
+    Returns None if there is only one part, or if the combinations are unknown or too many.
 
     `alone` maps an input to the projection made of only that input, if there is one. That
-    projection numbers the input's categories.
+    projection gives each of the input's categories a number.
     """
     parts, keys = projection
     if len(parts) == 1 or any(part.kind == "hash" and part.input not in alone for part in parts):

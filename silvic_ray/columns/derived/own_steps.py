@@ -91,7 +91,7 @@ class OwnSteps:
         return None
 
     def differs_as_integers(self, columns: Columns, forms: Sequence[Form], index: int) -> bool:
-        """Whether the first rows get other values if this input's floats are made integers."""
+        """Whether casting this input to integers changes the steps' result for the first rows."""
         if index not in self._pipeline.read_by_user_code or index not in self.section.sources:
             return False
         first = self._take(columns, np.arange(min(len(columns[index]), _ROWS_TRIED)))
@@ -101,7 +101,7 @@ class OwnSteps:
             integers = pa.array(first[index].to_numpy(), from_pandas=True).cast(pa.int64())
             of_floats, _ = self.read(self.run(first, forms))
             of_integers, _ = self.read(self.run({**first, index: integers}, forms))
-        except Exception:  # They are not whole, or a step takes only one of the two types.
+        except Exception:  # The floats are not whole, or a step takes only one of the two types.
             return False
         return not all(
             np.array_equal(of_floats[i], of_integers[i], equal_nan=True) for i in self.used

@@ -57,7 +57,7 @@ class _MemberDeriver:
     def derive(
         self, features: Features, names: Sequence[str], forms: tuple[Form, ...], bad: list[BadCells]
     ) -> InPlaceValues:
-        """The values of the member's trees. It adds to `bad`."""
+        """The feature values that the member's trees test. Appends any bad cells to `bad`."""
         columns = np.array([ALL_MISSING], COLUMN).repeat(len(self._lanes))
         owners: list[object] = []
         values = InPlaceValues(columns, features.values.row_count, owners)

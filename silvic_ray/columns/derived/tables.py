@@ -12,7 +12,7 @@ from silvic_ray.kernels.cpu.columns import CHOICE, COLUMN, INDEX
 
 class Tabled(NamedTuple):
     source: int
-    """Which of several arrays of int32 it reads."""
+    """Which row of `numbers` (see `TabledColumns.of`) holds this column's integers."""
     table: NDArray[np.float64]
     chosen: int | None = None
     """If set, a row whose number equals `chosen` gets `table[1]`, and others get `table[0]`."""
@@ -25,7 +25,10 @@ class TabledColumns:
         self._columns = np.array(list(map(_described, columns, self._tables)), COLUMN)
 
     def of(self, numbers: NDArray[np.int32]) -> NDArray[Any]:
-        """`numbers` has shape (sources, rows). It and `self` must outlive the result."""
+        """An array of COLUMN that reads `numbers`, which has shape (sources, rows).
+
+        `numbers` and `self` must outlive the result.
+        """
         columns = self._columns.copy()
         columns["address"] = numbers.ctypes.data + numbers.strides[0] * self._sources
         return columns

@@ -21,7 +21,7 @@ class StatisticsDeriver:
         self._read = sorted({part.input for projection in projections for part in projection.parts})
         self._tables = key_tables(projections, self._read)
         self._hashed = sorted({part.input for part in derivation.one_hots})
-        # The columns read an array with a row for each projection, then one for each hashed input.
+        # `numbers`, in `__call__`, has a row for each projection, then one for each hashed input.
         row_of = {index: row for row, index in enumerate(self._hashed, len(projections))}
         one_hots = [
             Tabled(row_of[part.input], np.array([0.0, 1.0]), chosen=int(part.value))
@@ -35,7 +35,7 @@ class StatisticsDeriver:
         count, rows = len(self._tables.projections), inputs.row_count
         numbers = np.empty((count + len(self._hashed), rows), np.int32)
         hashes.find_keys(inputs.columns[self._read], self._tables, numbers[:count])
-        with np.errstate(invalid="ignore"):  # A missing hash is in a bad row.
+        with np.errstate(invalid="ignore"):  # Only bad rows have a NaN hash, so any cast will do.
             for target, index in zip(numbers[count:], self._hashed):
                 target[:] = inputs[index]
         columns = np.concatenate([inputs.columns, self._columns.of(numbers)])

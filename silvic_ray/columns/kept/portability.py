@@ -42,7 +42,7 @@ def portable(table: pa.Table) -> pa.Table:
         _refuse_unwritable(field)
         if field.type.id not in _UNCHANGED:
             if _types.is_dictionary(field.type):
-                # An extension type in this metadata describes the dictionary's values.
+                # Drop any extension tag: it describes the dictionary's values, not the dictionary.
                 field = field.remove_metadata()
             if field.type.num_fields or is_encoded(field.type):
                 column = decoded_column(column)
@@ -59,8 +59,8 @@ def with_extension_tag(field: pa.Field) -> pa.Field:
     """
     data_type, metadata = field.type, field.metadata or {}
     if isinstance(data_type, pa.BaseExtensionType) and not isinstance(data_type, pa.UuidType):
-        # Only a serialized schema shows the parameters of every extension type. With the key of
-        # its name misspelled, pyarrow reads the type back as plain metadata.
+        # Only a serialized schema shows the parameters of every extension type. We misspell the
+        # key `EXTENSION_NAME` in it, so that pyarrow reads the parameters back as plain metadata.
         stored = pa.schema([("", data_type)]).serialize().to_pybytes()
         hidden = stored.replace(EXTENSION_NAME, EXTENSION_NAME.lower())
         metadata = dict(pa.ipc.read_schema(pa.py_buffer(hidden)).field(0).metadata)
@@ -90,7 +90,7 @@ def _refuse_unwritable(field: pa.Field) -> None:
 def _is_absent_from_parquet(data_type: pa.DataType) -> bool:
     if _types.is_struct(data_type):
         return not data_type.num_fields
-    # pyarrow has no class for two of Arrow's three interval types.
+    # Intervals are matched by name, as pyarrow has no class for two of Arrow's three kinds.
     return bool(_types.is_union(data_type) or re.fullmatch(r"\w+_interval", str(data_type)))
 
 

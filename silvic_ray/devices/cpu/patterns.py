@@ -1,4 +1,7 @@
-"""Make the tables of a forest of symmetric trees, by running the general kernel on each pattern."""
+"""Make the SHAP tables of symmetric trees, by running the `explain` kernel on each pattern.
+
+`kernels/cpu/patterns.py` defines *pattern* and *level*.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -137,7 +137,8 @@ def _symmetric_depths(
     A tree is symmetric if it is full, and all its splits at one depth make the same test.
     """
     depths = np.bincount(owner[leftmost], minlength=len(trees))
-    # The leftmost split stands for its depth. Deeper trees do not qualify, so their depths are cut.
+    # Compare each split with the leftmost one at its depth. Depths are capped, because a tree that
+    # is deeper than the cap gets 0 anyway.
     depth = np.minimum(split_depth, _MOST_SYMMETRIC_DEPTH)
     depth_tests = np.full((len(trees), _MOST_SYMMETRIC_DEPTH + 1), -1)
     depth_tests[owner[leftmost], depth[leftmost]] = test_slot[leftmost]

@@ -15,8 +15,8 @@ from silvic_ray.model.forest import Forest, starts_of
 _THREADS = 256
 _ENTER, _TURN, _LEAVE = range(3)
 _FRAME_BYTES = 40  # The size of a `Frame` in `explain.cu`.
-# The driver sets local memory aside for every thread that the GPU can hold, so the frames of a
-# deeper tree go in ordinary memory.
+# NVIDIA's driver sets local memory aside for every thread that the GPU can hold. So if any tree is
+# deeper than this, the frames go in global memory instead.
 _LOCAL_DEPTH = 32
 _UPLOAD_BYTES = 64 << 20
 

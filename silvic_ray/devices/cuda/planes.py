@@ -2,8 +2,9 @@
 
 Here a *plane* holds one whole code for each row, of 1, 2 or 4 bytes.
 
-Trees have no test for missing values, so codes here differ from the codebook's. A numeric code
-is the number of the plane's cuts below the value, and a missing value gets one of those codes too.
+The kernels that read trees have no test for missing values, so codes here differ from the
+codebook's. A numeric code is the number of the plane's cuts below the value, and a missing value
+gets one of those codes too.
 
 A numeric channel takes one plane if every split that sends missing values right has a lower cut
 than every split that sends them left. A missing value then gets a code between those two groups.

@@ -1,4 +1,4 @@
-"""A route is one way to get a quantity from strips of codes: its kernels, and their shapes."""
+"""A route is one way to get a quantity from strips of codes: its kernels and launch shapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Route:
     wave_rows: int
     """How many rows fill the GPU once."""
     row_bytes: int
-    """The memory that each row takes while it runs, including its codes."""
+    """The memory that each row takes while the route runs, including the row's codes."""
 
     def rows_at_once(self, spare_bytes: int) -> int:
         """As many as fit, but whole waves if possible: a part of one leaves the GPU partly idle."""

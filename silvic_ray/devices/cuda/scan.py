@@ -12,7 +12,8 @@ from silvic_ray.devices.cuda.route import Route
 from silvic_ray.devices.cuda.runtime import WARP, Gpu
 from silvic_ray.model.forest import Forest
 
-# The scan pays for every split of the largest tree, so it cannot beat the walk on larger trees.
+# In the scan, every tree takes as many steps as the largest has splits. So if any tree has more
+# leaves than this, the walk is faster.
 _MOST_LEAVES = 128
 # Threads in a team, and thread blocks on a multiprocessor. Smaller teams need less shared memory
 # but have more bank conflicts, so only the first few shapes that fit are timed.

@@ -91,7 +91,8 @@ class HostTransfer:
         if not row_major:
             values = in_place
         row_bytes = int(sizes.sum()) + self._result_bytes
-        tile_rows = (self._size - self._values_at) // row_bytes // 2 * 2  # Even, as `_fill` pads.
+        # An even number, because `_fill` rounds a tile's rows up to an even number.
+        tile_rows = (self._size - self._values_at) // row_bytes // 2 * 2
         running: list[tuple[_Buffer, NDArray[Any], NDArray[np.uint8]]] = []
 
         def finish_oldest() -> None:

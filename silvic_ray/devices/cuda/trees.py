@@ -59,7 +59,8 @@ def pack_trees(forest: Forest, planes: Planes, numbered: bool = False) -> Trees:
     set_splits = np.flatnonzero(forest.category_set >= 0)
     set_tree = tree[set_splits]
 
-    # Fields of at least a byte each let the kernel pick the child with one instruction.
+    # The rank and child fields get at least 8 bits. If both have exactly 8 in a 32-bit node, the
+    # kernel finds the child with one instruction.
     most_sets = int(np.bincount(set_tree).max(initial=0))
     rank_bits = max(8, planes.largest_code.bit_length(), most_sets.bit_length())
     child_bits = max(8, int(node_counts.max() - 1).bit_length())
@@ -175,7 +176,8 @@ def _node_indexes(forest: Forest, tree: NDArray[np.intp]) -> tuple[NDArray[np.in
     order = np.concatenate(by_depth)
     order = order[np.argsort(tree[order], kind="stable")]
 
-    # A root is node 0. The children of a tree's split number `n` in this order follow at `2n + 1`.
+    # A root is node 0. Counting a tree's splits breadth first from 0, the children of split `n` are
+    # the nodes `2n + 1` and `2n + 2`.
     left_index = np.zeros(len(tree), np.int64)
     left_index[order] = 1 + 2 * (np.arange(len(tree)) - forest.split_starts[tree])
     node_index = np.zeros(len(tree) + len(forest.leaf_values), np.int64)

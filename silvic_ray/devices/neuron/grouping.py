@@ -29,7 +29,7 @@ _PASS_ROWS = 512
 _MAX_PASSES = 8
 _CHUNK_VALUES = PARTITIONS // LIMBS  # A chunk's limbs for one pass fill one PSUM bank.
 _MAX_LANES = _CHUNK_VALUES // 3
-_CHUNK_MATRICES = 128  # 32 KiB in each partition, so that SBUF can hold the next chunk too.
+_CHUNK_MATRICES = 128  # They take 32 KiB of each SBUF partition, leaving room for the next chunk.
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ class BatchWork:
                     f"the dataset's row with {fault['kept']}: column {fault['column']!r} "
                     f"{fault['reason']}; repair it, or filter it out first"
                 )
-            # The row count is unknown, so a job's minimum sample is drawn from the first rows.
+            # The dataset's size is unknown, so each scorer draws at least `LEAST_ROWS_A_JOB`
+            # rows for the verifier from its first batches.
             at_least = max(LEAST_ROWS_A_JOB - rows_seen, LEAST_ROWS_A_SHARD)
             rng = generator(self.seed, rows, rows_seen)
             rows_seen += rows

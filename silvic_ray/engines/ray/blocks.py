@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from silvic_ray.sources.bundling import bundle
 from silvic_ray.state.records import Shard
 
-# A block costs Ray Data tens of milliseconds, and is also what a lost worker has to redo.
+# A block should not be small, as each costs Ray Data tens of milliseconds. Nor should it be large,
+# as it is redone whole if its worker is lost.
 _LEAST_BYTES_A_THREAD = 64 << 20
 _MOST_BYTES_A_THREAD = 4 << 30
 _MOST_SHARDS = 256
 _BLOCKS_A_WORKER = 12
-# The cluster may grow, so blocks are cut for a larger one. Each worker of a 128-thread cluster gets
-# at least one. If the input is large enough, each of a 512-thread cluster gets `_BLOCKS_A_WORKER`.
+# The cluster may grow, so cut enough blocks for more workers: one block for each worker at 128
+# threads in all and, if the input is large enough, `_BLOCKS_A_WORKER` for each at 512 threads.
 _FEWEST_THREADS_TO_COME = 128
 _MOST_THREADS_TO_COME = 512
 

@@ -25,7 +25,7 @@ class Patience(NamedTuple):
     silent_s: float = 30
     """For a process that sends no pulse, which is its regular sign of life."""
     slow_s: float = 30
-    """For the time that a worker has spent beyond four times what its peers would need."""
+    """For a worker's total overrun: its time on shards, less four times what its peers need."""
     stuck_s: float = 600
     """For a process that is alive but finishes no batch."""
     idle_s: float = 30
@@ -139,7 +139,8 @@ class Ledger:
     def release(self, worker_id: WorkerId, batches: int, shard: int) -> None:
         worker = self._made_progress(worker_id, batches)
         if claim := worker.claims.get(shard):
-            # One pause delays every shard that the worker holds, so divide it to count it once.
+            # One pause delays every shard that the worker holds. Divide the excess among those
+            # shards, so that the pause is not counted in full for each.
             excess_s = self._excess_s(worker_id, claim) / len(worker.claims)
             worker.lag_s = max(worker.lag_s + excess_s, 0)
             worker.timings.append(self._timing(worker, claim))
@@ -219,7 +220,10 @@ class Ledger:
         return _Timing(max(claim.size, 1), max(batches, 1), self._now - claim.time)
 
     def _excess_s(self, worker_id: WorkerId, claim: _Claim) -> float:
-        """The shard's time so far, less four times its peers' usual time. -inf with no peers."""
+        """The shard's time so far, less four times what other workers of this role usually need.
+
+        It is -inf if none of them has finished a shard.
+        """
         peers = (
             worker.timings
             for other, worker in self._workers.items()

@@ -14,7 +14,7 @@ from silvic_ray.state.records import Shard
 
 _BUSY_SHARE = 0.25  # See `_configure`.
 # The most calls that one verifier may have in flight. The pool grows when each verifier has
-# `_BUSY_SHARE` of this many. If this were lower, a burst of short shards would start another
+# `_BUSY_SHARE` of this many. With a lower limit, a burst of short shards would start another
 # verifier, which costs seconds.
 _VERIFIER_CALLS = 64
 _MANY_BLOCKS_AN_ACTOR = 32
@@ -106,7 +106,7 @@ def _configure(context: Any) -> None:
     context.max_errored_blocks = 0
     # By default, a node that is lost while its actor starts fails the whole dataset.
     context.max_consecutive_actor_init_deaths = _MOST_FAILED_STARTS
-    context.execution_no_progress_timeout_s = -1  # The ledger judges that.
+    context.execution_no_progress_timeout_s = -1  # No limit: the ledger detects a stall.
     # Ray grows a pool when its calls in flight, divided by the calls it could run at once, reach
     # this threshold. Actors with several threads never reach the default of 1.75. The threshold is
     # below 1 because a pool cannot reach 1 while one of its actors is starting, and on a frozen

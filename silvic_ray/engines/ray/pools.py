@@ -43,7 +43,7 @@ def is_in_cluster(kind: Kind) -> bool:
 
 
 def cores_per_device(kind: Kind, resources: dict[str, float]) -> int:
-    """A node's cores divided by its devices. An accelerator's cores decode the input for it."""
+    """A node's CPU cores divided by its devices. These cores decode an accelerator's input."""
     return max(int(resources.get("CPU", 0)) // max(device_count(kind, resources), 1), 1)
 
 
@@ -108,11 +108,15 @@ def find_pools(kinds: Sequence[Kind], wait_s: float, most_actors: int | None) ->
 
 
 def size_pool(kind: Kind, devices: int, cores: int, most_actors: int | None) -> Pool:
-    """Threads wait for the GIL, so a device with many `cores` gets several actors."""
+    """The pool for `devices` devices, each with `cores` CPU cores.
+
+    One process's threads wait for the GIL, so a device with many CPU cores may get several actors.
+    """
     wanted = math.ceil(cores / (kind.cores_per_actor or cores))
     sharers = min(wanted, _MOST_ACTORS_A_DEVICE)
     if most_actors:
-        # Ray fills one device before the next, so smaller shares would leave some unused.
+        # Ray fills one device before the next. With more sharers, the actors would crowd onto the
+        # first devices and leave the others unused.
         sharers = min(sharers, max(most_actors // devices, 1))
     size = devices * sharers
     return Pool(kind, min(size, most_actors or size), math.ceil(cores / sharers), sharers)

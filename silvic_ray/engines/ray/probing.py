@@ -29,7 +29,7 @@ def probe_nodes[T](probe: Callable[[str], T]) -> list[Answer[T]]:
         for kind in KINDS.values()
         if (count := device_count(kind, node["Resources"]))
     ]
-    # A worker is not used twice, because a runtime keeps the device that it first saw.
+    # Each probe gets a new process, as a runtime such as CUDA keeps the device that it first saw.
     remote: Any = ray.remote(max_calls=1, max_retries=0)(lambda device: probe(device))
     pending = [
         remote.options(**request_without_cpu(kind), **on_node(node["NodeID"])).remote(kind.name)

@@ -41,7 +41,10 @@ class Reporter:
 
     @contextmanager
     def claimed(self, shard: Shard) -> Iterator[int | None]:
-        """Gives the answer of `Ledger.claim`."""
+        """Claim the shard for the `with` block. Gives how many of its tries have crashed in a row.
+
+        Gives None, and claims nothing, if another kind of device has the shard.
+        """
         answer = self._ledger.claim.remote(self._id, self._batches, shard.number, shard.size)
         crashes: int | None = ray.get(answer)
         try:

@@ -84,7 +84,8 @@ class Rounds:
                     review: Review = ray.get(ledger.review.remote(), timeout=patience.start_s)
                     overdue = [late for late in review.overdue if late.shard in self._left]
                     self._warn(overdue)
-                    # Results may be waiting, if the caller was slow to ask for them.
+                    # If a block has just come, do not end the round: more may be queued, as the
+                    # caller may have been slow to ask for them.
                     if review.is_stalled and block is None:
                         if not overdue:
                             self._warn_of_idling(review.silent_nodes)

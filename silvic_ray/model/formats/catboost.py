@@ -156,8 +156,8 @@ def _classes(info: Document, outputs: int) -> tuple[Level, ...] | None:
             "some of its classes had no training rows, and so have no output; "
             "train without them in class_names or classes_count"
         )
-    # We predict the likeliest class. With a threshold other than 0.5 CatBoost does not, so the
-    # labels are left out, and no class is predicted.
+    # We predict the likeliest class, which matches CatBoost only if its threshold is 0.5. For any
+    # other threshold, the labels are left out, so that no class is predicted.
     threshold = float(info.get("binclass_probability_threshold", 0.5))
     return labels if threshold == 0.5 else None
 
@@ -175,14 +175,15 @@ class FullTree(NamedTuple):
 def _full_tree(depth: int) -> FullTree:
     return FullTree(
         left=np.append(2 * np.arange(2**depth - 1) + 1, np.full(2**depth, -1)),
-        # Saved split `d` decides bit `d` of the leaf's number, so the last one is the root.
+        # Saved split `d` decides bit `d` of the leaf's number. The root decides the highest bit, so
+        # it takes the last saved split.
         saved_index=np.repeat(np.arange(depth)[::-1], 2 ** np.arange(depth)),
     )
 
 
 def _symmetric_trees(trees: list[Document]) -> Trees:
     depths = [len(tree["splits"] or ()) for tree in trees]
-    # The cap keeps the count short enough to print, whatever depth a damaged file has.
+    # Cap each depth, or a damaged file could give a count too long to print in the error.
     check_limits(splits=sum(2 ** min(depth, 62) - 1 for depth in depths))
     value_counts = np.array([len(tree["leaf_values"]) for tree in trees])
     leaf_counts = 2 ** np.array(depths)

@@ -15,7 +15,7 @@ from silvic_ray.model.target_statistics import Part, Projection, Statistic, Targ
 Document = dict[str, Any]
 
 _HASHES_OF_0_AND_1 = {-1438285038, 1121341681}
-# The export lists one of the empty slots of CatBoost's hash table, which has this key.
+# The key of an empty slot in CatBoost's hash table. The export lists one such slot.
 _NO_KEY = 2**64 - 1
 
 
@@ -170,7 +170,8 @@ def _values(ctr: Document, rows: NDArray[np.float64], denominator: int) -> NDArr
     kind, border = ctr["ctr_type"], ctr["target_border_idx"]
     total = rows.sum(axis=1)
     if kind == "Borders":
-        # A row has a count for each class of the target. Add those above the border.
+        # Each key has a count for each class of the target. Sum those of the classes above
+        # `border`.
         first_class = border + 1 if rows.shape[1] > 2 else 1
         count = rows[:, first_class:].sum(axis=1)
     elif kind == "Buckets":
@@ -181,7 +182,7 @@ def _values(ctr: Document, rows: NDArray[np.float64], denominator: int) -> NDArr
         count, total = rows.T
     else:
         raise ModelError(f"it has a statistic of a kind that is not known ({kind})")
-    names = ("prior_numerator", "prior_denomerator", "shift", "scale")  # So CatBoost spells it.
+    names = ("prior_numerator", "prior_denomerator", "shift", "scale")  # CatBoost's spelling.
     prior_count, prior_total, shift, scale = np.array([ctr[name] for name in names], np.float32)
     share = (count.astype(np.float32) + prior_count) / (total.astype(np.float32) + prior_total)
     return np.asarray((share + shift) * scale)

@@ -114,7 +114,8 @@ def _inputs_key(forest: Forest) -> object:
 def _member(steps: Sequence[Any], forest: Forest) -> Member:
     inputs, lists = forest.inputs, forest.unpaired_levels
     if lists:
-        # The wrapper makes a categorical feature of each column of pandas' category type.
+        # LightGBM's wrapper makes each pandas category column a categorical feature, and stores a
+        # list for it. So the lists pair with the categorical features in order.
         if len(lists) != sum(feature.categorical for feature in inputs.features):
             raise ModelError(
                 f"LightGBM stores {len(lists)} category lists without their columns' names, and "

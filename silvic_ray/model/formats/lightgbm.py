@@ -25,7 +25,7 @@ _LINKS = {
     "multiclass": "softmax",
 }
 _CLASSIFIERS = {"binary", "multiclass", "multiclassova"}
-# A split's `decision_type` has two flags, and above them the type of its missing values.
+# The low two bits of a split's `decision_type` are flags. The higher bits are its missing type.
 _CATEGORICAL_FLAG, _DEFAULT_LEFT_FLAG = 1, 2
 _MISSING_TYPE_SHIFT = 2
 _MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
@@ -184,7 +184,7 @@ def _linear_leaves(trees: list[Block]) -> LinearLeaves | None:
     if not any(is_linear):
         return None
     leaf_counts = _all_trees(trees, "num_leaves", np.int32, 1)
-    # Training that goes on from another model can mix the two kinds of tree.
+    # A model that continued another model's training can have both linear and ordinary trees.
     trees = [
         _with_single_spaces(tree) if has_terms else _with_no_terms(tree)
         for tree, has_terms in zip(trees, is_linear)
@@ -200,7 +200,7 @@ def _linear_leaves(trees: list[Block]) -> LinearLeaves | None:
 
 
 def _with_single_spaces(tree: Block) -> Block:
-    """A linear tree has an extra space after each leaf's terms."""
+    """The linear tree without the extra space that LightGBM writes after each leaf's terms."""
     return {key: " ".join(text.split()) for key, text in tree.items()}
 
 

@@ -225,7 +225,8 @@ def _with_levels(
     for index, categories in zip(np.flatnonzero(is_categorical), encoder.categories_):
         feature = features[index]
         what = f"the categories of {feature.name!r}"
-        # NaN means missing, but None is a category, which comes last. Arrow has null for both.
+        # To scikit-learn, NaN means missing, but None is a category, which is listed last. Both
+        # become null in Arrow, so we cannot score a feature that was trained with both.
         labels = categories[categories == categories].tolist()  # Only NaN differs from itself.
         has_nan, has_none = len(labels) < len(categories), None in labels
         if has_none and has_nan:

@@ -51,7 +51,7 @@ _LOADED_AS_STATE = re.compile(
 
 
 def read_state(state: dict[str, Any]) -> Forest:
-    """Read another library's model or wrapper, which `load` gives as a dict."""
+    """Read a LightGBM, XGBoost or CatBoost model or wrapper, which `load` gives as a dict."""
     if "__model" in state:
         return catboost.read_binary(state["__model"])
     is_wrapper = "_Booster" in state
@@ -66,7 +66,10 @@ def read_state(state: dict[str, Any]) -> Forest:
 
 
 def load(data: bytes, is_trusted: bool, whole: bool = False) -> Any:
-    """With `whole`, trees and boosters load as real objects, so their libraries parse the data."""
+    """The file's estimator, with each object of a `_LOADED_AS_STATE` type as a dict.
+
+    With `whole`, those load as real objects instead, so their libraries parse the data.
+    """
     if not whole:
         data = _with_objects_as_states(data)
     try:
@@ -108,7 +111,7 @@ def _with_objects_as_states(data: bytes) -> bytes:
     def as_state(item: dict[str, Any]) -> Any:
         name = f"{item.get('__module__')}.{item.get('__class__')}"
         is_instance = item.get("__loader__") in ("TreeNode", "ObjectNode")
-        # The outermost item also has the file's version, which must stay.
+        # Merge rather than replace, because the outermost item also holds the file's version.
         return item | item["content"] if is_instance and _LOADED_AS_STATE.fullmatch(name) else item
 
     copy = io.BytesIO()

@@ -153,7 +153,8 @@ def _splits(
 
 
 def _category_sets(trees: list[Document], counts: list[int], node_map: NodeMap) -> dict[str, Any]:
-    # Each set has the node that tests it, and the start and size of its run in the tree's codes.
+    # For each set, a tree saves the node that tests it, and the start and size of the set's slice
+    # of `categories`.
     set_counts = [len(tree.get("categories_nodes", ())) for tree in trees]
     nodes = _all_trees(trees, "categories_nodes", set_counts)
     starts_in_tree = _all_trees(trees, "categories_segments", set_counts)
@@ -299,7 +300,7 @@ def _levels(name: str, encoder: Document, version: Version) -> tuple[Level, ...]
             values = [value % (1 << bits) for value in values]
         return tuple(values) or None
     text = bytes(value & 0xFF for value in values)
-    # Before 3.4, XGBoost measures a category's name in characters but saves that many bytes. The
+    # Before 3.4, XGBoost saves only the first n bytes of a category's name of n characters. The
     # shortened names may still be valid UTF-8, so decoding them would not show the loss.
     if version < (3, 4) and not text.isascii():
         raise ModelError(

@@ -88,7 +88,8 @@ def _features(
             return Feature(name, categorical=True, levels=tuple(levels), null_is_level=True)
         if index in hashed:
             return replace(hashed[index], name=name)
-        # An encoder that met no value in training has no levels to say what type it takes.
+        # An encoded input has no levels if, say, all its training values were missing. Its type is
+        # then unknown.
         is_unknown = index in tracer.unknown or index in tracer.levels
         return Feature(name, takes="any" if is_unknown and index not in numbers else None)
 
@@ -158,7 +159,7 @@ def _sections(
 
 
 def _only_branches(transformer: Any, names: Collection[str]) -> Any:
-    """A copy of a ColumnTransformer that drops all its other branches."""
+    """A copy of a ColumnTransformer that keeps only the branches in `names`."""
     narrowed = copy(transformer)
     narrowed.transformers_ = []
     for name, step, columns in transformer.transformers_:

@@ -24,7 +24,8 @@ from silvic_ray.model.pipeline.running import (
 from silvic_ray.model.pipeline.state import digest_of
 
 _NARROW_FLOATS = (pa.float16(), pa.float32())
-# Beside a float32 column, scikit-learn makes these float32 too. Otherwise it makes them float64.
+# scikit-learn converts these to float32 if a float32 column goes into the same array, and
+# otherwise to float64.
 _SMALL_INTEGERS = (pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.uint16())
 # About how many 4-byte numbers the steps hold in each row, for each column that they give.
 _VALUES_PER_UNTRACED_COLUMN = 4
@@ -45,7 +46,7 @@ class Section(NamedTuple):
 
     steps: tuple[Any, ...]
     positions: tuple[int, ...]
-    """The member's input for each column that the steps give."""
+    """For each column that the steps give, its position among the member's inputs."""
     sources: tuple[int, ...]
     """The pipeline's inputs that the steps read."""
     is_traced: bool
@@ -57,7 +58,7 @@ class Pipeline:
     """A `Derivation`. The trees' features are those of each member in turn."""
 
     names: tuple[str, ...] | int
-    """The columns that it was fitted on, or their number if that was an array."""
+    """The names of the training columns, or their count if the training data was an array."""
     positions: tuple[int, ...]
     """Each input's place among those columns. A named column that no step reads is not an input."""
     forms: tuple[Form, ...]
@@ -115,9 +116,9 @@ class Pipeline:
         raise IndexError(feature)
 
     def forms_for(self, types: Mapping[int, pa.DataType]) -> tuple[Form, ...]:
-        """How columns of these types, by input, are given to the steps.
+        """Each input's form. `types` maps an input's index to the type of its column.
 
-        Scalers compute in the type that they are given, so this decides their last bits.
+        Scalers compute in the type that they are given, so the form decides a result's last bits.
         """
         types = {i: t.value_type if pa.types.is_dictionary(t) else t for i, t in types.items()}
         narrow = {index for index, data_type in types.items() if data_type in _NARROW_FLOATS}
@@ -137,7 +138,10 @@ class Pipeline:
         columns: Mapping[int, pa.Array | pa.ChunkedArray],
         forms: Sequence[Form],
     ) -> Transformed:
-        """`steps` are the member's, or those of one of its sections. `columns` are by input."""
+        """Run `steps`, which are the member's or those of one of its sections.
+
+        `columns` maps an input's index to its column.
+        """
         try:
             transformed = run_steps(steps, self.as_fitted(columns, forms), member.absent)
         except Exception:  # Many steps refuse pandas' nullable integers, and may raise anything.

@@ -23,7 +23,7 @@ class Lane(NamedTuple):
     """What it has been through. "raw": imputers at most. "scaled": a scaler. "flag": it says
     whether its input is missing. "encoded": an encoder. "opaque": a step that we do not know."""
     changes: tuple[tuple[Change, ...], ...] = ()
-    """What each step does to it, if its input is a number."""
+    """For each step, its operations on the lane. They apply only if the input is a number."""
 
     def undo(self, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
         """Roughly the inputs that give these values. None unless the lane is raw or scaled."""

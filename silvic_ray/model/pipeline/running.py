@@ -9,7 +9,7 @@ import pyarrow as pa
 from silvic_ray.arrays import decimals_as_floats
 
 Form = Literal["float32", "float64", "objects", "objects_with_none", "as_it_is"]
-"""How a column is given to the steps. Among "objects", a null is NaN."""
+"""How a column is given to the steps. A null is NaN in "objects", None in "objects_with_none"."""
 
 
 class Transformed(NamedTuple):
@@ -24,7 +24,10 @@ class Transformed(NamedTuple):
         return hasattr(self.result, "indptr")
 
     def in_order_of(self, names: Sequence[str]) -> "Transformed":
-        """Reorder a frame that has just these columns. `get_dummies` may give another order."""
+        """Put a frame's columns in the order of `names`, as `get_dummies` may give another order.
+
+        The result is unchanged unless it is a frame with exactly these columns.
+        """
         wanted = [name.replace(" ", "_") for name in names]
         given = [str(name).replace(" ", "_") for name in getattr(self.result, "columns", ())]
         places = {name: place for place, name in enumerate(given)}

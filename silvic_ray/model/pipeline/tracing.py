@@ -25,7 +25,7 @@ def sklearn_name(step: Any) -> str | None:
 
 
 def flattened(steps: Sequence[Any]) -> list[Any]:
-    """The steps that do something, with those of inner pipelines in place."""
+    """The steps that do something, with each inner pipeline replaced by its own steps."""
     flat = []
     for step in steps:
         if sklearn_name(step) == "Pipeline":
@@ -59,12 +59,12 @@ class Tracer:
         self.null_is_none: set[int] = set()
         """The inputs whose missing values were None in training, and not NaN."""
         self.unknown: set[int] = set()
-        """The inputs that reach an unknown step as they are."""
+        """The inputs that reach an unknown step with no step before it but imputers."""
         self.read_by_user_code: set[int] = set()
         """The inputs in `unknown` for which that step is the user's own code."""
 
     def trace(self, steps: Sequence[Any], lanes: list[Lane], width: int) -> list[Lane]:
-        """`width` is how many columns the last step gives."""
+        """The lanes after these steps. `width` is how many columns the last step gives."""
         for step in flattened(steps):
             lanes = self._through(step, _as_many(lanes, getattr(step, "n_features_in_", None)))
         return _as_many(lanes, width)

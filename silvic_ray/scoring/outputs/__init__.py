@@ -36,8 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# For sizing batches: this many of the 4-byte numbers held while deriving features count as one
-# output value, which takes about four times as much memory.
+# Batches are sized by counting output values. One such value takes about as much memory as this
+# many of the 4-byte numbers that are held while features are derived.
 _DERIVED_IN_A_VALUE = 4
 
 

@@ -46,7 +46,7 @@ class Output(ABC):
     def values_per_row(self) -> int:
         """About how many values this output holds for each row. More values mean smaller batches.
 
-        Override this if that is far more than the model's number of raw scores for a row.
+        Override this if the output holds far more values than the model has raw scores.
         """
         return 0
 

@@ -25,7 +25,11 @@ from silvic_ray.verify.tolerance import (
 
 
 def library_divisor(forest: Forest) -> int:
-    """SHAP values of scikit-learn's forests are of the trees' mean; LightGBM's are of their sum."""
+    """The number to divide contributions by, so that they match the training library's.
+
+    For a random forest, SHAP values explain the trees' mean in scikit-learn, and their sum in
+    LightGBM.
+    """
     return forest.link.divisor if forest.format == "scikit-learn" else 1
 
 

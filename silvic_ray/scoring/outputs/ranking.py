@@ -24,8 +24,8 @@ def rank_groups(
     """Fill `ranked`, of shape (rows, reasons). `outputs[row]` is the model's output to explain.
 
     A group counts if `sign` times its value is above `floors[output, group]`. Values are compared
-    as they are written, in float32, and a tie goes to the earlier group. `magnitudes` gains each
-    group's absolute values.
+    as they are written, in float32, and a tie goes to the earlier group. Each group's absolute
+    value in each row is added to `magnitudes[group]`.
     """
     count = len(magnitudes)
     sums, values, keys = np.empty(count), np.empty(count, np.float32), np.empty(count, np.int64)

@@ -27,8 +27,8 @@ _DEFAULT_COUNT = 4
 # tile is rounded down to a multiple of `_TILE_STEP_ROWS` rows, to fill the kernels' own tiles.
 _TILE_VALUES = 1 << 21
 _TILE_STEP_ROWS = 512
-# Reasons take little memory but much time. Claiming this many values makes batches small enough to
-# finish in seconds.
+# Reasons take little memory but much time. So `values_per_row` gives at least this, which makes
+# batches small enough to finish in seconds.
 _LEAST_VALUES_PER_ROW = 64
 
 
@@ -37,7 +37,7 @@ class _Expected(NamedTuple):
     """For each row, which of the model's outputs its reasons explain."""
     may_have_reasons: NDArray[np.bool_]
     contributions: dict[int, NDArray[np.float64]]
-    """For some of the rows that must have reasons, by their place in the sample."""
+    """Each group's contribution, by row of the sample, for some rows that must have reasons."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,7 +84,7 @@ class Score(RawScore):
             raise InputError(
                 f"there is no transform {unknown[0]!r}; choose from {', '.join(TRANSFORMS)}"
             )
-        # A link may make one number of many, as argmax does.
+        # A link such as argmax turns several raw scores into one score.
         width = forest.link(forest.base[None, :]).shape[1]
         return cls(raw_quantity(forest, options), width, forest.link, options.transform)
 

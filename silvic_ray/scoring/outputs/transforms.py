@@ -18,7 +18,7 @@ def _round_away(z: NDArray[np.float64]) -> Any:
 TRANSFORMS: dict[str, Callable[[NDArray[np.float64]], Any]] = {
     "abs": np.abs,
     "neg": np.negative,
-    # Which zero maximum(-0, 0) gives depends on the processor; adding 0 settles it.
+    # `maximum(-0.0, 0.0)` is -0.0 on some processors. Adding 0.0 always makes it 0.0.
     "relu": lambda z: np.maximum(z, 0.0) + 0.0,
     "sign": np.sign,
     "exp": np.exp,

@@ -59,7 +59,10 @@ class Contents:
         return cls(output, listing, manifest, is_altered, *_read_journals(output, listing))
 
     def with_uris_of(self, source: Location) -> "Contents":
-        """Release 0.1.0 left the account out of an input's URIs, so spell them as `source` does."""
+        """These contents, with each input file's URI spelled as `source` spells it.
+
+        Release 0.1.0 left the storage account out of those URIs.
+        """
         if not source.root_uri:
             return self
 
@@ -213,7 +216,7 @@ def _read_manifest(output: Location) -> tuple[Manifest | None, bool]:
                 f"{output / MANIFEST} has format version {version}; upgrade silvic-ray or, if that "
                 "file is damaged, delete it and add --overwrite"
             )
-        # Release 0.1.0 wrote no checksum, and no `reports` either.
+        # Release 0.1.0 wrote neither key, so a manifest with `reports` must have a checksum too.
         has_checksum = bool(document.keys() & {documents.CHECKSUM, "reports"})
         return msgspec.convert(document, Manifest), has_checksum and documents.is_altered(document)
     except (FileNotFoundError, msgspec.DecodeError, UnicodeError):

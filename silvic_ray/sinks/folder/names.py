@@ -17,7 +17,7 @@ REJECTED = "_rejected"
 STARTED = f"{STAGING}/started"
 """The date and time of a dated job's first try."""
 SNAPSHOT = f"{STAGING}/snapshot"
-"""The input table's snapshot, which an interrupted job goes on with."""
+"""The id of the input table's snapshot, so that a resumed job reads the same one."""
 HELD = "held.json"
 """In the staging folder: what `silvic-ray accept` publishes."""
 
@@ -54,6 +54,7 @@ def with_published_names(receipts: Sequence[Receipt], run_id: str) -> list[Recei
 def is_read_as_data(name: str) -> bool:
     """Whether a reader of the folder would open this file.
 
-    Readers skip hidden files, such as Hadoop's checksums. But `*.parquet` matches hidden names too.
+    Readers skip names that start with `_` or `.`, such as Hadoop's checksums. But a reader that is
+    given the pattern `*.parquet` opens every match, however its name starts.
     """
     return name.endswith(".parquet") or not name.startswith(("_", "."))

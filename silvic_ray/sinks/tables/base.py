@@ -58,5 +58,6 @@ class Table(Protocol):
     ) -> None:
         """Commit one transaction on the version that `read` last saw, or raise ConflictError.
 
-        `added` is by path below `location`, and `removed` are URIs of the snapshot's files.
+        The keys of `added` are the new files' paths below `location`. `removed` holds the URIs of
+        the files to take out of the table.
         """

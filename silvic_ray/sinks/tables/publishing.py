@@ -1,7 +1,8 @@
 """Put a night's parts into a table, in place of what its partitions held.
 
 The parts are copied. The night's own folder keeps the originals, so that compacting and vacuuming
-the table cannot break a rerun or an audit. Nothing in the table is ever deleted.
+the table cannot break a rerun or an audit. Replaced files leave the table, but we never delete them
+from storage.
 """
 
 import random
@@ -77,7 +78,7 @@ class TableSink:
                     "write to another table, or change that column's type"
                 )
             fields.append(pa.field(field.name, wanted))
-        # Keep our own type where Parquet stores both alike, so that no part is rewritten for it.
+        # Keep our type if Parquet stores it and the table's type alike, to avoid rewriting parts.
         return pa.schema(
             old.remove_metadata() if _is_stored_alike(old, new) else new
             for old, new in zip(ours, fields)
@@ -126,7 +127,7 @@ class TableSink:
         )
 
     def holds(self, folder: Location, parts: Sequence[Part]) -> bool:
-        """Whether the partitions of these parts hold just their rows."""
+        """Whether the table holds exactly these parts' rows in the partitions that they go to."""
         if not (state := self.table.read()):
             return False
         return self._holds(state, self._files_to_replace(state, parts), folder, parts)

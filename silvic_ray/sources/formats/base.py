@@ -33,7 +33,7 @@ class FileReader(Protocol):
 
     @property
     def untyped(self) -> UntypedCells | None:
-        """None if the format gives its columns types. Otherwise `schema` has only null types."""
+        """None if the format has typed columns. If it has none, every type in `schema` is null."""
 
     def estimate_rows(self) -> float:
         """About how many rows the file has, found without reading it all."""
@@ -55,6 +55,9 @@ class FileReader(Protocol):
 
 
 def from_start(file: pa.NativeFile, buffered: bool) -> pa.NativeFile:
-    """A stream with a position of its own, because Arrow reads ahead in another thread."""
+    """A stream over the whole file, with its own position.
+
+    Arrow reads ahead in another thread, so streams that shared a position would disturb each other.
+    """
     stream = file.get_stream(0, file.size())
     return pa.BufferedInputStream(stream, _REQUEST_BYTES) if buffered else stream

@@ -35,7 +35,10 @@ _DECODER = msgspec.json.Decoder(_Metadata)
 def with_range_index(
     schema: pa.Schema, count_rows: Callable[[], int]
 ) -> tuple[pa.Schema, RangeIndex | None]:
-    """The schema with a column for a named RangeIndex, and without broken pandas metadata."""
+    """The schema with a column added for a named RangeIndex, and that index (None if not added).
+
+    Broken pandas metadata is dropped from the schema.
+    """
     metadata = schema.metadata or {}
     if b"pandas" not in metadata:
         return schema, None

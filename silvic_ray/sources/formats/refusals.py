@@ -15,7 +15,7 @@ UNKEEPABLE = b"silvic-ray:unkeepable"
 The value under this key says what the column holds.
 """
 
-# pyarrow uses the same exception types for these as for damage, so the message is matched.
+# pyarrow raises the same types for unsupported features as for damage, so the message is matched.
 _UNSUPPORTED = re.compile(r"(en|de)crypt|(codec|compression).* not (built|supported)|Old metadata")
 
 

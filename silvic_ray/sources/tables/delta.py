@@ -42,7 +42,7 @@ def is_table(place: Location) -> bool:
 
 def delta_options(storage: Mapping[str, Any]) -> dict[str, str]:
     options = options_for("delta", storage)
-    # deltalake refuses plain HTTP unless it is told. Here the user has named such an endpoint.
+    # deltalake refuses plain HTTP by default. Allow it if the user has named an HTTP endpoint.
     endpoint = options.get("aws_endpoint_url") or os.environ.get("AWS_ENDPOINT_URL", "")
     if endpoint.startswith("http:"):
         return {"aws_allow_http": "true"} | options
@@ -138,8 +138,8 @@ def _bounds(
             bounds[name] = Bounds(value, value, is_exact=True)
         elif least is None or greatest is None:
             continue
-        # Writers cut long texts short in these statistics, and timestamps to milliseconds.
-        # They also round floats and decimals, so those are not used.
+        # In these statistics, writers shorten long texts and cut timestamps to milliseconds, so the
+        # upper bound is raised. They also round floats and decimals, so those get no bounds.
         elif pa.types.is_timestamp(least.type):
             bounds[name] = Bounds(least, pc.add(greatest, dt.timedelta(milliseconds=1)))
         elif least.type == pa.string():

@@ -106,7 +106,7 @@ def _columns(table: Any, schema: Any) -> tuple[TableColumn, ...]:
 
 
 def _partition(file: Any, spec: Any, schema: Any) -> dict[str, Any]:
-    """The file's partition values, by column. Files imported from Hive lack those columns."""
+    """The file's partition values, by column. A file imported from Hive does not store them."""
     names = {field.field_id: field.name for field in schema.fields}
     return {
         names[field.source_id]: file.partition[position]

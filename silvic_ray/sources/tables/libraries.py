@@ -50,7 +50,7 @@ def library_errors(library: str, uri: str) -> Iterator[None]:
         raise
     except ImportError as error:
         raise InputError(f"{uri}: {error}; install silvic-ray's `{library}` extra") from None
-    except Exception as error:  # Each store and catalog raises its own.
+    except Exception as error:  # Each store and catalog has its own exception types.
         words = " ".join(_TERMINAL_COLOUR.sub("", str(error)).split())
         if _PASSING_FAULT.search(words):
             raise RunError(f"{uri}: {words:.400}; run the same command again") from None

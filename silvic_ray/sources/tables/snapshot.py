@@ -31,7 +31,7 @@ class TableColumn(NamedTuple):
 class TableFile(NamedTuple):
     size: int
     partition: Mapping[str, Any]
-    """The columns that have one value in all its rows."""
+    """Each partition column's value, which is the same in all the file's rows."""
     deleted: bytes = b""
     """The numbers of the deleted rows, compressed by `packed`."""
 
@@ -64,8 +64,8 @@ class Snapshot:
     def input_files(self) -> list[InputFile]:
         """The snapshot's files.
 
-        A table never rewrites a file, so a file's `version` is a digest of its partition values and
-        deleted rows.
+        A table never rewrites a file, so only its partition values and deleted rows can change.
+        Its `version` is a digest of those.
         """
         return sorted(
             InputFile(uri, file.size, _digest([file.partition, _gaps(file.deleted)]))

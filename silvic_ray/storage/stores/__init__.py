@@ -24,7 +24,10 @@ _MODULES = {
 
 
 def options_for(uri: str, storage: Mapping[str, Any]) -> dict[str, Any]:
-    """A store's protocols share options, because `az://box/a` is recorded as `abfs://box/a`."""
+    """The options in `storage` for the URI's protocol, or else for an alias of that protocol.
+
+    Aliases share options because `az://box/a` is recorded as `abfs://box/a`.
+    """
     known = {*fsspec.available_protocols(), *fsspec.registry, "delta", "iceberg"}
     if unknown := storage.keys() - known:
         name = unknown.pop()
@@ -45,7 +48,7 @@ def open_store(uri: str, options: Mapping[str, Any]) -> tuple[Store, str]:
         if _protocol_of(uri) in _AZURE:
             path = store.path_of(uri)  # See `Azure.path_of`.
         return store, path
-    except Exception as error:  # Each client raises its own, as for a key file that is not JSON.
+    except Exception as error:  # Each client has its own exception types.
         extra = _MODULES.get(_protocol_of(uri)) if isinstance(error, ImportError) else None
         remedy = f"install silvic-ray's `{extra}` extra" if extra else "check the URI and options"
         raise InputError(f"{uri}: {error}; {remedy}") from None
@@ -68,7 +71,7 @@ def _store_of(fs: Any) -> Store:
 def _refuse_misspelt(client: type, options: Mapping[str, Any]) -> None:
     """Refuse an unknown option whose name is close to a known one.
 
-    Clients ignore other unknown names or pass them on, so those may be valid.
+    Any other unknown option is allowed, because a client may pass it on to its own library.
     """
     known = {name for base in client.__mro__ for name in _parameters(base)}
     for name in options.keys() - known:

@@ -78,9 +78,9 @@ class Azure(ObjectStore):
         self._send(path, lambda blob: blob.upload_blob(data, overwrite=False, **_UPLOAD))
 
     def copy(self, source: str, target: str) -> None:
-        """Wait for the copy to end. Until then, and if it fails, Azure shows an empty target."""
+        """Copy, and wait for the end. Azure shows an empty target for a pending or failed copy."""
         url = self._blob(source).url
-        # Starting a failed copy again also tells whether its source is gone.
+        # Retry a failed copy. If its source is gone, the retry raises FileNotFoundError.
         for _ in attempts():
             started = self._send(
                 target, lambda blob: blob.start_copy_from_url(url, **_ONE_TRY), COPY_BYTES
@@ -107,7 +107,7 @@ class Azure(ObjectStore):
             properties = self._properties(target)
             if (properties.copy.id, properties.copy.status) != (copy_id, "pending"):
                 return properties
-        # Azure would go on for two weeks, and refuse every other write to the target.
+        # Abort, or Azure could keep the copy pending for two weeks, blocking writes to the target.
         self._send(target, lambda blob: blob.abort_copy(copy_id, **_ONE_TRY))
         return self._properties(target)
 

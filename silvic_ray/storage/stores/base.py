@@ -15,7 +15,7 @@ from silvic_ray.storage.faults import Fault, cannot_commit
 from silvic_ray.storage.retries import with_retries
 
 Info = Mapping[str, Any]
-"""A file's `type`, `size` and version, under fsspec's names. A folder has only its `type`."""
+"""A file's `type`, `size` and version, under fsspec's names. For a folder, use only `type`."""
 Listing = dict[str, Info]
 
 WILDCARD = re.compile(r"[*?[]")
@@ -31,7 +31,7 @@ def version_of(info: Info) -> str:
         return str(tag).strip('"')
     names = ("mtime", "created", "LastModified", "last_modified", "updated")
     times = (info[name] for name in names if name in info)
-    # Some file systems list a time as a number, but describe one file with a datetime.
+    # Some file systems give the same time as a number in listings, but as a datetime in `info`.
     return "/".join(str(t.timestamp() if isinstance(t, datetime) else t) for t in times)
 
 
@@ -49,7 +49,7 @@ class Store:
         return str(self.fs._strip_protocol(uri))
 
     def info(self, path: str) -> Info:
-        # A packed member of an archive would be unpacked from its start for each range.
+        # Avoid ranges in an archive: each one would unpack the file again from its start.
         has_ranges = not isinstance(self.fs, AbstractArchiveFileSystem)
         return dict(self._call(lambda: self.fs.info(path)), has_ranges=has_ranges)
 
@@ -66,11 +66,11 @@ class Store:
         return dict(self._call(lambda: self.fs.glob(pattern, detail=True), _LISTING_BYTES))
 
     def read(self, path: str, info: Info) -> bytes:
-        """The whole file as it is now. `info` need only be recent."""
+        """The whole file as it is now, even if it has changed since `info` was fetched."""
         return bytes(self._call(lambda: self.fs.cat_file(path), info["size"] or 0))
 
     def read_range(self, path: str, info: Info, start: int, end: int) -> bytes:
-        """Stored bytes, of the version that `info` describes if the store can promise that."""
+        """A range of the stored bytes. Some stores also check that the version matches `info`."""
         return bytes(self._call(lambda: self.fs.cat_file(path, start=start, end=end), end - start))
 
     def download(self, path: str, info: Info, file: IO[bytes]) -> None:

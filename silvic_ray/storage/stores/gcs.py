@@ -46,7 +46,10 @@ class Gcs(ObjectStore):
         return bytes(data)
 
     def _read_encoded(self, path: str, info: Info, start: int, end: int) -> bytes:
-        """Unless gzip is accepted, GCS unpacks the whole object and ignores the range."""
+        """A range of the stored bytes of an object that has a Content-Encoding.
+
+        Without `Accept-Encoding: gzip`, GCS unpacks the whole object and ignores the range.
+        """
         fs, url = self.fs, self.fs.url(path, info["generation"])
         session = {"session_kwargs": fs.session_kwargs | {"auto_decompress": False}}
         options = fs.storage_options | session

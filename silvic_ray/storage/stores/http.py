@@ -181,5 +181,5 @@ def _names_in(page: bytes, folder: str) -> set[str]:
 
 
 def _readable(name: str) -> str:
-    """Decode a name so that `day%3D1` is a partition, unless that would make it another URL."""
+    """Percent-decode a name, such as `day%3D1`, unless the result would hold %, ?, # or /."""
     return name if re.search(r"[%?#/]", unquote(name)) else unquote(name)

@@ -1,7 +1,7 @@
 """What the object stores share: cancellable requests, and folders that are only prefixes.
 
-fsspec's own `info`, `find` and `glob` are not used. Each makes many requests, so a deadline or a
-retry would cover them all, and some of those requests fall outside a policy scoped to one folder.
+fsspec's own `info`, `find` and `glob` are not used. Each makes many requests, which could not be
+timed or retried one by one. An access policy for a single folder also denies some of them.
 """
 
 import asyncio
@@ -94,7 +94,8 @@ class ObjectStore(AsyncStore):
             if "/" in path:
                 return await self._stat(path)
         except Exception as error:
-            # A policy scoped to `in/*` denies `in` itself, and S3 then denies absent files too.
+            # A denial may only mean that there is no such file. If an access policy allows just
+            # `in/*`, S3 denies requests for `in` itself, and for absent files below it.
             fault = self._fault_of(error)
             if fault not in (Fault.ABSENT, Fault.DENIED):
                 raise

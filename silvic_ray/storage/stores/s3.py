@@ -87,7 +87,7 @@ class S3(ObjectStore):
     def create(self, path: str, data: bytes) -> None:
         try:
             self._request(lambda: self._send("put_object", path, Body=data, IfNoneMatch="*"))
-        except FileNotFoundError:  # That is how a failed condition is reported.
+        except FileNotFoundError:  # A failed condition (412) is raised as this.
             raise FileExistsError(path) from None
 
     def copy(self, source: str, target: str) -> None:
@@ -96,7 +96,7 @@ class S3(ObjectStore):
         try:
             self._request(lambda: self._send("copy_object", target, CopySource=origin), COPY_BYTES)
         except DeniedError:
-            self.info(source)  # Under a scoped policy, an absent source is denied too.
+            self.info(source)  # S3 may deny an absent source. This raises if it is absent.
             raise
 
     def remove(self, path: str) -> None:

@@ -66,7 +66,7 @@ def test_totals_carry_across_launches_even_inside_a_tree(score, monkeypatch):
 
 
 def test_three_byte_codes(score):
-    # Scoring enough splits to need a third byte is slow, so only their cuts are borrowed.
+    # A forest that needs a third byte is slow to score, so a small one's codebook gets extra cuts.
     forest = random_forest(trees=3, features=1)
     codebook = grouping.build_codebook(forest)
     (channel,) = codebook.channels

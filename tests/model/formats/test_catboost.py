@@ -90,7 +90,7 @@ def test_extras_are_catboosts(kind, y, policy):
     if forest.output_count == 1:
         want = model.get_leaf_weights()[forest.leaf_starts[:-1] + forest.library_leaves(leaves)]
         np.testing.assert_allclose(covers[reached], want, 1e-14)
-    # For its other trees, CatBoost's SHAP values do not always add up to its own predictions.
+    # For asymmetric trees, CatBoost's SHAP values do not always add up to its own predictions.
     if policy == "SymmetricTree":
         shap = model.get_feature_importance(catboost.Pool(X[:1]), type="ShapValues", thread_count=1)
         np.testing.assert_allclose(mean_scores(forest), shap[..., -1].ravel(), atol=1e-12)

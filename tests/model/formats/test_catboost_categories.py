@@ -49,7 +49,7 @@ def test_raw_scores_leaves_and_contributions_are_the_librarys(name):
     pool = catboost.Pool(some := rows[::40], cat_features=CATEGORIES)
     np.testing.assert_array_equal(predictor.leaves(some), model.calc_leaf_indexes(pool))
     want = model.get_feature_importance(pool, type="ShapValues")
-    # CatBoost's own values for such trees do not add up to its raw score.
+    # CatBoost's own values for depthwise trees do not add up to its raw score.
     allowed = 0.1 if name == "depthwise" else 2e-5
     np.testing.assert_allclose(predictor.contributions(some), want, atol=allowed)
 

@@ -66,7 +66,7 @@ def trained(name):
 
 
 def finite_probes(forest, dtype=np.float32):
-    """A DMatrix refuses infinities."""
+    """Probe rows clipped to finite values, because a DMatrix refuses infinities."""
     return probe_values(forest, 1000, dtype).T.clip(-1e30, 1e30)
 
 

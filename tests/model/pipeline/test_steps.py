@@ -1,4 +1,4 @@
-"""Pipelines, held against their own `predict`. The rows are training rows, so on thresholds."""
+"""Pipelines, compared with their own `predict` on training rows, whose values lie on thresholds."""
 
 import io
 import pickle
@@ -73,7 +73,7 @@ def test_every_device_and_kind_of_table(device, only_folded):
 
 
 class Ratio(TransformerMixin, BaseEstimator):
-    """As people write them: it records no columns."""
+    """A typical hand-written transformer, which does not record the names of its input columns."""
 
     def fit(self, rows, labels=None):
         self.is_fitted_ = True

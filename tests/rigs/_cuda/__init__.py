@@ -2,7 +2,7 @@
 
     plug.py           points CuPy's calls to CUDA at the runtime
     arguments.py      checks the arguments of each launch
-    site/             does the same in a new process, when that imports CuPy
+    site/             applies plug.py in a new process, when that process imports CuPy
     runtime/          the calls of the CUDA runtime and driver, and the scheduler of threads
     ptx.py            parses PTX
     operands.py       gives each operand's C++

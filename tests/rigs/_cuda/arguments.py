@@ -13,7 +13,7 @@ from tests.rigs._cuda.build import runtime_library
 
 
 class CheckedKernel:
-    """A wrapper, because CuPy would not make a module's kernels of a subclass."""
+    """A wrapper, not a subclass, because a module's `get_function` returns a plain `RawKernel`."""
 
     def __init__(self, kernel):
         vars(self)["_kernel"] = kernel

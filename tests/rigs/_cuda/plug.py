@@ -16,7 +16,8 @@ from cupy_backends.cuda.api import driver, runtime
 from tests.rigs._cuda.arguments import CheckedModule, checked_kernel
 from tests.rigs._cuda.build import cache_folder, kernel_library, runtime_library
 
-# Without these, CuPy finds no driver. The others stay, as arrays may be freed after their test.
+# CuPy finds no driver unless these are replaced, so only these are restored after a test. The other
+# replacements stay, as arrays may be freed after their test.
 _REVEALING = ("cudaDriverGetVersion", "cudaGetDeviceCount")
 # These work without a driver.
 _KEPT = ("cudaGetErrorName", "cudaRuntimeGetVersion")
@@ -51,8 +52,8 @@ def _prepare():
     compiler._set_kernel_cache_backend(DiskKernelCacheBackend(str(cache_folder() / "ptx")))
     cupy._core.set_routine_accelerators([])
     cupy._core.set_reduction_accelerators([])
-    # CuPy's pool would hide overruns and hand out old values. This frees in the same order as the
-    # pool, on the stream of the allocation. The lambda avoids CuPy's warning that it is new.
+    # CuPy's pool would hide overruns and hand out old values. Like the pool, `malloc_async` frees
+    # on the stream of the allocation. The lambda avoids CuPy's warning that `malloc_async` is new.
     cupy.cuda.set_allocator(lambda size: cupy.cuda.malloc_async(size))
     cupy.cuda.set_pinned_memory_allocator(_poisoned_pinned_memory)
 

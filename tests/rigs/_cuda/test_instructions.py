@@ -1,4 +1,4 @@
-"""Kernels give what CUDA's documentation says. With a GPU, this checks the expectations too."""
+"""Kernels give what CUDA's documentation says. A run on a real GPU checks the expected values."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The stand-in for the Neuron runtime refuses what the real one's ancestor does, and races."""
+"""The stand-in for the Neuron runtime refuses races, and whatever nrtpy's ancestor refuses."""
 
 from importlib import import_module
 

@@ -18,7 +18,7 @@ HEAD_BYTES = 1 << 20
 _DELIMITERS = "\t;,|"
 _LINES_SEARCHED = 100
 _CHARACTERS_SNIFFED = 2000
-# `first_rows` holds about this many cells, or this many rows if that is more.
+# `first_rows` holds about `_CELLS_READ` cells, or `_FEWEST_ROWS_READ` rows if that is more.
 _CELLS_READ = 20_000
 _FEWEST_ROWS_READ = 10
 
@@ -107,9 +107,10 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(lines: list[str], wanted: set[str]) -> tuple[int, int]:
-    """The index of the first line that names the most wanted columns, and how many it names.
+    """The index of the header line, and how many of the wanted columns it names.
 
-    If no line names any, the first line that is not blank is taken.
+    The header is the line with the highest such count, and the earliest in a tie. If no line names
+    a wanted column, it is the first line that is not blank.
     """
     header_at = next((at for at, line in enumerate(lines) if line.strip()), 0)
     most_found = 0

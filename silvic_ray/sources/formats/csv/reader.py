@@ -33,7 +33,7 @@ _NOT_TEXT = "the file is not UTF-8 text, nor whole UTF-16; save it again as CSV 
 
 
 class CsvReader:
-    """Gives each column as text, or as float64 if it is wanted only as a number."""
+    """Gives columns as text. A column that is wanted only as a number may come as float64."""
 
     def __init__(
         self,

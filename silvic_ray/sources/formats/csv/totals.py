@@ -73,7 +73,8 @@ def _looks_summed(
     if any(tallies[name].sums_to(value) for name, value in numbers.items()):
         return True
     # The totals may have come from a larger or an older table, and so match no sum. The row still
-    # counts if at least half of its numbers are over twice the largest value above them.
+    # counts as totals if at least half of its numbers are over twice their column's largest value
+    # in the rows above.
     outsized = sum(0 < 2 * tallies[name].largest < abs(value) for name, value in numbers.items())
     return 2 * outsized >= len(numbers)
 

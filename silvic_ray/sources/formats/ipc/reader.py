@@ -50,7 +50,7 @@ class IpcFileReader:
     def estimate_rows(self) -> float:
         if not self._batch_count:
             return 0
-        # Writers give every batch but the last the same size, so the middle one stands for those.
+        # All batches but the last usually have the same size, so count the middle one and the last.
         last = self._batch_count - 1
         return self._rows_in([last // 2]) * last + self._rows_in([last])
 
@@ -86,7 +86,7 @@ class IpcFileReader:
     def _batches(self, names: Sequence[str], numbers: range) -> Iterator[pa.RecordBatch]:
         wanted = set(names)
         fields = [i for i, name in enumerate(self._stored_schema.names) if name in wanted]
-        # An empty list reads every column. From an object store, that takes only one request.
+        # An empty list means every column, which a store can send in one request for each batch.
         reader = self._open([] if self._remote else fields)
         for number in numbers:
             batch = reader.get_batch(number)
@@ -155,7 +155,7 @@ class IpcStreamReader:
             rows += batch.num_rows
             yield batch
             del batch  # See `_slices`.
-        # Arrow silently ignores data after the end mark, and a missing end mark. Both lose rows.
+        # Arrow says nothing if data follows the end mark, or the mark is missing. Both lose rows.
         if stream.read(1):
             raise pa.ArrowInvalid("more follows the end of its Arrow stream")
         mark_bytes = len(_END_OF_STREAM)

@@ -1,7 +1,8 @@
 """Keep batches of a Parquet file small in bytes, when its kept cells are large.
 
 No metadata bounds a batch's size, as dictionary pages let a tiny file decode to gigabytes. So
-columns whose cells may be large are read in short steps, and the others in batches of equal length.
+columns whose cells may be large are read in short steps, which are joined into batches. The other
+columns are read in batches of matching length.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,7 +27,7 @@ class Columns(NamedTuple):
     leaves: list[int]
 
     def batches(self, groups: list[int], rows: int) -> Iterator[pa.RecordBatch]:
-        """The reader's `set_batch_size` changes `rows` for the batches that follow."""
+        """Yield batches of `rows` rows, until a call to `reader.set_batch_size` sets a new size."""
         yield from self.reader.iter_batches(rows, groups, self.leaves, use_threads=False)
 
 

@@ -14,7 +14,7 @@ _MOST_DIGITS = 18
 
 class BareDecimals(NamedTuple):
     metadata: pq.FileMetaData | None
-    """Metadata in which the columns of `types` are integers or bytes. None if there are none."""
+    """Metadata in which the columns of `types` are integers or bytes. None if `types` is empty."""
     types: dict[str, pa.DataType]
 
     def restore(self, batch: pa.RecordBatch) -> pa.RecordBatch:

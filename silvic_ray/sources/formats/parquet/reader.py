@@ -162,7 +162,10 @@ class ParquetReader:
         return self._file.reading_ahead(wanted)
 
     def _categories(self, names: Sequence[str]) -> list[str]:
-        """Text that is not kept is read as a dictionary, which saves decoding and hashing it."""
+        """The text columns to read as dictionaries, which saves decoding and hashing their cells.
+
+        Kept columns and corrected columns are left out.
+        """
         wanted = set(names) - self._types.corrected
         texts = [f.name for f in self._types.schema if f.type in _STRING_TYPES and f.name in wanted]
         return [name for name in texts if name_key(name) not in self._kept]

@@ -38,7 +38,7 @@ class SparkMarks(NamedTuple):
     def of(cls, metadata: Mapping[bytes, bytes]) -> "SparkMarks | None":
         if SPARK_SCHEMA not in metadata and _SPARK_VERSION not in metadata:
             return None
-        # Spark too takes a file with no version to be Gregorian.
+        # Like Spark, assume the Gregorian calendar if the file states no Spark version.
         numbers = re.match(rb"(\d+)\.(\d+)", metadata.get(_SPARK_VERSION, b""))
         version = tuple(map(int, numbers.groups())) if numbers else (3, 1)
         return cls(
@@ -83,7 +83,7 @@ def in_gregorian_calendar(array: pa.Array, zone: str, column: str) -> pa.Array:
     units_a_day = 1 if is_date else _UNITS_IN_A_DAY[array.type.unit]
     stored = as_integers(array)
     days = stored // units_a_day
-    # Before 1900, Java's old and new classes also disagree on each zone's offset.
+    # Spark's legacy calendar also uses Java's old time zone offsets, which differ before 1900.
     if not is_date and not _UTC.fullmatch(zone) and (days < _FIRST_DAY_OF_1900).any():
         raise InputError(
             f"column {column!r} holds times before 1900 in Spark's legacy calendar for {zone}, "
@@ -98,5 +98,6 @@ def in_gregorian_calendar(array: pa.Array, zone: str, column: str) -> pa.Array:
 def _days_to_add(days: NDArray[np.int64]) -> NDArray[np.int64]:
     # The years start in March, so that a leap day is the last of its year.
     year = (4 * (days - _JULIAN_MARCH_OF_YEAR_0) + 3) // _DAYS_IN_4_JULIAN_YEARS
-    # The calendars are 2 days apart in year 0. Three centuries in four have one more Julian day.
+    # The calendars are 2 days apart in year 0. In three centuries out of four, the Julian calendar
+    # has one more leap day.
     return np.where(days < _FIRST_GREGORIAN_DAY, 2 - year // 100 + year // 400, 0)

@@ -21,7 +21,7 @@ from silvic_ray.sources.formats.parquet.times import (
 )
 from silvic_ray.sources.formats.refusals import with_unkeepable, with_unreadable
 
-# These match pyarrow's text of the schema, which is quicker to search than its columns.
+# These match the schema as pyarrow prints it. Searching that is quicker than visiting each column.
 _ANY_SPECIAL = re.compile(r"\((?:Enum|JSON|Interval|Variant|Geo|Time\()")
 _INT96 = " int96 field_id="
 _CORRECTED = re.compile(rf"{_INT96}| \((?:Enum|JSON)\);")
@@ -149,7 +149,10 @@ def _is_date_or_instant(data_type: pa.DataType) -> bool:
 
 
 def _spark_intervals(metadata: Mapping[bytes, bytes]) -> dict[str, str]:
-    """Spark stores intervals as bare counts of months or microseconds, and says so only here."""
+    """Map each column that holds Spark intervals to a description for messages.
+
+    They are stored as bare counts of months or microseconds, so only Spark's metadata shows them.
+    """
     stored = metadata.get(SPARK_SCHEMA, b"")
     found = {}
     if b'"interval ' in stored:

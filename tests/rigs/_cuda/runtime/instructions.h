@@ -19,7 +19,7 @@ template <class T> INLINE T greatest(T a, T b) { return a > b ? a : b; }
 
 template <class T> INLINE T high_product(T a, T b) { return s128(a) * b >> BITS<T>; }
 
-// The two cases would stop the host with a signal. A GPU carries on.
+// Dividing by 0, or the least integer by -1, would stop the host with a signal. A GPU carries on.
 template <class T> INLINE T quotient(T a, T b) {
   if (b == 0) return T(POISON);
   return IS_SIGNED<T> && b == T(-1) ? -a : a / b;

@@ -121,7 +121,8 @@ cudaError_t cudaFree(void* pointer) {
 }
 
 cudaError_t cudaFreeAsync(void* pointer, cudaStream_t stream) {
-  // CuPy frees on the null stream whichever GPU is current, and means that of the memory's GPU.
+  // When CuPy frees on the null stream, it means the null stream of the GPU that holds the memory,
+  // even if another GPU is current.
   const int callers_gpu = current_gpu;
   const cudaError_t status = call([&] {
     current_gpu = allocation_at(pointer).gpu;

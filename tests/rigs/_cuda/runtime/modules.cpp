@@ -52,7 +52,7 @@ static int attribute_value(CUfunction function, CUfunction_attribute attribute) 
     case CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES: return kernel.constant_bytes;
     case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: return kernel.local_bytes;
     case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return function->max_dynamic_shared_bytes;
-    case CU_FUNC_ATTRIBUTE_NUM_REGS: return 32;  // PTX does not say. So few never limit occupancy.
+    case CU_FUNC_ATTRIBUTE_NUM_REGS: return 32;  // PTX has no count. 32 never limit occupancy.
     case CU_FUNC_ATTRIBUTE_PTX_VERSION: case CU_FUNC_ATTRIBUTE_BINARY_VERSION: return 90;
     default: return 0;
   }

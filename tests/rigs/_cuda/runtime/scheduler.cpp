@@ -22,8 +22,8 @@ struct Thread {
   Dim index;
   State state;
   u32 barrier;  // If it waits for the block.
-  u32 members;  // If it waits for the warp. When that ends, the lanes that took part.
-  u64 value;    // What it brought to either.
+  u32 members;  // The lanes that it waits for. After the wait, the lanes that took part.
+  u64 value;    // The value that it passed to either kind of wait.
 };
 
 constexpr size_t STACK_BYTES = (64 << 10) + 64;  // The odd size spreads stacks over the cache.
@@ -39,7 +39,8 @@ static u64 exchanged[WARP];
 static u32 block_votes;
 static Error kernel_fault;
 
-// Fibers. swapcontext makes a system call at each switch, so contexts only start them.
+// Fibers. swapcontext makes a system call at each switch, so a context only starts a fiber, and
+// switches use setjmp and longjmp.
 
 [[gnu::noinline, noreturn]] static void jump_to(Place place) { __builtin_longjmp(place, 1); }
 

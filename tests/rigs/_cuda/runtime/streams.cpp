@@ -92,7 +92,7 @@ void enqueue(cudaStream_t handle, std::function<void()> work) {
 }
 
 void wait_for(cudaStream_t handle) {
-  enqueue(handle, [] {});  // This takes on what the stream must wait for in others.
+  enqueue(handle, [] {});  // Enqueuing adds the implicit waits for other streams.
   wait_for(end_of(stream_of(handle)));
 }
 
@@ -112,7 +112,8 @@ extern "C" void forget_faults() {
   });
 }
 
-// A loop that polls must end, but a few polls must not do the work of a missing wait.
+// Only every 1000th poll runs the work. So a polling loop ends, but a few polls cannot hide
+// a missing wait.
 static cudaError_t poll(const Mark& mark) {
   constexpr u32 PATIENCE = 1000;
   if (!is_reached(mark) && ++mark.stream->polls % PATIENCE) return cudaErrorNotReady;

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 from .rules import Page, require
 
-# Sizes, clocks and bandwidth are from Page.ARCHITECTURE. Two cores share its 820 GB/s.
+# Sizes, clocks and bandwidth are from Page.ARCHITECTURE. Two cores share a chip's 820 GB/s.
 PARTITIONS = 128
 BANK_BYTES = 2048
 # Bytes a partition. SBUF has 192 KiB, and we leave 16 for whatever the compiler reserves.

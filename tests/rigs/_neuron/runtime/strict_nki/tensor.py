@@ -164,8 +164,8 @@ class Tensor:
 
         Page.ISA says that an overwrite replaces a *location*, and Page.ARCHITECTURE ("Near-memory
         accumulation in PSUM") that it replaces the *bank's* data. We take the stricter reading:
-        the rest of the bank is lost. With `accumulate=None` only a bank's first matmul does that.
-        AWS's kernels fill a bank slice by slice in this way, as in aws-neuron/nki-library,
+        the rest of the bank is lost. With `accumulate=None` only a bank's first matmul overwrites.
+        AWS's kernels rely on that to fill a bank slice by slice, as in aws-neuron/nki-library,
         src/nkilib_src/nkilib/core/output_projection/output_projection_tkg.py.
         """
         bank = self._bank(self._data)
