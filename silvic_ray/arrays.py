@@ -51,7 +51,7 @@ def as_lists(numbers: NDArray[Any]) -> pa.Array:
 
 
 def decimals_as_floats(decimals: Any) -> Any:
-    """By way of text, because Arrow's direct cast often misses the nearest float64."""
+    """Cast to float64 through text, as Arrow's direct cast often misses the nearest float64."""
     return decimals.cast(pa.string()).cast(pa.float64())
 
 

@@ -40,7 +40,7 @@ def _just_one(_: click.Context, flag: click.Parameter, values: tuple[str, ...]) 
 
 
 def _models(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> Any:
-    """One value is a URI, even if it has `=` in it. Several are each NAME=URI."""
+    """Give one value as a URI, even if it has `=` in it. Parse several as a {NAME: URI} dict."""
     distinct = list(dict.fromkeys(values))
     if len(distinct) < 2:
         return distinct[0] if distinct else None
@@ -293,7 +293,7 @@ class _Redacting(logging.Formatter):
 
 
 def _log_to_console() -> None:
-    """Our lines, and other libraries' warnings and uncaught errors, all with secrets blanked."""
+    """Show our log, other libraries' warnings, and uncaught errors, all with secrets blanked."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Redacting())
     logging.basicConfig(handlers=[handler])

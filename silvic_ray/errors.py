@@ -11,7 +11,7 @@ from silvic_ray.redaction import redact
 class SilvicError(Exception):
     """A failure that is shown as one message, without a traceback and without secrets.
 
-    Keywords become attributes. Each subclass lists those that it has.
+    The constructor's keyword arguments become attributes. Each subclass declares its own.
     """
 
     exit_code: ClassVar[int] = 1
@@ -88,7 +88,7 @@ class HeldError(CheckError):
     """The names of the checks that failed."""
     baseline: str | None
     limit: float | None
-    """`--max-drift`. This and `baseline` are None if no drift was measured."""
+    """`--max-drift`, if given. This and `baseline` are None if no drift was measured."""
     shifted: dict[str, float]
     """The stability index of each score and feature that is over the limit."""
     page: str

@@ -90,7 +90,11 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
 
 class _CheckedFiles:
-    """A file for each compiled variant. It starts with a digest of its origin, key and contents."""
+    """Stores each compiled variant in a file of its own.
+
+    A file starts with a digest of `origin` (Numba's version and the source's digest), the
+    variant's key, and the rest of the file.
+    """
 
     def __init__(self, folder: Path, stem: str, origin: object) -> None:
         self._folder, self._stem, self._origin = folder, stem, origin

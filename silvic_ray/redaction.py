@@ -1,4 +1,7 @@
-"""Blank secrets in text that is about to be shown or stored. Never use it on a path to open."""
+"""Blank secrets in text that is about to be shown or stored.
+
+Never redact a path that will be opened.
+"""
 
 import os
 import re
@@ -48,7 +51,7 @@ def remember(uri: str = "", options: Mapping[str, Any] | None = None) -> None:
 
 
 def without_login(uri: str) -> str:
-    """The URI with its password and its signed query blanked. Its path stays as it is."""
+    """The URI with its login and any HTTP query blanked. Its path stays as it is."""
     return _QUERY.sub(rf"\1{_BLANK}", _LOGIN.sub(f"{_BLANK}@", uri))
 
 
@@ -56,15 +59,16 @@ def redact(text: str) -> str:
     """Blank every secret that this process has met in options, URIs or its environment."""
     remember(options={n: v for n, v in os.environ.items() if n.startswith(_VARIABLE_PREFIXES)})
     text = _blank(without_login(text), _secrets)
-    # A key's id is often a user's name, which a bucket or a folder may share. So ids are blanked
-    # only outside URIs.
+    # An access key's id is often a user name, and a bucket or a folder may have the same name. So
+    # ids are blanked only outside URIs.
     parts = _URI.split(text)
     parts[::2] = [_blank(part, _key_ids) for part in parts[::2]]
     return "".join(parts)
 
 
 def _blank(text: str, secrets: set[str]) -> str:
-    # The longest go first, as one may contain another. Another thread may be adding to the set.
+    # Blank the longest first, as one secret may contain another. Copy the set, as another thread
+    # may be adding to it.
     for secret in sorted(secrets.copy(), key=len, reverse=True):
         text = text.replace(secret, _BLANK)
     return text

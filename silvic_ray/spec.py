@@ -211,7 +211,7 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return job
 
     def each_model(self) -> dict[str, Self]:
-        """For each model, this job as if it had only that one. A lone model's name is empty."""
+        """A one-model job for each model, by name. Without `models`, the one name is empty."""
         jobs = {}
         for name, given in self.models.items():
             options = {key.replace("-", "_"): value for key, value in given.items()}
@@ -242,7 +242,7 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return "date" in self.stamp or any(_DATE.search(t) for t in texts if isinstance(t, str))
 
     def with_date(self, date: dt.date | None) -> Self:
-        """Fill the date in everywhere but the baseline, which `baselines` fills."""
+        """A copy with `{date}` filled in, except in `baseline`, which `baselines()` fills."""
 
         def filled(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
             texts = {name: options.get(name) for name in names}
@@ -290,7 +290,7 @@ def _as_typed(name: str, value: Any) -> Any:
 def with_job_file(
     path: str | os.PathLike[str] | None, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The options that were given, over those of the job file if there is one."""
+    """The options of the job file, if any, overridden by those `options` that are not None."""
     given = {name: value for name, value in options.items() if value is not None}
     return over_job_file(read_job_file(path) if path else {}, given)
 

@@ -14,8 +14,8 @@ from .changes import apply_changes
 from .vectors import pointer
 
 CHUNK_ROWS = 512
-# Scratch memory holds a chunk of float64 values, then its rows' bits unpacked to a byte each (with
-# room for a few more rows), and then a second chunk of values for a column that has `changes`.
+# Scratch memory holds a chunk of float64 values, then the bytes that `spread_bits` writes (one for
+# each row, and a few spare), and then a second chunk of values for a column that has `changes`.
 _SECOND_CHUNK = 9 * CHUNK_ROWS + 64
 SCRATCH_BYTES = _SECOND_CHUNK + 8 * CHUNK_ROWS
 
@@ -146,7 +146,7 @@ def read_chunk(column: Any, start: int, rows: int, size: int, scratch: int) -> i
 
 @njit
 def _is_small(cells: Any, rows: int) -> bool:
-    # Whether all lie in [-2**24, 2**24). A cell outside that range sets a bit above bit 24.
+    # Whether all lie in [-2**24, 2**24). With 2**24 added, any other cell has a bit above bit 24.
     all_bits = 0
     for r in range(rows):
         all_bits |= cells[r] + (1 << 24)

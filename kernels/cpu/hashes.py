@@ -19,7 +19,7 @@ _K0, _K1 = np.uint64(0xC3A5C85C97CB3127), np.uint64(0xB492B66FBE98F273)
 _K2, _K3 = np.uint64(0x9AE16A3B2F90404F), np.uint64(0xC949D7C7509E6557)
 _PAIR_FACTOR = np.uint64(0x9DDFEA08EB382D69)
 
-# A NUMBER part takes the number that an earlier projection found. Its `column` is that projection.
+# A NUMBER part reads an earlier projection's result: row `column` of `found` in `find_keys`.
 HASH, ABOVE, ABOVE_OR_MISSING, EQUAL, NUMBER = range(5)
 PART = np.dtype([("column", "i8"), ("kind", "i8"), ("value", "f8"), ("weight", "u8")])
 PROJECTION = np.dtype(
@@ -188,7 +188,7 @@ def _find_direct(
 
 @cached_njit(_nrt=False)
 def hash_texts(offsets: Any, data: int, hashes: Any) -> None:
-    """For Arrow's strings and bytes. `hashes` is an array of uint64."""
+    """Write the hash of each of Arrow's strings or bytes to `hashes`, an array of uint64."""
     for row in range(len(hashes)):
         length = np.int64(offsets[row + 1] - offsets[row])
         hashes[row] = _of_text(data + offsets[row], length)

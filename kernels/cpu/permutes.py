@@ -95,13 +95,13 @@ def _look_up_tile(
 
 @intrinsic
 def add_permuted(_: Any, leaves: Any, values: Any, count: Any, sums: Any) -> Any:
-    """`sums[row] += values[leaves[row]]` for a tile. Pad `values` to TABLE_SIZE items."""
+    """`sums[row] += values[leaves[row]]` for a tile. `values` must be padded to TABLE_SIZE."""
     return _procedure(lambda b, *args: _look_up_tile(b, F32, *args), *[types.int64] * 4)
 
 
 @intrinsic
 def map_bytes(_: Any, codes: Any, table: Any, count: Any, target: Any) -> Any:
-    """`target[row] = table[codes[row]]` for a tile. Pad `table` to TABLE_SIZE bytes."""
+    """`target[row] = table[codes[row]]` for a tile. `table` must be padded to TABLE_SIZE."""
     return _procedure(lambda b, *args: _look_up_tile(b, I8, *args), *[types.int64] * 4)
 
 

@@ -205,7 +205,7 @@ def _test_sets(group: Any, tables: int, codes: int, plane_stride: int, slots: in
 
 @njit
 def _keep_where(keys: int, key: int, source: int, target: int) -> None:
-    # Copy to `target` the bytes of `source` whose rows have `key`.
+    # For each row whose byte in `keys` equals `key`, copy its byte from `source` to `target`.
     found, new, old = pointer(keys, np.uint8), pointer(source, np.uint8), pointer(target, np.uint8)
     for row in range(TILE_ROWS):
         yes, no = new[row], old[row]
@@ -344,8 +344,8 @@ def scan(
     """Add the trees to `scores`. Each plane's length must be a multiple of TILE_ROWS.
 
     `scratch` holds the slots. `sums` holds one tile's totals, in shape (outputs, TILE_ROWS).
-    `leaves` and `exact` may each be None. Numba compiles each combination separately, so plain
-    scoring pays for neither.
+    With `exact`, the trees are added to `exact.sums` instead. `leaves` and `exact` may each be
+    None. Numba compiles each combination separately, so plain scoring pays for neither.
     """
     test_steps, missing_tests = program.test_steps, program.missing_tests
     answers, values = np.int64(program.set_answers.ctypes.data), program.leaf_values

@@ -109,7 +109,7 @@ def find_by_offsets(table: TextTable, offsets: Any, data: int, padded: Any, foun
 
 @cached_njit(_nrt=False)
 def find_by_views(table: TextTable, views: int, buffers: Any, found: Any) -> None:
-    """For Arrow's views. `buffers` has the address and the size of each buffer of text."""
+    """As `find_by_offsets`, for Arrow's views. `buffers` has each buffer's address and size."""
     slots, texts = table.slots, np.int64(table.texts.ctypes.data)
     for row in range(len(found)):
         # A view is four uint32: the length, then the text itself if it is short. A longer text has

@@ -62,7 +62,8 @@ FUNCTION void search(const Plane* group, const Key (&bits)[GROUP], const Key* cu
   UNROLL for (int p = 0; p < GROUP; p++) {
     const Key magnitude = bits[p] & MAGNITUDE;
     codes[p] = at[p] - planes[p].first_cut - (1u << search_depth);
-    // Test for missing first: NaN sorts above the padding, so it would index past the classes.
+    // Test for missing first. NaN sorts above the infinities that pad the cuts, so its code would
+    // index past the classes.
     if (magnitude > INFINITE || magnitude <= bits_as<Key>(planes[p].zero_band))
       codes[p] = planes[p].missing_code;
     else if (planes[p].first_class >= 0) codes[p] = classes[planes[p].first_class + codes[p]];

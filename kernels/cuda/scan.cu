@@ -1,4 +1,4 @@
-// Raw scores, with one bit for each row. No thread waits for a row that goes deeper than its own.
+// Raw scores, with one bit for each row. The work is the same however deep a row goes.
 //
 // A thread block takes BLOCK_ROWS rows. A *mask* has one bit for each of them, and a *team* of
 // LANES threads holds one in its registers. Each team takes one tree, and tests all of its splits.

@@ -29,7 +29,8 @@ constexpr int PLACE_SHIFT = RANK_BITS + CHILD_BITS + SETS;
 constexpr Node LEAF_MARK = Node(WARP - 1) << (PLACE_SHIFT + 2);
 constexpr int NODE_BITS = 8 * sizeof(Node);
 
-// A tree's record is a Header, then the rest of its nodes, then its sets. The root is a split.
+// A tree's record is a Header, which ends with the root, then the other nodes, then the sets.
+// The root is always a split.
 // A forest with one output and no sets reads only the Start of a Header, which takes one load.
 struct alignas(8) Start { u32 record_bytes; Node root; };
 struct Header { u32 output, sets; Start start; };

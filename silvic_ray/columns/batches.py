@@ -31,7 +31,7 @@ def request_for(binding: Binding, keep: tuple[str, ...], values_out: int = 1) ->
 
 
 def _locate(binding: Binding, keep: tuple[str, ...], schema: pa.Schema) -> dict[str, str]:
-    """Map each requested name to the column that has it in a file of this schema."""
+    """Map each requested name to the name of the matching column in `schema`."""
     positions = binding.locate(schema)
     names, vector = schema.names, binding.vector
     located = {vector or binding.features[i].name: names[positions[i]] for i in binding.used}
@@ -42,7 +42,7 @@ def _locate(binding: Binding, keep: tuple[str, ...], schema: pa.Schema) -> dict[
 
 
 def find_wanted(binding: Binding, keep: Sequence[str], names: Sequence[str]) -> list[int]:
-    """The positions of the inputs, the offset and the kept columns, from names alone."""
+    """The positions in `names` of the inputs, then the kept columns, then the offset."""
     others = [find_column(name, names) for name in keep]
     if binding.offset:
         others.append(find_column(binding.offset.name, names, "--offset"))

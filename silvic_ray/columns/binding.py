@@ -77,7 +77,7 @@ class Binding:
 
     @cached_property
     def kinds(self) -> list[set[ValueKind]]:
-        """For each feature, what its column may hold: numbers, text or either."""
+        """For each feature, the kinds of value that its column may hold."""
         return list(map(_kinds, self.features))
 
     @cached_property
@@ -127,8 +127,8 @@ class Binding:
                     "an integer; give it the type that it had in training",
                     column=name,
                 )
-            # The library would score such a column by pandas' category codes. The model stores no
-            # levels for it, so we cannot work those codes out from its values.
+            # The library would score a column of text or pandas categories by its category codes.
+            # If the model stores no levels for the feature, we cannot work those codes out.
             if (
                 feature.categorical
                 and feature.is_number

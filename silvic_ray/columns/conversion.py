@@ -19,7 +19,8 @@ from silvic_ray.model.forest import InputRules
 # float64 holds powers of ten up to 10**22 exactly, and every integer of up to 15 digits.
 _MOST_EXACT_POWER_OF_TEN = 22
 _MOST_EXACT_DIGITS = 15
-# By Arrow's type id: the storage, the bytes of a cell, and whether float32 holds every value.
+# Maps Arrow's type id to `Column.storage`, the bytes per cell, and whether float32 holds every
+# value of the type.
 _READ_IN_PLACE = {
     pa.float32().id: (FLOAT32, 4, True),
     pa.float64().id: (FLOAT64, 8, False),
@@ -34,7 +35,7 @@ ALL_MISSING = Column(FLOAT32, _NAN.ctypes.data, 0)
 
 
 class _Table(NamedTuple):
-    """A dictionary's entries as feature values. `size` is as in `Column`."""
+    """A dictionary's entries as feature values. `size` is 4 if they are float32, otherwise 8."""
 
     entries: pa.Array
     levels: LevelIndex | None
@@ -145,7 +146,8 @@ class Converter:
             for integer_type in (pa.int64(), pa.uint64()):
                 with suppress(pa.ArrowInvalid):
                     return self._array(array.cast(integer_type), levels)
-        # If the digits and the power of ten are exact in float64, their quotient is rounded once.
+        # A decimal is an integer divided by a power of ten. If float64 holds both exactly, dividing
+        # them gives the correctly rounded value.
         data_type = array.type
         if 0 <= data_type.scale <= _MOST_EXACT_POWER_OF_TEN:
             width, divisor = data_type.byte_width, 10.0**data_type.scale

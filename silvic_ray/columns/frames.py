@@ -115,7 +115,10 @@ def _from_pandas(frame: Any, find: Finder, kept: Collection[str]) -> Frame:
 
 
 def _decimals_as_floats(series: Any) -> NDArray[Any]:
-    """pandas holds decimals as `Decimal` objects, and Arrow is slow to choose a type for those."""
+    """The series as an array: floats if it holds `Decimal`s of magnitude below 2**53, else as is.
+
+    Arrow would be slow to choose a type for `Decimal` objects.
+    """
     if sys.modules["pandas"].api.types.infer_dtype(series) == "decimal":
         try:
             floats = np.asarray(series).astype(np.float64)  # Twice as fast as pandas' own cast.
@@ -136,7 +139,7 @@ def _array(name: str, series: Any, is_kept: bool) -> pa.Array:
     elif series.dtype == object and not is_kept:
         values = _decimals_as_floats(series)
     try:
-        # NaN may stay NaN in a float column, which spares Arrow a pass over it.
+        # In a float column, NaN need not become null, which saves Arrow a pass over the column.
         return pa.array(values, from_pandas=values.dtype.kind != "f")
     except (TypeError, pa.ArrowException) as error:
         raise TypeError(f"column {name!r} has no Arrow type ({error})") from None

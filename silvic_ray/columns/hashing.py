@@ -45,7 +45,7 @@ def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def cell_hashes(array: pa.Array) -> NDArray[np.uint64]:
-    """For a column that is not nested. Equal cells give equal hashes, nulls included."""
+    """A hash of each cell of a column that is not nested. Equal cells, or nulls, hash alike."""
     array = getattr(array, "storage", array)
     if array.null_count == len(array):
         return np.full(len(array), _NULL_HASH)

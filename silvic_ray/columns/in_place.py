@@ -17,7 +17,7 @@ from silvic_ray.kernels.cpu.columns import (
 
 
 class Column(NamedTuple):
-    """Where a column is, and how to read it. `COLUMN` describes the fields."""
+    """Where a column is, and how to read it. For the fields, see `kernels.cpu.columns.COLUMN`."""
 
     storage: int
     address: int

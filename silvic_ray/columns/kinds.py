@@ -16,7 +16,7 @@ _TEXTS = (
 
 
 def kind_of(data_type: pa.DataType) -> ValueKind:
-    """The null type, which a column of only nulls may have, is "unknown". It fits any feature."""
+    """The kind of value that a type holds. Arrow's null type is "unknown", and fits any feature."""
     if any(test(data_type) for test in _NUMBERS):
         return "number"
     if _types.is_dictionary(data_type):

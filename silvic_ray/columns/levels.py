@@ -21,8 +21,8 @@ from silvic_ray.model.forest import Level, starts_of
 
 _VIEWS = (pa.string_view().id, pa.binary_view().id)
 _VIEW_BYTES = 16
-# A hash table of up to about this many slots is left mostly empty. That avoids collisions, and so
-# mispredicted branches, and slots that are never read take no room in the processor's cache.
+# A hash table of up to about this many slots is left mostly empty. This avoids collisions, which
+# cause mispredicted branches. It costs little, as unread slots stay out of the processor's cache.
 _MOST_SPARSE_SLOTS = 1 << 13
 
 
@@ -55,7 +55,7 @@ class LevelIndex:
         return table
 
     def of_texts(self, column: pa.Array) -> NDArray[Any]:
-        """For strings or bytes. A null row may get any position.
+        """Each string's or byte string's position among the levels, or NaN. A null may get either.
 
         Texts are compared as bytes, so invalid UTF-8 is an unseen category and not an error.
         """
@@ -73,7 +73,7 @@ class LevelIndex:
         return found
 
     def of_numbers(self, numbers: Any) -> Any:
-        """For a NumPy or CuPy array."""
+        """Each number's position among the levels, or NaN. Takes a NumPy or CuPy array."""
         if numbers.dtype == np.float32:
             numbers = cast(numbers, np.float64)
         keys, positions = self._keys(numbers.dtype)

@@ -21,7 +21,8 @@ class Offset(NamedTuple):
     name: str
     width: int
     rules: InputRules
-    """Only the library's precision. Its missing value may be 0, which is a common offset."""
+    """Sets only the library's precision. The library's missing value is left out: it may be 0, and
+    an offset of 0 must not be read as missing."""
 
     @classmethod
     def of(cls, forest: Forest, name: str) -> "Offset":
@@ -41,7 +42,7 @@ class Offset(NamedTuple):
             )
 
     def read(self, column: pa.ChunkedArray) -> tuple[NDArray[np.float64], list[BadCells]]:
-        """Shape (rows, width). A bad row's offsets are 0."""
+        """The offsets, in shape (rows, width), and the bad cells. A bad row's offsets are 0."""
         numbers: NDArray[Any]
         if is_vector(column.type) or self.width > 1:
             numbers, bad = vector_matrix(column, self.name, self.width)

@@ -19,7 +19,8 @@ _MOST_ROWS = 2048
 def can_stack(forest: Forest) -> bool:
     """Whether a table of floats can be scored as a matrix with the same result.
 
-    That needs a model with no categories, which refuses neither missing nor infinite values.
+    The model must have no categories or derived features, and must accept missing and infinite
+    values.
     """
     categorical = any(f.categorical or f.levels is not None for f in forest.features)
     refuses = forest.rules.refuses_missing or forest.rules.refuses_infinite

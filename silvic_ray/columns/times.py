@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from silvic_ray.model.features import TimeUnit
 
 _TICKS_A_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-# From 1995 to 2100, in seconds. The units are a thousand times apart, so at most one can fit.
+# The years 1995 and 2100, in seconds since 1970. The units are a thousand times apart, so at most
+# one unit can put a given count between these years.
 _EARLIEST, _LATEST = 7.9e8, 4.1e9
 # Seconds in this range could also be hours written as YYYYMMDDHH.
 _LOOKS_LIKE_HOURS = 1.99e9, 2.1e9
@@ -21,7 +22,7 @@ def is_moment(data_type: pa.DataType) -> bool:
 def unit_shown_by(thresholds: NDArray[np.float64]) -> TimeUnit | None:
     """The unit that puts the median threshold between 1995 and 2100, if there is one.
 
-    Days are not considered: a count of days is too small to show that it starts from 1970.
+    Days are not considered: a count of days since 1970 is small enough to pass for any quantity.
     """
     middle = np.sort(thresholds)[len(thresholds) // 2] if len(thresholds) else 0
     if _LOOKS_LIKE_HOURS[0] < middle < _LOOKS_LIKE_HOURS[1]:

@@ -46,9 +46,9 @@ def table_features(
     rows: int,
     codes: Codes = None,
 ) -> Features:
-    """As `table_values`, but the inputs may all be in one column of vectors.
+    """The inputs' values, columns and bad cells. The arguments are as in `table_values`.
 
-    `positions` then gives that column's position for every input.
+    If all inputs are in one column of vectors, `positions` maps each input to that column.
     """
     bad: list[BadCells] = []
     if binding.vector and binding.used:
@@ -75,7 +75,8 @@ def table_values(
 ) -> tuple[InPlaceValues, list[BadCells]]:
     """The values, with NaN for a missing one, and the bad cells.
 
-    `positions` gives the column of each used feature. A table of no columns needs `rows`.
+    `positions` gives the column of each used feature. `rows` is the row count, which must be
+    given if the table has no columns.
     """
     converter = Converter(binding.rules)
     described = [ALL_MISSING] * len(binding.features)
@@ -167,7 +168,10 @@ def infinite_rows(column: pa.ChunkedArray) -> NDArray[np.int64]:
 
 
 def matrix_values(forest: Forest, matrix: Any) -> tuple[Any, list[BadCells]]:
-    """As `table_values`, for a NumPy or CuPy matrix of (rows, features). Gives (features, rows)."""
+    """The values, in shape (features, rows), of a NumPy or CuPy matrix of (rows, features).
+
+    Also returns bad cells: for each reason, those of the first feature that has any.
+    """
     rules = forest.rules
     values = apply_rules(matrix, rules).T
     if not rules.arrays_hold_codes:

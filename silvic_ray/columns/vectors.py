@@ -33,7 +33,10 @@ def is_vector(data_type: pa.DataType) -> bool:
 def vector_matrix(
     column: pa.ChunkedArray, name: str, width: int
 ) -> tuple[NDArray[Any], list[BadCells]]:
-    """Shape (rows, width), with NaN for a null item. A sparse vector's absent items are 0."""
+    """A matrix of shape (rows, width), and the bad cells.
+
+    A null item becomes NaN. An item that a sparse vector leaves out becomes 0.
+    """
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     array = getattr(array, "storage", array)
     if array.null_count == len(array):

@@ -72,8 +72,9 @@ def score(
     """Score files into a folder of Parquet, and return the contents of its `_report.json`.
 
     The keywords are the flags of `silvic-ray score`; `model`, `input` and `output` are needed.
-    None leaves an option to the job file `config`, or else to its default. With `dry_run`, the
-    plan is returned instead. For a range of dates, the last night's report or plan is returned.
+    An option that is None takes its value from the job file `config`, or else takes its default.
+    With `dry_run`, the plan is returned instead of the report. For a range of dates, the last
+    night's report or plan is returned.
     """
     options = dict(locals())
     del options["config"], options["unknown"]

@@ -47,7 +47,7 @@ class Device(Protocol):
 
 
 class FullDevice(Device, Protocol):
-    """The other quantities. A device has only the methods that its `QUANTITIES` name.
+    """The other quantities. A device has only those in its backend's `QUANTITIES`.
 
     What they need is built at their first call. Many threads may call them at once.
     """
@@ -56,7 +56,7 @@ class FullDevice(Device, Protocol):
         """Shape (rows, outputs): raw scores with the bits that `model.precision` defines."""
 
     def leaves(self, values: Values) -> NDArray[np.int32]:
-        """Shape (rows, trees): the leaf reached in each tree, by the forest's own numbers."""
+        """Shape (rows, trees): the leaf reached, as its index in that tree of the `Forest`."""
 
     def contributions(self, values: Values) -> NDArray[np.float32]:
         """Shape (rows, outputs, features + 1): SHAP values of the raw score, with the bias last.

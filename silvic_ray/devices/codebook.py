@@ -72,7 +72,7 @@ def bit_lengths(numbers: NDArray[np.integer]) -> NDArray[np.int32]:
 
 
 def distinct_rows(flags: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Number a matrix's distinct rows. Gives each number's first row, and each row's number."""
+    """The `index` and `inverse` arrays that `np.unique` gives for a matrix's distinct rows."""
     packed = np.packbits(flags, axis=1)
     # With each row viewed as one item, this is faster than `np.unique(axis=0)`.
     whole_rows = packed.view(f"V{packed.shape[1]}").ravel()
@@ -124,7 +124,7 @@ def _categorical(
 def _set_members(
     forest: Forest, sets: NDArray[np.int32]
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Unpack bit sets of 32-bit words. Gives each member's position in `sets`, and its category."""
+    """For each member of these bit sets: the position of its set in `sets`, and its category."""
     starts, sizes = forest.set_starts[sets], np.diff(forest.set_starts)[sets]
     owner = np.repeat(np.arange(len(sets)), sizes)
     word_in_set = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

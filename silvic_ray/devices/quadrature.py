@@ -25,7 +25,7 @@ edge in one of three states. For each point, a kernel computes:
                  total[split] = total[left child] + total[right child]
     each edge:   contribution[feature] += total[child] * (FOLLOWS_WEIGHT, STRAYS_WEIGHT or 0)
 
-Only `leaf_values` depends on the output, so vector leaves share the tables.
+Only `leaf_values` depends on the output, so all of a tree's outputs use the same tables.
 """
 
 from collections.abc import Iterator
@@ -231,8 +231,9 @@ def _fill_cells(
 ) -> None:
     """Fill `cells` so that an edge cancels the effect of its earlier edge, and applies its own.
 
-    So each factor is a ratio of the two edges' numbers, and each weight is a difference.
-    Points lie strictly between 0 and 1, so no divisor is 0, even where a share is.
+    So a factor is the edge's `f(t)` divided by the earlier edge's. A weight is the edge's
+    `(o - z) / f(t)` minus the earlier edge's, times the point's Gauss-Legendre weight.
+    Points lie strictly between 0 and 1, so no divisor is 0, even if a share is 0.
     """
     edge_z = np.empty(2 * np.diff(split_starts).max())
     first_cell = 0

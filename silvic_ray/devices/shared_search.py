@@ -21,7 +21,7 @@ from silvic_ray.model.forest import ZERO_BAND, Forest
 
 # With fewer forests or cuts, the look-ups save less than the shared search costs.
 _FEWEST_FORESTS, _FEWEST_CUTS = 3, 8
-# Each forest's encoder encodes the whole table again every few thousand rows, so it must be small.
+# The table must be small: each forest's encoder encodes all of it again every few thousand rows.
 _MOST_CUTS = 2000
 _ZERO_BAND_CUTS = np.array([np.nextafter(-ZERO_BAND, -np.inf), ZERO_BAND])
 
@@ -41,7 +41,7 @@ class SharedSearch:
     """Safe to share between threads."""
 
     def __init__(self, forests: Sequence[Forest], keys: Sequence[Mapping[int, Hashable]]) -> None:
-        """`keys` has a mapping for each forest. Features with equal keys have equal values."""
+        """`keys[i]` maps forest `i`'s features to keys. Equal keys mean equal feature values."""
         self._columns = _shared_columns(forests, keys) if len(forests) >= _FEWEST_FORESTS else []
         channels = [Channel(n, False, c.table[1:-1], None) for n, c in enumerate(self._columns)]
         no_splits = np.zeros(0, np.int32)

@@ -17,7 +17,9 @@ _DAYS_SEARCHED = 31
 def find_baseline(
     job: Job, folder: Location, describe_data: Callable[[str], Report]
 ) -> Report | None:
-    """`folder` is where the job writes. `describe_data` makes a report from a URI of raw data.
+    """The baseline's report, or None if there is no baseline.
+
+    `folder` is where the job writes. `describe_data` makes a report from a URI of raw data.
 
     If the baseline has a date in its path, or is a table of nights, search back for the latest
     finished night, and give None if there is none. Without that search, the night after a held one

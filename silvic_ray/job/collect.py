@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Tally:
-    """The receipts so far. Adding one raises as soon as they can no longer make a result."""
+    """The receipts so far. `add` raises on clashing types, or too many bad rows or partitions."""
 
     def __init__(self, output: Location, max_bad_rows: int) -> None:
         self._output, self._max_bad_rows = output, max_bad_rows
@@ -56,7 +56,7 @@ class Tally:
 
 
 def score_shards(engine: Engine, shards: Sequence[Shard], tally: Tally, journal: Journal) -> None:
-    """The first failure stops the rest."""
+    """Score the shards, and add their receipts to `tally` and `journal`. Stop at any failure."""
     reuse = f" ({len(tally.receipts):,} more are reused)" if tally.receipts else ""
     log.info("Scoring %s%s on %s", words.count(len(shards), "shard"), reuse, engine.describe())
     with Progress(shards, engine.waiting_for) as progress, closing(engine.run(shards)) as run:

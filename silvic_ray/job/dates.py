@@ -22,7 +22,10 @@ class _FirstTry(msgspec.Struct):
 
 
 def choose_date(job: Job) -> dt.date | None:
-    """Use `--date`, or today in UTC, or yesterday if this is a retry of last evening's run."""
+    """Use `--date`, or today in UTC, or yesterday if this is a retry of last evening's run.
+
+    Gives None if there is no `--date` and the job needs no date.
+    """
     if job.date or not job.is_dated:
         return job.date
     now = time.time()

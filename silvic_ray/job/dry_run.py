@@ -16,7 +16,7 @@ from silvic_ray.spec import Job
 
 
 def plan_job(job: Job) -> dict[str, Any]:
-    """Check all that a run would before it scores, and say what it would do. Writes nothing."""
+    """Make the checks that come before scoring, and give the plan to print. Writes nothing."""
     job, (folder, table), contents = open_output(job, create=False)
     forests = load_models(job).forests
     find_baseline(job, folder, partial(describe_data, job))

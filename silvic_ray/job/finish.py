@@ -52,7 +52,7 @@ def _cover_file(extents: Sequence[Extent]) -> bool:
 def with_one_schema(
     receipts: Sequence[Receipt], schema: pa.Schema, staging: Staging
 ) -> list[Receipt]:
-    """Stage again the parts whose kept columns have narrower types than `schema`.
+    """Give the receipts, with each part that has narrower types staged again in `schema`.
 
     The journal keeps the original parts, not the widened ones, as a rerun may need other types.
     """
@@ -94,7 +94,10 @@ def with_enough_samples(
     instructions: Instructions,
     journal: Journal,
 ) -> list[Receipt]:
-    """Verify more rows of each shard whose sample is too small for the job's true row count."""
+    """Verify more rows of each shard whose sample is too small for the job's true row count.
+
+    Gives all the receipts, with those of such shards updated.
+    """
     share = min(LEAST_ROWS_A_JOB / sum(receipt.rows for receipt in receipts), 1)
 
     def sampled_enough(receipt: Receipt) -> Receipt:

@@ -26,7 +26,7 @@ _OPTIONS = (
 
 
 def gate_key(job: Job, baseline: Report | None) -> str:
-    """Equal for two runs that would judge the same scores in the same way."""
+    """A digest of the baseline's location and the gate's options."""
     facts = [
         baseline.output if baseline else None,
         *(repr(getattr(job, name)) for name in _OPTIONS),

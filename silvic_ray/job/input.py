@@ -77,7 +77,10 @@ def await_input(job: Job, contents: Contents) -> Input:
 
 
 def pinned_snapshot(job: Job, contents: Contents) -> int | None:
-    """The snapshot of an interrupted run; or, without `--overwrite`, of the finished result."""
+    """The id of the input snapshot that an earlier run read, or None.
+
+    An interrupted run counts. A finished run counts only if this job has no `--overwrite`.
+    """
     pin = None
     if SNAPSHOT in contents.listing:
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):

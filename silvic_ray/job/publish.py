@@ -68,7 +68,7 @@ def accept(
     if not reason.strip():
         raise InputError("--reason is empty; say why the night is right, for the report")
     folder = find_night(output, storage, date, f"{STAGING}/{HELD}")
-    _held_night(Contents.scan(folder))  # So that a wrong path gets no lease file.
+    _held_night(Contents.scan(folder))  # Raises before a wrong path can get a lease file.
     with leased(folder) as check_lease:
         contents = Contents.scan(folder)
         night, sink = _held_night(contents), FolderSink(new_staging(folder), check_lease)

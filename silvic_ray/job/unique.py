@@ -56,6 +56,6 @@ def find_doubles(output: Location, parts: Sequence[Part], names: Sequence[str]) 
     counts = pa.concat_tables(output.map(counted, parts))
     totals = counts.group_by(labels).aggregate([("count_all", "sum")])["count_all_sum"]
     confirmed = sum(total > 1 for total in totals.to_pylist())
-    # Only the first suspects were checked. Count the rest too if any of those is a repeated key.
+    # Only the first suspects were checked. If any was confirmed, count the unchecked ones too.
     unconfirmed = len(suspects[_MOST_CONFIRMED:]) if confirmed else 0
     return Doubles(confirmed + unconfirmed, share)

@@ -52,11 +52,11 @@ class Feature:
     reaches_code: Literal[True] | None = None
     """Whether a pipeline passes it to the user's own code, where 1 may differ from 1.0."""
     hashes_booleans: Literal[True] | None = None
-    """Whether each of its stored CatBoost hashes is that of 0 or 1. If so, `true` is read as 1."""
+    """Whether CatBoost stored only hashes of "0" and "1" for it. If so, "true" is read as "1"."""
 
     @cached_property
     def has_float32_levels(self) -> bool:
-        """Whether the levels were float32 in training, so the text 0.1 means `float32(0.1)`."""
+        """Whether the levels were float32 in training. If so, "0.1" is read as `float32(0.1)`."""
         floats = [level for level in self.levels or () if isinstance(level, float)]
         with np.errstate(over="ignore"):
             are_exact = all(float(np.float32(level)) == level for level in floats)

@@ -7,8 +7,8 @@ A new field of `Forest`, `Feature`, `InputRules` or `Link` goes in one of two pl
 
 - In `added`, if it changes float32 scores. It must be None for every model that loaded before
   the field existed. None is not encoded, so those models keep their fingerprints.
-- In `left_out`, if it does not. Two models that differ only there have the same fingerprint, so
-  an output that depends on such a field needs its own digest of it.
+- In `left_out`, if it does not change them. Models that differ only in such a field have the same
+  fingerprint, so an output that depends on the field needs a separate digest of the field.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ class Encoding:
         return b"%s(%s)%s" % (self.label.encode(), b", ".join(pairs), b"".join(self._added(item)))
 
     def digest(self, item: object) -> str:
-        """The SHA-256 of the original fields' values end to end, followed by the added fields."""
+        """One SHA-256 over the values of the `original` fields and then the `added` fields."""
         digest = hashlib.sha256()
         for name, encode in self.original.items():
             digest.update(encode(getattr(item, name)))

@@ -54,8 +54,8 @@ class Forest:
     `features` are what the trees test, and `inputs` what a table must supply. They differ only
     if `derived_from` is set.
 
-    The fields from `float64_base` to `leaf_numbers` are extras, which that sum does not need. They
-    are stored compactly or not at all, so read them through `exact_base`, `exact_leaf_values`,
+    The fields from `float64_base` to `leaf_numbers` are extras: float32 scoring does not read them.
+    They are stored compactly or not at all, so read them through `exact_base`, `exact_leaf_values`,
     `covers` and `library_leaves`. When `dataclasses.replace` changes an array, the extras that
     described the old array are dropped.
     """
@@ -81,10 +81,11 @@ class Forest:
     set_words: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, np.uint32))
     link: Link = field(default_factory=Link)
     averaged: bool = False
-    """Whether trees are averaged, as in a random forest. `link.divisor` is then `round_count`."""
+    """Whether trees are averaged, as in a random forest. If so, `link.divisor` is `round_count`,
+    unless the forest has several members."""
     rules: InputRules = field(default_factory=InputRules)
     classes: tuple[Level, ...] | None = None
-    """A classifier's labels: two for a single output, otherwise one per output."""
+    """A classifier's labels. There are `member_width` of them, or two if that width is 1."""
     named: bool = True
     """False if the model was trained without feature names, and so has generated names."""
     unpaired_levels: tuple[tuple[Level, ...], ...] = ()
@@ -207,7 +208,7 @@ class Forest:
 
     @property
     def member_width(self) -> int:
-        """The outputs of one member. Only a calibrated classifier may have several members."""
+        """How many outputs each member has. Only a calibrated classifier has several members."""
         return self.output_count // self.link.member_count
 
     @property

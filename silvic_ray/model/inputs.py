@@ -24,7 +24,7 @@ class Derivation(Protocol):
 
     @property
     def players(self) -> NDArray[np.int32]:
-        """For each feature of the trees, the feature that SHAP counts it as. Often it is itself."""
+        """For each feature of the trees, the feature that SHAP counts it as: usually itself."""
 
     @property
     def mixtures(self) -> tuple[tuple[int, ...], ...]:
@@ -64,7 +64,7 @@ class Inputs:
 
 
 class OtherColumns(NamedTuple):
-    """The columns that a job reads, other than those that each feed one input."""
+    """The names of a job's vector column and offset column, if it has them."""
 
     vector: str | None = None
     """A column of lists or of Spark's vectors, which holds every input."""

@@ -10,7 +10,7 @@ from silvic_ray.model.forest import Forest
 Precision = Literal["float32", "library"]
 
 EXTRAS = ("float64_base", "float64_leaf_values", "float64_scale")
-"""The forest's extras that its float64 values come from."""
+"""The extras that a float64 sum needs."""
 
 
 class Float64Sum(NamedTuple):

@@ -32,7 +32,7 @@ class Projection(NamedTuple):
 
     @property
     def hashes(self) -> NDArray[np.int64]:
-        """For a projection of one input alone: the hash that gives each key."""
+        """The category hash behind each key. Only for a projection whose sole part is a hash."""
         # Such a key is `KEY_FACTOR**2 * hash`, modulo 2**64.
         inverse = np.uint64(pow(KEY_FACTOR, -2, 2**64))
         return (self.keys * inverse).view(np.int64)

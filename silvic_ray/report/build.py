@@ -23,7 +23,8 @@ from silvic_ray.spec import Job
 from silvic_ray.state.records import Receipt
 from silvic_ray.worker.instructions import Instructions
 
-# Feature values that fewer rows hold are merged into means, so the report reveals no row's value.
+# Feature values that occur in fewer rows than this are merged into means, so that the report
+# reveals no single row's value.
 _LEAST_POINT_ROWS = 10
 _MOST_POINTS = 256
 _STEPS = ("read", "score", "verify", "write", "profile")
@@ -189,7 +190,7 @@ def _features(
 
 
 def _bin_labels(feature: Feature, codes: Sequence[int], edges: np.ndarray) -> list[str]:
-    """Each bin's first category and the number of its others, such as `Paris (+2)`."""
+    """A label for each bin: its first category and how many more it has, as in `Paris (+2)`."""
     names = np.array([str(level) for level in feature.levels or codes], object)
     groups = np.split(names, np.searchsorted(codes, edges, "right"))
     if feature.takes == "hashed":  # The model stores no names.

@@ -116,7 +116,10 @@ def score_histogram(now: Scores, before: Scores | None, most_ticks: int) -> Hist
 
 
 def in_bins_of(now: Feature, before: Feature) -> Feature | None:
-    """The baseline's feature in this run's bins, as its model may have had other bins."""
+    """The baseline's feature, recounted in this run's bins. None if that is not possible.
+
+    The baseline's model may have had other bins.
+    """
     if (before.edges, before.labels) == (now.edges, now.labels):
         return before
     if before.points is not None and not now.categorical:

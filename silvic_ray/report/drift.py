@@ -99,7 +99,7 @@ def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool
     elif before.categories is not None and now.categories is not None:
         shares = _category_shares(before, now)  # Its last bin includes the unseen categories.
         absent = [[before.missing_rate], [now.missing_rate]]
-    elif now.points is not None and not before.categorical:  # A report of release 0.1.0.
+    elif now.points is not None and not before.categorical:  # A baseline from release 0.1.0.
         shares = np.array([before.shares, shares_between(now, before.edges)])
     else:
         return None
@@ -107,7 +107,7 @@ def _feature_drift(before: Feature, now: Feature, rows: int, is_same_model: bool
 
 
 def matching_baseline(name: str, report: Report, baseline: Report) -> Report:
-    """The baseline's report of one model, to compare with `report`, which is of the model `name`.
+    """Choose one model's report from `baseline`, to compare with `report` (of the model `name`).
 
     It prefers a model that gives the same scores, then the model called `name`, then the first.
     """

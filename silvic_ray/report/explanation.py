@@ -41,7 +41,7 @@ def build_explanation(
 def beside_baseline(report: Report, baseline: Report | None) -> list[Compared]:
     """Each factor paired with the baseline's, the largest mean contribution first.
 
-    The baseline is used only if it has the same names, `toward` and `beyond`.
+    The baseline is used only if both have the same `toward`, `beyond` and factor names.
     """
     if not (now := report.explanation):
         return []

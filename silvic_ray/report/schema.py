@@ -37,7 +37,10 @@ class Verification(Struct):
     rows: int
     rate: float
     wrong_rate_bound: float | None
-    """With 95% confidence, no larger share of rows is wrong. None if no row was drawn at random."""
+    """With 95% confidence, at most this share of rows is wrong.
+
+    None if no row was drawn at random.
+    """
 
 
 class Seconds(Struct):
@@ -143,7 +146,7 @@ class Factor(Struct):
 
 
 class Explanation(Struct):
-    """Means and shares are of the `rows` whose contributions were computed."""
+    """`rows` counts the rows whose contributions were computed. The factors describe only those."""
 
     rows: int
     toward: str | None
@@ -232,7 +235,7 @@ class Report(Struct, kw_only=True, omit_defaults=True):
         return self.status == "data"
 
     def scores_as(self, other: "Report") -> bool:
-        """Whether the two give the same scores to the same rows."""
+        """Whether both reports have the same model and transform, and so would score alike."""
         is_same_model = self.model.fingerprint == other.model.fingerprint
         return is_same_model and self.transform == other.transform
 

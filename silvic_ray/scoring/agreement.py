@@ -9,7 +9,7 @@ WANTED_PAIRED_ROWS = 16_000
 
 
 def pack_scores(batches: Sequence[Sequence[NDArray[np.float32]]]) -> bytes:
-    """Each batch has a matrix of (rows, outputs) for each model."""
+    """The scores as float32 bytes. Each batch has a matrix of (rows, outputs) for each model."""
     return b"".join(np.hstack(scores).astype("<f4").tobytes() for scores in batches)
 
 

@@ -1,4 +1,7 @@
-"""The bins in which sampled rows are counted. They depend on the model alone, so counts add up."""
+"""The bins in which sampled rows are counted.
+
+They depend on the model alone, so the counts of different shards can be added.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +29,10 @@ SCORE_BINS = 1 << (32 - SCORE_SHIFT)
 
 
 def score_bin_bounds(bins: Sequence[float]) -> NDArray[np.float64]:
-    """Shape (bins, 2): each bin's least and greatest score, given its score nearest to 0."""
+    """Shape (bins, 2): each bin's least and greatest score.
+
+    `bins` holds, for each bin, the end that is nearer to 0.
+    """
     near = np.array(bins, np.float32)
     far = (near.view(np.uint32) | ((1 << SCORE_SHIFT) - 1)).view(np.float32)
     return np.sort(np.stack([near, far], axis=1).astype(np.float64))
@@ -89,7 +95,7 @@ def _edges_of(index: int, forest: Forest, binding: Binding) -> NDArray[np.float6
     feature = binding.features[index]
     codes = range(len(feature.levels)) if feature.levels else feature.known_codes
     if codes is None and feature.categorical and not feature.takes:
-        # The model lists no categories, so take as many as its longest category set can hold.
+        # The model lists no categories, so take as many as the feature's longest set can hold.
         sets = forest.category_set[(forest.feature == index) & (forest.category_set >= 0)]
         codes = range(32 * np.diff(forest.set_starts)[sets].max(initial=0))
     if codes is not None:

@@ -30,7 +30,7 @@ class Identity:
     They are not written, because readers refuse a column that is in both the path and the file.
     """
     stamps: Mapping[str, dt.date | str] = field(default_factory=dict)
-    """Columns that have one value in every row."""
+    """The columns that `--stamp` adds, each with the value that all rows get."""
     partition_by: tuple[str, ...] = ()
     """The columns that the output is partitioned by. Each is among `names`."""
 

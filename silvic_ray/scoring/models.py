@@ -28,7 +28,7 @@ from silvic_ray.verify.sample import Sample
 def prefix_of(name: str) -> str:
     """What a model's columns start with.
 
-    If a job has only one model, that model has no name, and so no prefix.
+    A model that was given without a name has no prefix.
     """
     return f"{name}_" if name else ""
 
@@ -48,7 +48,7 @@ class Model:
         return [prefix_of(self.name) + name for name in column_names(self.outputs)]
 
     def view(self, batch: Batch) -> Batch:
-        """The batch with only the columns that this model reads. A lone model gets it unchanged."""
+        """The batch with only this model's columns, or unchanged if the model has no name."""
         if not self.name:
             return batch
         binding, offset = self.binding, self.binding.others.offset
@@ -122,7 +122,7 @@ class JointScorer:
 
 
 def _number_keys(binding: Binding) -> dict[int, Hashable]:
-    """For each feature that is a column of numbers, everything that decides its values."""
+    """A key for each feature that is a column of numbers. Equal keys mean equal values."""
     if binding.is_derived or binding.vector:
         return {}
     rules = binding.rules

@@ -45,7 +45,7 @@ class Quantities:
         return sum_tolerance(self._forest)
 
     def device_of(self, quantity: Quantity) -> str:
-        """The device that computes it, as a message names it."""
+        """The name, for messages, of the device that computes `quantity`."""
         return devices.label(self._kind if quantity in self._offered else devices.CPU.name)
 
     def self_test(self) -> None:

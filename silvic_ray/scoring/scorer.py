@@ -39,7 +39,7 @@ Origin = Callable[[int], tuple[str, int]]
 
 @dataclass(frozen=True)
 class Scored:
-    """A batch and what became of it. Arrays have a row for each of its rows, bad ones too."""
+    """A batch and its results. `quantities` and `computed` cover all its rows, bad ones too."""
 
     batch: Batch
     features: Features
@@ -102,7 +102,7 @@ class Scored:
 
 
 def _as_python(table: pa.Table) -> list[dict[str, Any]]:
-    """A column that Python's types cannot hold, such as one with the year 10000, comes as text."""
+    """A dict for each row. A column that Python cannot hold, as with the year 10000, is text."""
     columns = []
     for column in table.columns:
         try:
@@ -164,7 +164,7 @@ class Scorer:
         """Gives the values of the outputs that need contributions, and `Explained.influence`."""
         compute = partial(self._contributions, raw_scores, offsets, origin)
         explained = Explained(values, raw_scores, compute, good)
-        # The table of all contributions comes first, so that other outputs can read it.
+        # Compute the `contributions` output first, so that the others reuse the values it caches.
         ordered = sorted(outputs, key=lambda output: output.name != Contributions.name)
         computed = {o.name: o.compute(explained) for o in ordered if o.needs == "contributions"}
         return computed, explained.influence

@@ -34,7 +34,8 @@ class Points(NamedTuple):
     def pooled(self, least: float) -> "Points":
         """Pool the points that weigh less than `least`, into pools of about that weight or more.
 
-        Each pool becomes one point, at its weighted mean.
+        Each pool becomes one point, at its weighted mean. If the light points together weigh less
+        than `least`, they are dropped.
         """
         is_rare = self.weights < least
         values, weights = self.values[is_rare].astype(np.float64), self.weights[is_rare]
@@ -60,8 +61,8 @@ def sketch_of(
 ) -> Sketch:
     """Feature `i` has the sorted values `rows[i, bounds[i, 0]:bounds[i, 1]]`.
 
-    It gets `sizes[i]` points, evenly spaced by rank. They are moved by `shift`, a random fraction
-    of one step, so that many small sketches add up to the true distribution.
+    Its points are taken at `sizes[i]` evenly spaced ranks. The ranks are moved by `shift`, a random
+    fraction of their spacing, so that many small sketches add up to the true distribution.
     """
     room = int(np.maximum(sizes, _FEW_VALUES).sum())
     counts, (values, weights) = np.zeros(len(rows), np.int32), np.empty((2, room), np.float32)

@@ -110,7 +110,7 @@ _ZLIB_MARK = b"x"
 
 
 def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:
-    """The profile of many shards, in input order. At least one must have rows.
+    """Add up shards' profiles, which must be in input order. At least one must have rows.
 
     The result has `details` only if every shard's profile has them.
     """

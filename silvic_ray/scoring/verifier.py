@@ -1,4 +1,4 @@
-"""Work sampled rows out again with the reference, and compare them with what was written."""
+"""Recompute sampled rows with the reference, and compare them with what was written."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -31,7 +31,10 @@ class Staging:
     omits_partition_columns: bool = True
 
     def name_for(self, stem: str, digest: str) -> str:
-        """Each name has a digest, so a retry with other bytes cannot overwrite a receipt's part."""
+        """A staged file's path from `output`.
+
+        It includes the digest, so a retry that gives different bytes cannot overwrite the file.
+        """
         file = self.scratch.file(f"{stem}-{digest[:16]}", ".staged")
         return file.path.removeprefix(f"{self.output.path.rstrip('/')}/")
 

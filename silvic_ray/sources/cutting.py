@@ -23,7 +23,7 @@ def shard_bytes(input_bytes: int, shard_mb: float | None) -> int:
 
 
 def cut_files(files: Sequence[InputFile], shard_mb: float | None) -> list[Piece]:
-    """A file's pieces depend on that file alone, so they stay reusable when others change."""
+    """Cut each file on its own, so that its pieces stay reusable when other files change."""
     pieces = []
     for file in files:
         count = file.size // _bytes_within_limits(file.size // _PIECES_A_FILE, shard_mb)

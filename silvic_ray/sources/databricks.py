@@ -109,8 +109,8 @@ def _refuse_missing_files(
     place: Location, folder: _Folder, removed: set[str], is_wanted: Callable[[str], bool]
 ) -> None:
     for write, commit in folder.commits.items():
-        # This marker is itself listed as removed, so its files may rightly be gone. A vacuum may
-        # already have deleted the later marker that listed them as removed.
+        # A vacuum has listed this write's marker as removed. The write's files may rightly be gone
+        # even if they are not in `removed`, as the marker that removed them may be deleted by now.
         if f"_committed_{write}" in removed:
             continue
         for name in sorted(commit.added - removed - folder.names):

@@ -93,7 +93,8 @@ def _can_take(data_type: pa.DataType) -> bool:
 def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
     """These rows, in this order, with no dictionaries, views, runs or schema metadata.
 
-    `Table.take` would first join each column's chunks, and so copy it and merge its dictionaries.
+    `Table.take` is avoided on the whole table: it would first join each column's chunks, which
+    copies the column and merges its dictionaries.
     """
     if table.schema.metadata:
         table = table.replace_schema_metadata()

@@ -108,7 +108,10 @@ def _committed(place: Location, found: Listing, is_wanted: Callable[[str], bool]
 
 
 def _files(place: Location, entries: Listing, descend: bool) -> Iterator[tuple[str, Info]]:
-    """The files among `entries`, and below its linked folders (all its folders, if `descend`)."""
+    """Yield the files among `entries`, and the files below each entry that links to a folder.
+
+    With `descend`, also yield the files below each entry that is an ordinary folder.
+    """
     for path, listed in entries.items():
         info = _link_target(place.at(path)) if listed.get("islink") else listed
         if info["type"] == "directory":
@@ -136,7 +139,7 @@ def _glob(pattern: Location, root: Location) -> Listing:
 
     def is_shown(path: str, is_folder: bool) -> bool:
         relative = f"{path[start:]}/" if is_folder else path[start:]
-        # A pattern that ends in `**` also matches the folder before it, if given a final slash.
+        # The pattern `a/**` matches the folder `a` only if the folder is spelled `a/`.
         matches = matcher.match(path) or (is_folder and matcher.match(f"{path}/"))
         return bool(matches) and not _HIDDEN.search(relative)
 

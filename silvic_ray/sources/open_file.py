@@ -47,7 +47,7 @@ class OpenFile:
         return set(map(name_key, request.numbers)) - set(map(name_key, self._keys))
 
     def field(self, name: str) -> pa.Field:
-        """A column as it is read."""
+        """The column's field, with the string type if the column is untyped."""
         return pa.field(name, pa.string()) if self._is_untyped(name) else self.schema.field(name)
 
     def apparent_schema(self) -> pa.Schema:

@@ -20,7 +20,7 @@ _MOST_JOINED_BYTES = 32 << 20
 
 
 def batch_rows(columns: int, values_out: int) -> int:
-    """A batch's rows, if each row has `columns` input values and `values_out` computed ones."""
+    """How many rows fit in a batch, if each has `columns` inputs and `values_out` results."""
     fitting_in = max(_VALUES_IN // max(columns, 1), _FEWEST_ROWS_IN)
     rows = min(fitting_in, max(_VALUES_OUT // values_out, 1), _MOST_ROWS)
     return rows if rows < _STEP_ROWS else rows - rows % _STEP_ROWS

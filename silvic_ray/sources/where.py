@@ -36,7 +36,7 @@ _COMPARISONS = {
     "GT": ("greater", "less"),
     "GTE": ("greater_equal", "less_equal"),
 }
-"""By sqlglot's name: the test if the column is on the left, and if it is on the right."""
+"""For each sqlglot operator: the `Test.kind` of `column OP value`, and of `value OP column`."""
 
 
 class Test(NamedTuple):
@@ -57,7 +57,7 @@ Condition = Test | Joined
 
 
 class Text(NamedTuple):
-    """How to read a column that has no type: one of a CSV, or a key in folders' names."""
+    """How to read an untyped column: a CSV column, or a partition key from folder names."""
 
     decimal_mark: DecimalMark = "."
     holds_numbers: bool = False

@@ -149,7 +149,8 @@ class _Lease:
     def _highest(self) -> tuple[int, _Claim | None]:
         """The highest number, and its claim. The claim is None if it is absent or damaged.
 
-        None means that the lease is free. A live run that made the claim stops at its next check.
+        With None the lease counts as free. This is safe: if the claim's owner is still alive, its
+        next `check` raises LeaseLostError.
         """
         number = max(self._numbers(), default=0)
         if not number:

@@ -36,7 +36,7 @@ class Part(Struct, frozen=True):
     """A file of scores or of rejected rows."""
 
     name: str
-    """Its path from the output folder: in the staging folder until the commit names it."""
+    """Its path from the output folder: the staged path, or after the commit the published one."""
     rows: int
     size: int
     sha256: str
@@ -74,7 +74,7 @@ class Receipt(Struct):
     seconds: dict[str, float] = {}
     profile: bytes = b""
     influence: bytes = b""
-    """Empty unless an output needs contributions."""
+    """Encoded totals of contributions. Empty unless an item of `--outputs` needs contributions."""
     other_models: list[tuple[bytes, bytes]] = []
     """The `profile` and the `influence` of each model after the first."""
     paired_scores: bytes = b""

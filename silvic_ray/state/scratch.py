@@ -20,5 +20,5 @@ class Scratch:
 
     @property
     def marker(self) -> Location:
-        """The run's first file. A node that sees it shares the driver's view of the folder."""
+        """A file that the driver writes before scoring. A node that sees it shares the folder."""
         return self.file("run")

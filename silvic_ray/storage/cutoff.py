@@ -16,7 +16,7 @@ from silvic_ray.errors import RunError, SilvicError
 REQUESTS_AT_ONCE = 32
 _POLL_S = 0.1
 _CLEAN_UP_S = 30.0
-# The limit for each of a stopped run's three clean-up steps. The run must end within 10 s.
+# An interrupted run must end within 10 s. This is the limit for each of its three clean-up steps.
 _CLEAN_UP_AFTER_A_STOP_S = 2.0
 _WAIT_FOR_THREADS_S = 1.0
 
@@ -66,7 +66,7 @@ def sleep(seconds: float) -> None:
 def cleaning_up(cause: BaseException | None) -> Iterator[None]:
     """Run a clean-up step under a time limit, and ignore any SilvicError from it.
 
-    `cause` is what ended the run, if anything. A run that was stopped gets a shorter limit.
+    `cause` is the exception that ended the run, if any. After an interrupt the limit is shorter.
     """
     was_stopped = cause is not None and not isinstance(cause, Exception)
     cutoff = Cutoff(_CLEAN_UP_AFTER_A_STOP_S if was_stopped else _CLEAN_UP_S)

@@ -39,7 +39,7 @@ def fault_of_status(status: int) -> Fault:
 
 
 def error_for(fault: Fault, cause: BaseException, tries: int) -> Exception:
-    """What to raise once a request is given up. The caller adds the place to the message."""
+    """What to raise once a request is given up. The caller adds the path to the message."""
     said = " ".join(str(cause).split()).rstrip(".") or type(cause).__name__
     match fault:
         case Fault.ABSENT:

@@ -178,7 +178,7 @@ class Location:
     def read(self, start: int = 0, end: int | None = None) -> bytes:
         """The whole file, unpacked if it has a Content-Encoding.
 
-        With `end`, it gives that range of the bytes as they are stored.
+        If `end` is given, only the stored bytes from `start` to `end`, with no unpacking.
         """
         with self.named_in_errors():
             info = self._file_info()
@@ -249,9 +249,9 @@ def refuse_unless_utf8(path: str) -> None:
 
 
 def _root(fs: Any, uri: str, path: str) -> tuple[str, str]:
-    """A Location's `root_uri` and `root_path`. Both are empty if `path` loses nothing of the URI.
+    """A Location's `root_uri` and `root_path`. Both are empty if `path` keeps the URI's host.
 
-    fsspec drops the account of `abfss://box@account/a`, and the host of `sftp://host/a`.
+    fsspec's paths omit the account of `abfss://box@account/a`, and the host of `sftp://host/a`.
     """
     uri = redaction.without_login(uri)
     start = re.match(r"\w+://(?P<host>[^/]+)", uri)

@@ -36,7 +36,7 @@ class _Request:
 
 
 def _plan(ranges: Iterable[Wanted]) -> list[_Request]:
-    """Long ranges are cut, and near ones are joined."""
+    """The requests that cover the ranges. Long ranges are cut, and nearby ones are joined."""
     requests: list[_Request] = []
     for wanted in sorted(ranges):
         # A footer may give ranges that overlap.

@@ -20,7 +20,7 @@ class RemoteFile(io.RawIOBase):
     """
 
     def __init__(self, store: Store, path: str, info: Info, tail: bytes = b"") -> None:
-        """`tail` is the end of the file, or all of it, if that has been fetched already."""
+        """`tail` holds any bytes already fetched from the file's end. It may be the whole file."""
         self._fetch = partial(store.read_range, path, info)
         self._size, self._tail = int(info["size"]), tail
         self._tail_start = self._size - len(tail)
@@ -98,7 +98,7 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def close(self) -> None:
-        """Cut off a read that Arrow began ahead of time, and wait for that call to return."""
+        """Cut off any read that one of Arrow's threads is making, and wait for it to return."""
         self._cutoff.reach_now()
         with self._reading:
             super().close()

@@ -97,7 +97,7 @@ def first_wrong_sum(
 
 
 def written_lists(column: pa.ChunkedArray, shape: tuple[int, ...]) -> NDArray[Any] | Difference:
-    """A written column of lists as an array, or else the first row of a different `shape`."""
+    """A written column of lists as an array, or a `Difference` if a row does not have `shape`."""
     cells = column.combine_chunks()
     cells_per_row = 1
 

@@ -1,9 +1,10 @@
 """Make a few rows that together reach every leaf of a forest that any row can reach.
 
 A row starts with every value allowed for every feature. Each tree in turn is searched, depth
-first, for a leaf that no earlier row reached and that the allowed values can still reach. The
-turns on the way to that leaf then narrow the allowed values. After the last tree, each feature
-gets one value that is still allowed. So each row reaches up to one new leaf in every tree.
+first, for a leaf that no earlier row reached and that the allowed values can still reach. Each
+*turn* (the side taken at a split) on the way to that leaf narrows the allowed values. After the
+last tree, each feature gets one value that is still allowed. So each row reaches up to one new leaf
+in every tree.
 """
 
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ class _Search(NamedTuple):
     lowest_category: float
     zero_band: float
     float32: bool
-    """Whether a row may hold only float32 values."""
+    """Whether rows are limited to float32 values."""
     pending: NDArray[np.bool_]
     """Shape (splits, 2): whether a leaf on that side, left or right, still needs a row."""
     allowed: NDArray[np.float64]
@@ -54,7 +55,7 @@ class _Search(NamedTuple):
     """Where each feature's cells start in `allowed`."""
     undo_cells: NDArray[np.int64]
     undo_values: NDArray[np.float64]
-    """With `undo_cells`, a log of overwritten cells, by which the search backs out of a turn."""
+    """The old values of the cells in `undo_cells`. The two form a log, used to undo turns."""
     path: NDArray[np.int64]
     """For each depth: the split, the side taken, and the log's length before that turn."""
 
@@ -65,7 +66,8 @@ def leaf_rows(
     """Float32 rows, and float64 rows for the leaves that no float32 row can reach.
 
     Each array has shape (features, rows). It stops growing at `max_rows` rows, or once its rows
-    reach `max_leaves` leaves. The leaves reached are then a sample, chosen with a fixed seed.
+    reach `max_leaves` leaves. If either limit is met, the leaves reached are a random sample,
+    chosen with a fixed seed.
     """
     unreached = np.ones(len(forest.leaf_values), np.bool_)
     singles = _rows_for(forest, unreached, max_rows, max_leaves, float32=True)
@@ -126,7 +128,7 @@ def _new_search(forest: Forest, float32: bool) -> _Search:
     )
 
 
-# These functions allocate nothing, so Numba need not count references to the search's arrays.
+# The compiled functions below allocate nothing, so `_nrt=False` turns off reference counting.
 _inlined = njit(_nrt=False, forceinline=True)
 
 
@@ -134,7 +136,7 @@ _inlined = njit(_nrt=False, forceinline=True)
 def _fill_rows(
     search: _Search, trees: Any, wanted: Any, leaves_left: int, coins: Any, draws: Any, rows: Any
 ) -> int:
-    """Fill `rows` until no leaf of `trees` is pending or a limit is met, and give their count."""
+    """Fill `rows` until no leaf of `trees` is pending or a limit is met. Returns the row count."""
     _allow_every_value(search)
     for tree in trees:
         _search_tree(search, tree, wanted, coins, draw=0, survey=True)
@@ -272,7 +274,10 @@ def _take_turn(search: _Search, split: int, side: int, logged: int) -> tuple[boo
 
 @_inlined
 def _skip_ruled_out(search: _Search, words: int, end: int, low: float, high: float) -> Any:
-    """Raise `low` to the first number outside the zero band whose category is not ruled out."""
+    """The range, with `low` raised to the first number that is allowed. It may then be empty.
+
+    Numbers in the zero band or in a ruled-out category are skipped.
+    """
     category_count = 32 * (end - words)
     while low <= high:
         if abs(low) <= search.zero_band:

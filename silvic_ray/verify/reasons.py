@@ -1,7 +1,7 @@
-"""Say what is wrong with one row's written reasons. Each answer completes "..., but ...".
+"""Say what is wrong with one row's written reasons, in words that follow "<the reasons>, but".
 
-`sign` is 1 for reasons that raise the score, and -1 for those that lower it. `tolerance` has the
-error allowed in the value of every possible reason.
+`sign` is 1 for reasons that raise the score, and -1 for those that lower it. `tolerance` maps the
+name of each possible reason to the error allowed in its value.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 
 class Reason(NamedTuple):
-    """As it was written, so either part may be None."""
+    """A reason as read back from the output. Either field may be None."""
 
     name: Any
     value: Any

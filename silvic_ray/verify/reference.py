@@ -1,4 +1,4 @@
-"""The reference: a plain walk of a `Forest`. Every device must give its scores, bit for bit.
+"""The reference: a plain walk of a `Forest`. Every device must match it, bit for bit.
 
 It uses neither the devices' feature encoder nor their kernels, so that it cannot share their
 faults. Each quantity that a device computes has a function of the same name here.

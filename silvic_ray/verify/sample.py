@@ -16,7 +16,7 @@ from silvic_ray.sources.base import Batch
 from silvic_ray.sources.decoding import take_rows
 
 LEAST_ROWS_A_JOB = 3000
-"""If this many random rows are all right, then with 95% confidence at most 0.1% are wrong."""
+"""If this many random rows are all correct, then with 95% confidence at most 0.1% are wrong."""
 LEAST_ROWS_A_SHARD = 32
 
 

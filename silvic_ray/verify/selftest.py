@@ -107,7 +107,7 @@ def self_test(
 def self_test_quantity(
     forest: Forest, quantity: str, kernel: Callable[[Any], NDArray[Any]], device: str
 ) -> None:
-    """Raise WrongScoreError unless a device gives the reference's values of another quantity."""
+    """Raise WrongScoreError unless a device matches the reference on `quantity`, such as leaves."""
     compare: Callable[[Any, Any], Difference | None] = first_difference
     count = _PROBE_ROWS
     if quantity == "leaves":
@@ -153,5 +153,8 @@ def _row_limit(forest: Forest) -> int:
 
 
 def _repeated_rows(count: int) -> NDArray[np.intp]:
-    """Every row's number at least once. An odd length always leaves the last tile partly filled."""
+    """The numbers 0 to `count - 1`, repeated to a length of at least `_LEAST_BATCH_ROWS`.
+
+    The length is odd, so that the last tile is always partly filled.
+    """
     return np.arange(max(count, _LEAST_BATCH_ROWS) | 1) % count

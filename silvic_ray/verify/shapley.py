@@ -1,8 +1,9 @@
 """Path-dependent TreeSHAP for one tree, plainly and in float64, one leaf at a time.
 
-When only some features are known, a row goes its own way at their splits. At any other split it
-goes both ways, each with its child's share of the cover. That gives a weighted mean of the leaves
-reached, and a feature's contribution is its Shapley value for that mean.
+Suppose that only some features are known. At a split on a known feature, a row goes one way, as
+usual. At any other split it goes both ways, each weighted by that child's share of the cover. That
+gives a weighted mean of the leaves reached, and a feature's contribution is its Shapley value for
+that mean.
 
 So a leaf's part in that mean is its value times one number for each feature on its path: `known`
 (1 or 0) if the feature is known, and `unknown` (a product of shares) if not. The weights of the
@@ -73,7 +74,9 @@ def add_tree(
 
 @cached_njit()
 def _shapley_values(known: Any, unknown: Any) -> Any:
-    """Each feature's Shapley value in the product of all their numbers, in shape (features, rows).
+    """Each feature's Shapley value for a leaf of value 1, in shape (features, rows).
+
+    A feature's *number* is its item of `known` if the feature is known, and of `unknown` if not.
 
     `before[i, size]` is a sum over all ways for `size` of the features before `i` to be known. Each
     term is the product of the numbers of all features before `i`, weighted as in Shapley's formula.
@@ -105,8 +108,8 @@ def _shapley_values(known: Any, unknown: Any) -> Any:
 
 @cached_njit()
 def _subset_weights(count: int, size: int) -> tuple[float, float]:
-    """How Shapley's weight for `size` of `count` features changes when one more is considered.
+    """Two factors that update Shapley's weight for a subset of `size` out of `count` features.
 
-    The first ratio is for that feature staying out of the subset, and the second for joining it.
+    With one more feature, the first applies if it stays out of the subset, the second if it joins.
     """
     return (count + 1 - size) / (count + 2), (size + 1) / (count + 2)

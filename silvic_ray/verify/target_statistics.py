@@ -11,7 +11,7 @@ from silvic_ray.model.target_statistics import KEY_FACTOR, Part, TargetStatistic
 def with_statistics(
     derivation: TargetStatistics, inputs: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """From shape (inputs, rows) to (the trees' features, rows)."""
+    """`inputs`, then the one-hot features, then the statistics, in shape (features, rows)."""
     numbers = []
     for parts, known in derivation.projections:
         keys = np.zeros(inputs.shape[1], np.uint64)

@@ -70,10 +70,10 @@ def _largest_raw_scores(forest: Forest) -> NDArray[np.float64]:
 
 
 def _tree_sizes(forest: Forest) -> NDArray[np.float64]:
-    """Shape (trees, leaf width)."""
+    """The largest magnitude among each tree's leaves, in shape (trees, leaf width)."""
     return np.maximum.reduceat(np.abs(forest.exact_leaf_values), forest.leaf_starts[:-1])
 
 
 def _tree_outputs(forest: Forest) -> NDArray[np.int64]:
-    """Shape (trees, leaf width)."""
+    """The outputs that each tree adds to, in shape (trees, leaf width)."""
     return forest.tree_output[:, None] + np.arange(forest.leaf_width)

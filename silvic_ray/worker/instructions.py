@@ -42,5 +42,5 @@ class Instructions:
         return JointVerifier.of(self.models, forests, self.identity, self.verify_rate)
 
     def threads_for(self, cores: int) -> int:
-        """A second thread on each core scores while the first waits for an object store."""
+        """One thread per core; two for remote input, so that one scores while the other waits."""
         return cores if self.source.location.is_local else 2 * cores

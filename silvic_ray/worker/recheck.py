@@ -80,7 +80,7 @@ class Rechecker:
     def _partitions(
         self, batch: Batch, good: NDArray[np.int64]
     ) -> list[tuple[Partition, NDArray[np.int64]]]:
-        """Each partition, with the places in `good` of its rows."""
+        """For each partition, a pair: the partition, and the indexes of its rows within `good`."""
         identity = self.verifier.identity
         if not identity.partition_by:
             return [((), np.arange(len(good)))] if len(good) else []

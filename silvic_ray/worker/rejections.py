@@ -72,7 +72,10 @@ class RejectedRows:
         self._next = next(self._origins, None)
 
     def good_rows(self, batch: Batch) -> NDArray[np.int64]:
-        """The batches must come in the order in which they were scored."""
+        """The indexes of the batch's rows that were not rejected.
+
+        The batches must come in the order in which they were scored.
+        """
         is_good, start = np.ones(batch.rows, np.bool_), 0
         for span in batch.spans:
             numbers = span.row_numbers

@@ -24,7 +24,7 @@ class Verified(Struct, tag=True):
 
 
 class Failure(Struct, tag=True):
-    """An error returned as data. If it were raised, Ray would wrap it and log its secrets."""
+    """An error returned as data. Ray would wrap a raised error, and log any secrets in it."""
 
     name: str
     message: str

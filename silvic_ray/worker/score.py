@@ -167,6 +167,6 @@ class _ShardWriter:
 
 
 def _places(rows: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where each wanted row is among `rows`, which ascend, or else -1."""
+    """The index in `rows` of each wanted row, or -1 if it is absent. `rows` must be sorted."""
     at = np.searchsorted(rows, wanted).clip(max=len(rows) - 1)
     return np.where(rows[at] == wanted, at, -1)

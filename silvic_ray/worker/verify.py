@@ -50,7 +50,10 @@ def _check_samples(
 
 
 def check_row_counts(receipt: Receipt) -> None:
-    """Each row that the input's metadata counts was read, and then written, rejected or skipped."""
+    """Raise unless each input row was read, and then written, rejected or skipped.
+
+    The number of input rows comes from the input's metadata.
+    """
     stated = sum(extent.rows for extent in receipt.extents)
     if len(receipt.extents) != len(receipt.shard.pieces) or receipt.rows_read != stated:
         raise CheckError(

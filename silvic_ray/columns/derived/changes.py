@@ -21,7 +21,7 @@ class Changed(NamedTuple):
     source: int
     operations: Sequence[Operation]
     size: int
-    """As in `Column`."""
+    """4 if the values are rounded to float32, otherwise 8."""
 
 
 class ChangedColumns:

@@ -1,8 +1,9 @@
 """Restate a section's known steps as operations that the kernels apply while they read a column.
 
-What tracing says about a step is not taken on trust: the real steps are run on made-up rows.
-Running them on each category gives each encoded lane's lookup table. Running them on random numbers
-tests the other lanes, whose operations must give the same bits as the steps.
+Each `Lane` describes what the steps do to it, but we do not rely on that: the real steps are run on
+made-up rows. Running them on each category gives a lookup table for each lane that comes from
+categories. Running them on random numbers tests the other lanes, whose operations must give the
+same bits as the steps.
 """
 
 import warnings
@@ -55,7 +56,8 @@ class Folded:
         tabled = {i: column for i, column in columns.items() if isinstance(column, Tabled)}
         self._changed_lanes, self._tabled_lanes = list(changed), list(tabled)
         self._changed = ChangedColumns(list(changed.values()))
-        # Change each `source` from an input's index to that input's row of `codes` in `fill`.
+        # `fill` builds `codes`, with a row for each of these inputs. Each `source` is changed from
+        # an input's index to the number of that input's row.
         self._coded_inputs = sorted({column.source for column in tabled.values()})
         self._tabled = TabledColumns(
             [c._replace(source=self._coded_inputs.index(c.source)) for c in tabled.values()]
@@ -83,7 +85,10 @@ def fold(
     rules: InputRules,
     forms: Sequence[Form],
 ) -> Folded | None:
-    """The folded steps, or None if they differ from their lanes and so must run on every row."""
+    """The folded steps, or None if the real steps must run on every row.
+
+    They must if, on made-up rows, they fail or do something other than what `lanes` describe.
+    """
     with warnings.catch_warnings(action="ignore"):
         try:
             return _Folder(steps, inputs, lanes, rules, forms).fold()
@@ -201,7 +206,7 @@ class _Folder:
         """Random numbers for each input in `sources`, which maps lanes to their inputs."""
         rng = np.random.default_rng(0)
         numbers = {source: _numbers(rng, self._forms[source]) for source in sources.values()}
-        # Half are replaced by values that the lane's scalers bring to between -1 and 1.
+        # Replace half of each input's numbers with values that its lane scales to between -1 and 1.
         for lane, source in sources.items():
             unscaled = self._lanes[lane].undo(rng.uniform(-1, 1, _NUMBER_ROWS // 2))
             if unscaled is not None:
@@ -249,7 +254,7 @@ def _matching(
     numbers: NDArray[Any],
     want: NDArray[np.float64],
 ) -> list[Operation]:
-    """The first way of rounding each step that turns `numbers` into `want`."""
+    """Try each way of rounding the steps, and return operations that turn `numbers` into `want`."""
     values = InPlaceValues.of([numbers])
     for ways in product(*map(_roundings, steps)):
         operations = [operation for way in ways for operation in way] + ending

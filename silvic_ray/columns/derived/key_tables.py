@@ -1,4 +1,7 @@
-"""Lay CatBoost's projections out as the tables that `find_keys` reads."""
+"""Lay CatBoost's projections out as the tables that `find_keys` reads.
+
+`model/target_statistics.py` defines projections, their parts and their keys.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,8 +19,8 @@ _KINDS = {
     "above_or_missing": hashes.ABOVE_OR_MISSING,
     "equal": hashes.EQUAL,
 }
-# A hash table of up to about this many slots is left mostly empty. That avoids collisions, and so
-# mispredicted branches, and slots that are never read take no room in the processor's cache.
+# A hash table of up to about this many slots is left mostly empty. This avoids collisions, which
+# cause mispredicted branches. It costs little, as unread slots stay out of the processor's cache.
 _MOST_SPARSE_SLOTS = 1 << 10
 # A direct table (see `_direct`) may have 32 slots for each key, or 4,096 in all if that is more.
 _DIRECT_SLOTS_A_KEY, _FEW_DIRECT_SLOTS = 32, 1 << 12
@@ -33,7 +36,7 @@ class _Table(NamedTuple):
 
 
 def key_tables(projections: Sequence[Projection], read: Sequence[int]) -> hashes.KeyTables:
-    """`read` are the inputs that the kernel is given, in order."""
+    """The projections' tables. `read` lists the inputs that the kernel is given, in order."""
     column = {index: position for position, index in enumerate(read)}
     alone = {p.parts[0].input: row for row, p in enumerate(projections) if len(p.parts) == 1}
     tables = [_direct(p, projections, alone, column) or _hashed(p, column) for p in projections]

@@ -48,7 +48,7 @@ class OwnSteps:
         return transformed
 
     def read(self, transformed: Transformed) -> tuple[InPlaceValues, list[BadCells]]:
-        """The member's values, as its forest's library would read the steps' result."""
+        """Read the steps' result as the forest's library would. Returns values and bad cells."""
         arrays = [transformed.column(self.places[index]) for index in self.used]
         table = pa.Table.from_arrays(arrays, list(map(str, self.used)))
         positions = {index: position for position, index in enumerate(self.used)}
@@ -57,7 +57,7 @@ class OwnSteps:
     def values(
         self, columns: Columns, forms: Sequence[Form], skipped: Sequence[BadCells]
     ) -> tuple[InPlaceValues, list[BadCells], dict[int, str]] | None:
-        """Run the steps, and return what `read` does plus the error for each row that they refuse.
+        """Run the steps. Returns the values, the bad cells, and the error for each refused row.
 
         Rows in `skipped`, and refused rows, get another row's values. Returns None if every row is
         in `skipped`.
@@ -113,7 +113,7 @@ class OwnSteps:
     def _find_refused(
         self, columns: Columns, forms: Sequence[Form], rows: NDArray[Any], refused: dict[int, str]
     ) -> None:
-        """Halve the rows until each error is down to one row."""
+        """Find by bisection each row that makes the steps raise, and add its error to `refused`."""
         try:
             self.run(self._take(columns, rows), forms)
         except Exception as error:

@@ -83,7 +83,7 @@ class _MemberDeriver:
                     BadCells(name, np.array([row]), f"is refused by the pipeline ({error})")
                     for row, error in refused.items()
                 ]
-            # These cells have a lane's index for a column name. Users know only the inputs.
+            # Each `cells.column` is a lane's index. Replace it with input names, which users know.
             for cells in bad_in_lanes:
                 sources = self._lanes[int(cells.column)].sources
                 bad.append(replace(cells, column=_listed(names, sources)))

@@ -1,7 +1,7 @@
 """Choose the type that each kept column is written in.
 
-It is the type that most readers support among those that hold the values exactly, and it is the
-same in all files.
+Of the types that hold its values exactly, a column gets the one that most readers support. It has
+that type in all files.
 """
 
 from silvic_ray.columns.kept.one_type import KeptTypes, common_schema, conform

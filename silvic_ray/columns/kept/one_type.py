@@ -26,7 +26,7 @@ class KeptTypes:
         return cls(table.schema.remove_metadata(), empty)
 
     def __eq__(self, other: object) -> bool:
-        # Field metadata may name an extension type.
+        # Field metadata is compared too, because it may name an extension type.
         return (
             isinstance(other, KeptTypes)
             and self.empty == other.empty
@@ -66,7 +66,7 @@ def _widest_or_none(fields: Sequence[pa.Field]) -> pa.Field | None:
 
 
 def _any_field(fields: Sequence[pa.Field]) -> pa.Field:
-    """For a column of only nulls: the widest field or, if they clash, the first typed field."""
+    """For a column of only nulls: the widest field or, on a clash, the first not of null type."""
     typed = (field for field in fields if not pa.types.is_null(field.type))
     return _widest_or_none(fields) or next(typed)
 
@@ -114,8 +114,8 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray
     old, new = _bare_field(column.type), _bare_field(field.type)
     try:
         # Arrow's cast silently rounds decimals and floats, so unless the new type is wider, we cast
-        # back and compare. The cast would also take a timestamp with no zone for UTC, but
-        # `widest_field` refuses that change of type first.
+        # back and compare. The cast would also assume that a timestamp with no zone is in UTC, but
+        # `widest_field` raises ClashError first if only one of the types has a zone.
         widens = widest_field([new, old]).type == new.type
         cast = column.cast(field.type)
         if widens or cast.cast(column.type).equals(column):

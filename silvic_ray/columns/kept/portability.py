@@ -1,4 +1,4 @@
-"""The types that kept columns are written in, and which readers cannot read them."""
+"""Cast kept columns to widely supported types, and warn of those that some readers cannot read."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -54,8 +54,9 @@ def portable(table: pa.Table) -> pa.Table:
 def with_extension_tag(field: pa.Field) -> pa.Field:
     """The field made nullable, with an extension type replaced by its storage type and a tag.
 
-    The tag is field metadata with the extension's name and parameters. For the same file, pyarrow
-    gives an extension type if pandas has registered that type, and a tag if not.
+    The tag is field metadata with the extension's name and parameters. When pyarrow reads a file,
+    it gives an extension type if pandas has registered that type, and a tag if not. This function
+    makes the two results equal.
     """
     data_type, metadata = field.type, field.metadata or {}
     if isinstance(data_type, pa.BaseExtensionType) and not isinstance(data_type, pa.UuidType):

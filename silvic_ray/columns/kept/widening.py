@@ -47,7 +47,7 @@ def _widest_type(types: Sequence[pa.DataType]) -> pa.DataType:
         return first
     if all_are(_types.is_integer, _types.is_floating):
         number = pa.from_numpy_dtype(np.result_type(*map(_numpy_name, types)))
-        # NumPy would put uint64 and a signed integer in a float.
+        # For uint64 with a signed integer, NumPy picks a float. They get a decimal below instead.
         if _types.is_integer(number) or not all_are(_types.is_integer):
             return number
     if all_are(_types.is_integer, _types.is_decimal):
@@ -109,7 +109,7 @@ def _widest_timestamp(types: Sequence[pa.DataType]) -> pa.DataType:
 
 
 def _widest_struct(types: Sequence[pa.DataType]) -> pa.DataType:
-    """A struct with the fields of all `types`. In a file that lacks a field, it will be null."""
+    """A struct with the fields of all `types`. A field is null in the files that lack it."""
     by_name: dict[str, list[pa.Field]] = {}
     for fields in map(child_fields, types):
         if len({field.name for field in fields}) < len(fields):

@@ -109,7 +109,7 @@ class CpuDevice:
 
     @cached_property
     def _scan_terms(self) -> Float64Sum | None:
-        """The float64 terms, laid out for `ScanSums`. None if a leaf's number needs two bytes."""
+        """The `Float64Sum`, laid out for `ScanSums`. None if a tree has over 256 leaves."""
         terms, starts = float64_sum(self._forest), self._forest.leaf_starts
         if np.diff(starts).max() > _MOST_ONE_BYTE_LEAVES:
             return None

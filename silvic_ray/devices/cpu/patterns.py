@@ -30,7 +30,7 @@ def pattern_tables(program: ExplainProgram, quadrature: Quadrature) -> PatternTa
     if not np.array_equal(program.tests[:, :2], program.tests[splits[level], :2]):
         return None
 
-    # In this program, channel `d` holds bit `d` of the pattern, and each level has its own sums.
+    # In `by_level`, channel `d` holds bit `d` of the pattern, and each depth counts as a feature.
     tests = np.zeros_like(program.tests)
     tests[:, 0] = 2 * depth
     by_level = program._replace(

@@ -103,7 +103,7 @@ def _tree_steps(
     """
     # The kernel reads a tree's `R` masks eight at a time, so they take a multiple of eight slots.
     reach = starts_of(-(-trees["leaf_count"] // 8) * 8)[:-1]
-    # A new bundle starts wherever this sum grows. That is when the last bundle is full, or when
+    # A new bundle starts wherever this sum grows. It grows when a bundle is full, or when
     # new category sets are tested, because their masks overwrite those of the earlier sets.
     bundle = reach // _BUNDLE_LEAVES + trees["end_group"]
     first_in_bundle = np.searchsorted(bundle, bundle)

@@ -27,7 +27,8 @@ class Chains:
     steps: NDArray[Any]
     """Shape (trees + 1, step count). No row takes the exit of a step that only pads."""
     values: NDArray[np.float32]
-    """Shape (trees + 1, exits): the value of the leaf that each last exit leads to."""
+    """Shape (trees + 1, exits). Item `n` is the leaf value of a row whose last exit was at step
+    `n`. The final item is for a row that takes no exit."""
 
     def bundles(self, forest: Forest, teams: int) -> tuple[NDArray[Any], ...]:
         """The kernel's `steps`, `values` and `bundle_starts`, with `teams` trees in a bundle."""
@@ -39,7 +40,7 @@ class Chains:
         trees[np.arange(forest.tree_count) + gaps] = np.argsort(forest.tree_output, kind="stable")
         steps = self.steps[trees]
         # Two teams may load in the same cycle, which is quicker if one reads an even-numbered mask
-        # and the other an odd-numbered one.
+        # and the other an odd-numbered one. The order of a step's masks does not change its test.
         high = steps["masks"][:, :, :2]
         swapped = high[:, :, 0] % 2 != np.arange(len(trees))[:, None] % 2
         high[swapped] = high[swapped][:, ::-1]
@@ -76,8 +77,8 @@ def _cut_trees(
 ) -> None:
     """Fill in each split's step number and control bytes, and the leaf of each tree's exits.
 
-    A chain exits to a leaf if it can, and otherwise to the larger child. After a push, the chain
-    has at most half of the subtree left, so a tree of up to 256 leaves needs at most seven slots.
+    A chain exits to a leaf if it can, and otherwise to the larger child. So after a push, it goes
+    on into at most half of the subtree, and a tree of up to 256 leaves needs at most seven slots.
     """
     waiting = np.empty((leaves.shape[1], 2), np.int64)  # A split, and the exit that leads to it.
     for tree in range(len(leaves)):

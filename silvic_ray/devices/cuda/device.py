@@ -22,7 +22,7 @@ from silvic_ray.errors import DeviceError, InputError, RunError
 from silvic_ray.model.forest import Forest
 from silvic_ray.verify.selftest import probe_values
 
-# The working memory of a call whose rows are on the GPU. More rows are taken a part at a time.
+# The working memory of a call whose rows are on the GPU. A batch that needs more is done in parts.
 _SPARE_BYTES = 256 << 20
 _PROBE_ROWS = 256
 

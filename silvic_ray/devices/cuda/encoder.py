@@ -19,7 +19,8 @@ class GpuRows(NamedTuple):
     """Of the widest feature."""
     row_major: bool
     columns_at: int = 0
-    """The address of a `Column` for each feature that is read. If it is 0, the strides apply."""
+    """The address of an array of `encode.cu`'s `Column`, with an item for each feature that is
+    read. If the address is 0, the strides below apply."""
     feature_stride: int = 0
     row_stride: int = 0
 

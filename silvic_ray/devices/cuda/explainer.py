@@ -62,7 +62,7 @@ def _tables(forest: Forest, planes: Planes, quadrature: Quadrature) -> tuple[NDA
     """The kernel's `trees`, `moves`, `entries` and `sets`."""
     children = np.column_stack([forest.left, forest.right])
     leaves = np.where(children < 0, ~children, -1)
-    # One move enters each split, and one returns from each split except the root.
+    # Each split has an ENTER move. Each but the root also needs a TURN or LEAVE in its parent.
     sizes = np.diff(forest.split_starts)
     move_starts = starts_of(np.maximum(2 * sizes - 1, 0))
     kinds, splits = np.empty((2, move_starts[-1]), np.int64)

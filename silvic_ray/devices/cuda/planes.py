@@ -58,7 +58,7 @@ class Planes:
 
     @property
     def places(self) -> NDArray[np.int64]:
-        """For each split, where a strip has the code that it tests."""
+        """For each split, the byte offset in a strip of the first row's code for that split."""
         line, byte = np.divmod(self.plane * self.code_bytes, 4)
         return np.asarray(4 * WARP * line + byte)
 
@@ -152,7 +152,7 @@ def _undivided_planes(
 
 
 def _classes(goes_right: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.uint8]]:
-    """The class of each codebook code, and for each set a row of bits with one for each class."""
+    """The class of each codebook code, and each set's packed bits: 1 if that class goes right."""
     examples, classes = distinct_rows(np.ascontiguousarray(goes_right.T))
     return classes, np.packbits(goes_right[:, examples], axis=1, bitorder="little")
 
@@ -192,8 +192,8 @@ def _lay_out_cuts(planes: list[_Plane], table: NDArray[Any]) -> NDArray[np.float
     table["search_depth"] = bit_lengths(counts.reshape(-1, GROUP).max(axis=1)).repeat(GROUP)
     sizes = 1 << table["search_depth"].astype(np.int64)
     table["first_cut"] = np.cumsum(sizes) - sizes
-    # Place the sorted cuts in a full search tree, breadth first. Counting from 1, cut k lies as
-    # far above the bottom of the tree as k has trailing zero bits.
+    # Place the sorted cuts in a full search tree, breadth first. Counting from 1, cut k's height
+    # above the bottom of the tree is the number of trailing zero bits in k.
     k = np.arange(1, counts.sum() + 1) - np.repeat(np.cumsum(counts) - counts, counts)
     places = table["first_cut"].repeat(counts) + (sizes.repeat(counts) + k) // (2 * (k & -k))
     cuts = np.full(sizes.sum(), np.inf)

@@ -11,10 +11,10 @@ from silvic_ray.devices.cuda.runtime import WARP
 class Route:
     name: str
     queue: Callable[[Any, Any], None]
-    """Queues the work on the current stream. It takes the strips, and the array to fill, which
-    has one row for each of their rows."""
+    """Queues the work on the current stream. It takes the strips and the array to fill. That
+    array's length is the number of rows, since the last strip may be padded."""
     wave_rows: int
-    """How many rows fill the GPU once."""
+    """The rows in a *wave*: as many as the whole GPU can work on at once."""
     row_bytes: int
     """The memory that each row takes while the route runs, including the row's codes."""
 

@@ -85,7 +85,7 @@ def source(files: Sequence[str]) -> str:
 
 
 class Gpu:
-    """The GPU that is current when this is made. Its other methods need `current()`."""
+    """The GPU that is current when this is made. Use it inside `with gpu.current():`."""
 
     def __init__(self) -> None:
         self.cupy = import_cupy()
@@ -103,7 +103,7 @@ class Gpu:
 
     def shared_bytes(self, blocks: int = 1) -> int:
         """The most shared memory for each thread block, if `blocks` share a multiprocessor."""
-        # It is handed out in steps of up to 256 bytes.
+        # A GPU allocates shared memory in units of up to 256 bytes.
         share = self._processor_shared_bytes // blocks // 256 * 256
         return min(share - self._reserved_shared_bytes, self._block_shared_bytes)
 

@@ -21,7 +21,7 @@ _COLUMN_BYTES = 24
 _LINE_BYTES = 128
 
 Queue = Callable[[GpuRows, Any, int], None]
-"""Queues a tile's kernels. It takes the rows, the array to fill, and the spare bytes to use."""
+"""Queues a tile's kernels. It takes the rows, the array to fill, and a working-memory limit."""
 
 
 class _Buffer:

@@ -29,7 +29,7 @@ class Trees:
     starts: NDArray[np.int64]
     """Where each record starts, in bytes, and where the last ends."""
     record_starts: NDArray[np.int64]
-    """The same starts, in model order."""
+    """Where each tree's record starts, in model order. `records` may be in another order."""
     set_unit: int
     """The unit, in bytes, of the set offset in a node's rank field; 0 if there are no sets."""
     leaves_inline: bool

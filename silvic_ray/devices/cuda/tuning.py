@@ -30,7 +30,7 @@ class Timing(NamedTuple):
     def estimate_ms(self, rows: int, spare_bytes: int) -> float:
         parts = -(-rows // self.route.rows_at_once(spare_bytes))
         share = rows / parts / self.rows
-        # The time rises in a line from one strip's to a wave's, and then in proportion to the rows.
+        # Up to `self.rows`, interpolate from `least_ms` to `full_ms`. Beyond it, scale `full_ms`.
         interpolated_ms = self.least_ms + share * (self.full_ms - self.least_ms)
         return parts * max(interpolated_ms, share * self.full_ms)
 

@@ -118,7 +118,7 @@ class Walker:
         return self._gpu.compile(name, ["trees.cuh", "spread.cu"], constants)
 
     def _reach(self, codes_shared: bool) -> tuple[Any, int]:
-        """A function from strips and a row count to `reached`, and how many rows fill the GPU."""
+        """Gives `reach(strips, rows)`, which returns `spread.cu`'s `reached`, and a wave's rows."""
         gpu, tree_count = self._gpu, self._forest.tree_count
         kernel = self._compile_spread("reach", codes_shared)
         shared_bytes = self._warp_bytes if codes_shared else 0

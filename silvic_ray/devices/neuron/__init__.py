@@ -85,7 +85,7 @@ class _Buffers:
     """In a partial tile, the spare rows keep earlier codes. Their scores are discarded."""
     planes: Any
     outputs: list[dict[str, Any]]
-    """Each launch reads the totals that the last one wrote, so two output tensors alternate."""
+    """Each launch reads the totals that the one before wrote, so two output tensors alternate."""
 
 
 class NeuronDevice:

@@ -81,7 +81,7 @@ class Band:
     group: NDArray[np.int32]
     seat: NDArray[np.int32]
     values: NDArray[np.float32]
-    """Shape (leaves, lanes). It is -0.0, which changes no sum, where a tree has no such output."""
+    """Shape (leaves, lanes). Lanes that a leaf does not add to get -0.0, which changes no sum."""
     may_be_minus_zero: bool
 
     @property

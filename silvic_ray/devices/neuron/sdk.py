@@ -22,8 +22,8 @@ _TOOLS = "/opt/aws/neuron/bin"
 _INSTANCE_TYPE = Path("/sys/devices/virtual/dmi/id/product_name")
 _PROBE_TIMEOUT_S = 15
 _OPTION_PREFIXES = ("NEURON_CC_", "NKI_")
-# The PYTHON variables could expose our `nrtpy`, which conflicts with `nki`. The NKI variables would
-# stop the compiler from writing its file where we look for it.
+# The PYTHON variables could let the compiler import this process's `nrtpy`, which conflicts with
+# `nki`. The NKI variables would stop the compiler from writing its file where we look for it.
 _DROPPED_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "NKI_SIMULATOR", "NKI_ARTIFACTS_DIR")
 _PRINT_VERSIONS = """
 import importlib.metadata, json, sys
@@ -50,7 +50,7 @@ class Compiler:
 
 
 def find_compiler() -> Compiler:
-    """Raise DeviceError naming all that is missing of the SDK. Does not start the runtime."""
+    """The compiler. Raises DeviceError naming every missing part. Does not start the runtime."""
     python = _compiler_python()
     versions, compiler_fault = _compiler_versions(python)
     _require({"device": _device_fault(), "runtime": _runtime_fault(), "compiler": compiler_fault})
@@ -58,7 +58,7 @@ def find_compiler() -> Compiler:
 
 
 def find_cross_compiler(target: str) -> Compiler:
-    """As `find_compiler`, on a machine that needs neither a device nor the runtime."""
+    """As `find_compiler`, but it needs neither a device nor the runtime."""
     python = _compiler_python()
     versions, fault = _compiler_versions(python)
     _require({"compiler": fault})

@@ -25,7 +25,7 @@ _LOOPBACK_ONLY = {
 
 @contextmanager
 def confined() -> Iterator[dict[str, Any]]:
-    """Gives the options for `ray.init`, which must be called within."""
+    """Gives the options for `ray.init`, which must be called inside the `with` block."""
     # Workers must import the very package that the driver did, installed or not.
     folders = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
     path = os.pathsep.join(filter(None, folders))

@@ -51,10 +51,10 @@ class Pipeline:
         _configure(source.context)
         size = min(pool.size, len(blocks))
         has_queue = len(blocks) > size
-        # With several threads, a second call keeps them busy while the first one ends.
+        # If an actor has several threads, a second call keeps them busy as the first call ends.
         calls = 2 if has_queue and threads > 1 else 1
         # Queue extra blocks at each actor, so that it does not sit idle. Ray Data refills a queue
-        # only a few times a second, and a block with no rows ends at once.
+        # only a few times a second, and a block whose shards have no rows is finished at once.
         if len(blocks) >= _MANY_BLOCKS_AN_ACTOR * size:
             in_flight = 4
         elif has_queue:
@@ -108,8 +108,8 @@ def _configure(context: Any) -> None:
     context.max_consecutive_actor_init_deaths = _MOST_FAILED_STARTS
     context.execution_no_progress_timeout_s = -1  # No limit: the ledger detects a stall.
     # Ray grows a pool when its calls in flight, divided by the calls it could run at once, reach
-    # this threshold. Actors with several threads never reach the default of 1.75. The threshold is
-    # below 1 because a pool cannot reach 1 while one of its actors is starting, and on a frozen
-    # node a start can take a minute.
+    # this threshold. In many of our pools that ratio is at most 1, so it never reaches the default
+    # of 1.75. The threshold is below 1 because such a pool cannot reach 1 while one of its actors
+    # is starting, and on a frozen node a start can take a minute.
     context.autoscaling_config.actor_pool_util_upscaling_threshold = _BUSY_SHARE
     context.autoscaling_config.actor_pool_util_downscaling_threshold = _BUSY_SHARE / 2

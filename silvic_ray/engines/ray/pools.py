@@ -33,7 +33,7 @@ def live_nodes() -> list[dict[str, Any]]:
 
 
 def device_count(kind: Kind, resources: dict[str, float] | None = None) -> int:
-    """On one node, given its resources, or else in the whole cluster."""
+    """The number of devices in one node's `resources` or, if that is None, in the cluster."""
     resources = ray.cluster_resources() if resources is None else resources
     return int(resources.get(kind.ray_resource, 0))
 
@@ -70,7 +70,7 @@ class Pool:
     kind: Kind
     size: int
     cores: int
-    """For each actor."""
+    """How many CPU cores each actor has."""
     sharers: int = 1
     """How many actors use each device."""
 

@@ -94,7 +94,10 @@ class Rounds:
         return []
 
     def _new_results(self, results: list[Verified | Failure]) -> list[Verified | Failure]:
-        """Ray may run a block again after a node is lost, so a shard can arrive twice."""
+        """The failures, and the results of shards that have not arrived before.
+
+        A shard can arrive twice, as Ray may run a block again after a node is lost.
+        """
         new: list[Verified | Failure] = []
         for result in results:
             if isinstance(result, Failure):
@@ -153,7 +156,7 @@ def _end_actors(ledger: Any) -> None:
 
 
 def _with_more_time(empty_rounds: int) -> Patience:
-    """A round that finished nothing may only have been given too little time."""
+    """Longer limits after rounds that finished nothing, in case those rounds ended too soon."""
     factor = 2**empty_rounds
     return PATIENCE._replace(
         slow_s=math.inf if empty_rounds else PATIENCE.slow_s,

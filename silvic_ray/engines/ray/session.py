@@ -37,7 +37,7 @@ def can_start_ray() -> bool:
 
 
 def last_line(error: BaseException) -> str:
-    """Ray wraps a cause in many lines, and puts it last."""
+    """The last line of the error's message, which is where Ray puts the original cause."""
     lines = str(error).strip().splitlines()
     return lines[-1].rstrip(".") if lines else type(error).__name__
 

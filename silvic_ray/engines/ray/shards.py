@@ -95,7 +95,8 @@ class _ScoringStep:
 
     def _score(self, shard: Shard) -> Staged | None:
         """None if another kind of device has the shard."""
-        # Shards that were open at a crash are retried one at a time, to blame the right one.
+        # Shards that were being scored at a crash are retried one at a time, so that another crash
+        # is blamed on the right shard.
         turn = self._one_suspect_at_a_time if self._is_suspect(shard) else nullcontext()
         with turn, self._reporter.claimed(shard) as crashes:
             if crashes is None:

@@ -214,7 +214,7 @@ def _inputs(
 
 
 def _known_hashes(derivation: TargetStatistics) -> dict[int, tuple[int, ...]]:
-    """The hashes met in training, for each input that is a projection by itself."""
+    """The hashes met in training, for each input that is the only part of some projection."""
     return {
         projection.parts[0].input: tuple(np.sort(projection.hashes).tolist())
         for projection in derivation.projections

@@ -130,7 +130,7 @@ def _member(steps: Sequence[Any], forest: Forest) -> Member:
 def _fitted_on(member: Member, model: Any) -> tuple[str, ...] | int:
     """The names of the columns that the member was fitted on, or else how many there were.
 
-    0 if its first step records neither.
+    The result is 0 if the member's first step records neither.
     """
     first = next((step for step in member.steps if not isinstance(step, str | None)), None)
     if first is None:
@@ -172,7 +172,7 @@ def _calibrated(forest: Forest, members: Sequence[Forest], model: Any, core: Any
         )
     has_decisions: bool | None = hasattr(core, "decision_function")
     if isinstance(core, dict) and forest.format == "LightGBM":
-        has_decisions = None  # A skops file gives only the wrapper's state, which does not say.
+        has_decisions = None  # A skops file does not show whether the wrapper had that method.
     calibration = Calibrators.of(model, members, has_decisions)
     link = Link(f"calibrated, {model.method}", divisor=forest.link.divisor, calibration=calibration)
     link(forest.base[None, :])  # Raises now if it cannot run.

@@ -74,7 +74,7 @@ def read_bytes(data: bytes, is_trusted: bool = False) -> Forest:
 
 
 def copying_damage(data: bytes) -> CopyingDamage | None:
-    """What a terminal or a web page may have added to a text file, if it has any of that."""
+    """The terminal colour codes or no-break spaces in a file. None if it has neither."""
     first = _COPYING_DAMAGE.search(data)
     if first is None:
         return None

@@ -63,7 +63,7 @@ def _tree_arrays(
 
     `convert` turns a tree's leaf values from shape (leaves, targets, classes) to (leaves, outputs).
     """
-    # A skops file gives each tree as its state already.
+    # A tree from a skops file is already a dict of its state.
     trees = [e.tree_ if isinstance(e.tree_, dict) else e.tree_.__getstate__() for e in estimators]
     node_map = map_nodes(
         [len(tree["nodes"]) for tree in trees],

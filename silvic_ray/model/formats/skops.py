@@ -41,8 +41,9 @@ _SCORE_FUNCTION = re.compile(
     r"sklearn\.metrics\._(classification|ranking|regression)\.[a-z]\w+"
     r"|sklearn\.feature_selection\._(univariate_selection|mutual_info)\.[a-z]\w+"
 )
-# These types are loaded as plain dicts of their state. That way no library parses an untrusted
-# model, which could abort the process, and a `Tree` loads whichever version saved it.
+# These types are loaded as plain dicts of their state. So LightGBM and XGBoost do not parse an
+# untrusted model, which could abort the process. (CatBoost does parse its model, in `read_state`.)
+# A dict also lets us read a `Tree` that another version of scikit-learn saved.
 _LOADED_AS_STATE = re.compile(
     r"sklearn\.tree\._tree\.Tree|lightgbm\.basic\.Booster|xgboost\.core\.Booster"
     r"|(lightgbm\.sklearn\.LGBM|xgboost\.sklearn\.XGB(RF)?|catboost\.core\.CatBoost)"
@@ -94,7 +95,7 @@ def load(data: bytes, is_trusted: bool, whole: bool = False) -> Any:
     except skops.io.exceptions.UntrustedTypesFoundException:
         untrusted = sorted(set(unusual) - set(trusted))
         remedy = "give --trust-model if you trust its author"
-        # skops trusts only those private classes that the installed scikit-learn has.
+        # skops trusts scikit-learn's private classes only if the installed version has them.
         if all(re.match(r"(sklearn|_loss)\.", name) for name in untrusted):
             remedy += (
                 "; if another version of scikit-learn saved it, "

@@ -213,7 +213,7 @@ def _leaf_values(
         return conditions[node_map.leaves, None]
     check_limits(outputs=width)
     if "leaf_weights" in trees[0]:
-        # Each leaf has a row of weights, whose number is saved in place of a right child.
+        # Each leaf has a row of weights. The row's index is saved in place of a right child.
         key, row_counts = "leaf_weights", np.diff(node_map.split_starts) + 1
         rows = right[node_map.leaves]
         outside = (rows < 0) | (rows >= node_map.repeat_per_leaf(row_counts))
@@ -238,7 +238,7 @@ def _covers(trees: list[Document], counts: list[int], node_map: NodeMap) -> dict
 def _round_starts(
     model: Document, attributes: Document, wrapper: Document, groups: int
 ) -> NDArray[np.int64]:
-    """`groups` is how many trees it takes to add once to every output."""
+    """`Forest.round_starts`. `groups` is the number of outputs divided by the leaf width."""
     if "iteration_indptr" in model:
         return np.asarray(model["iteration_indptr"])
     # Before 1.6 the number of parallel trees was not saved, but other fields often imply it.
@@ -271,7 +271,7 @@ def _base(text: str, objective: str, version: Version, outputs: int) -> NDArray[
 
 
 def _from_libm(name: str, values: NDArray[Any]) -> NDArray[np.float32]:
-    """Apply a C function, as XGBoost does. NumPy's own sometimes differ in the last bit."""
+    """Apply a C function, as XGBoost does. NumPy's version can differ in the last bit."""
     function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
     return np.array([function(value) for value in values.tolist()], np.float32)
 
@@ -300,7 +300,7 @@ def _levels(name: str, encoder: Document, version: Version) -> tuple[Level, ...]
             values = [value % (1 << bits) for value in values]
         return tuple(values) or None
     text = bytes(value & 0xFF for value in values)
-    # Before 3.4, XGBoost saves only the first n bytes of a category's name of n characters. The
+    # If a category's name has n characters, XGBoost before 3.4 saves only its first n bytes. The
     # shortened names may still be valid UTF-8, so decoding them would not show the loss.
     if version < (3, 4) and not text.isascii():
         raise ModelError(

@@ -14,12 +14,15 @@ from silvic_ray.model.pipeline.tracing import Tracer, branches, sklearn_name
 
 
 def pipeline_inputs(members: Sequence[Member], names: tuple[str, ...] | int) -> Inputs:
-    """Trace the members' steps, which were all fitted on `names`."""
+    """The pipeline's inputs, found by tracing the members' steps.
+
+    `names` are the names of the training columns, or their count if the training data was an array.
+    """
     is_array = isinstance(names, int)
     labels = [f"x{i}" for i in range(names)] if isinstance(names, int) else names
     groups = [group for member in members for group in _groups(member.steps, len(labels))]
     used_positions = sorted({position for group in groups for position in group})
-    # An array needs all its columns, as they are matched by position.
+    # An array's columns are matched by position, so even the unused ones count as inputs.
     positions = range(len(labels)) if is_array else used_positions
     index_of = {position: index for index, position in enumerate(positions)}
     used = tuple(index_of[position] for position in used_positions)

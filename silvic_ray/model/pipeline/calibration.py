@@ -87,7 +87,8 @@ class Calibrators:
         members = tuple(map(copy, model.calibrated_classifiers_))
         for member, forest in zip(members, forests):
             member.estimator = _StandIn(forest, model.classes_, has_decisions)
-        # An isotonic curve can rise sharply. So does the logit of a mean of trees, near 0 and 1.
+        # An isotonic curve can rise sharply. So does the logit near 0 and 1, and a calibrator may
+        # take the logit of an averaged forest's probability.
         return cls(members, is_steep=model.method == "isotonic" or forests[0].averaged)
 
     @cached_property

@@ -26,7 +26,7 @@ class Lane(NamedTuple):
     """For each step, its operations on the lane. They apply only if the input is a number."""
 
     def undo(self, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
-        """Roughly the inputs that give these values. None unless the lane is raw or scaled."""
+        """Roughly what the values were before scaling. None unless the lane is raw or scaled."""
         if self.state not in ("raw", "scaled"):
             return None
         for kind, value in reversed([change for step in self.changes for change in step]):

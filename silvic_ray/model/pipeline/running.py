@@ -73,7 +73,7 @@ def is_nullable(column: pa.Array | pa.ChunkedArray) -> bool:
 
 
 def in_form(column: pa.Array | pa.ChunkedArray, form: Form, keeps_type: bool = False) -> Any:
-    """The column as a pandas series. With `keeps_type`, integers and booleans ignore the form."""
+    """The column as a pandas series. With `keeps_type`, integers and booleans are not cast."""
     import pandas as pd
 
     if pa.types.is_dictionary(column.type):
@@ -118,8 +118,8 @@ def run_steps(steps: Sequence[Any], data: Any, absent: float) -> Transformed:
     # A step that was fitted with `n_jobs` would start processes in each of our threads.
     with joblib.parallel_config("sequential"):
         for step in steps:
-            # If the steps were fitted with scikit-learn's global option to output frames, they now
-            # output arrays, but the next step still expects a frame.
+            # scikit-learn's global option to output frames is not saved with a model. If it was on
+            # in training, a step may now give an array where the next step expects a frame.
             if isinstance(data, np.ndarray) and hasattr(step, "feature_names_in_"):
                 data = pd.DataFrame(data, columns=step.feature_names_in_).infer_objects()
             data = step.transform(data)

@@ -61,7 +61,7 @@ class Tracer:
         self.unknown: set[int] = set()
         """The inputs that reach an unknown step with no step before it but imputers."""
         self.read_by_user_code: set[int] = set()
-        """The inputs in `unknown` for which that step is the user's own code."""
+        """The inputs in `unknown` whose unknown step is the user's own code."""
 
     def trace(self, steps: Sequence[Any], lanes: list[Lane], width: int) -> list[Lane]:
         """The lanes after these steps. `width` is how many columns the last step gives."""
@@ -175,9 +175,9 @@ def _input_name(output: str, inputs: Collection[str]) -> str:
 
 
 def _as_many(lanes: list[Lane], count: int | None) -> list[Lane]:
-    """The lanes, or `count` opaque ones if the next step expects another number of columns.
+    """`count` opaque lanes if `count` is given and is not `len(lanes)`. Otherwise `lanes`.
 
-    That happens after an unknown step of unknown width, which is traced as a single lane.
+    The counts can differ after an unknown step of unknown width, which is traced as a single lane.
     """
     if count is None or count == len(lanes):
         return lanes

@@ -36,8 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# Batches are sized by counting output values. One such value takes about as much memory as this
-# many of the 4-byte numbers that are held while features are derived.
+# Batches are sized by counting output values. Deriving features holds 4-byte numbers, and this many
+# of them count as one output value, as they take about as much memory.
 _DERIVED_IN_A_VALUE = 4
 
 

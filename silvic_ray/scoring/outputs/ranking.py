@@ -23,8 +23,8 @@ def rank_groups(
 ) -> None:
     """Fill `ranked`, of shape (rows, reasons). `outputs[row]` is the model's output to explain.
 
-    A group counts if `sign` times its value is above `floors[output, group]`. Values are compared
-    as they are written, in float32, and a tie goes to the earlier group. Each group's absolute
+    A group is ranked only if `sign` times its value is above `floors[output, group]`. Values are
+    compared after rounding to float32, and a tie goes to the earlier group. Each group's absolute
     value in each row is added to `magnitudes[group]`.
     """
     count = len(magnitudes)

@@ -38,7 +38,7 @@ def group_features(columns: Sequence[str], given: Mapping[str, Sequence[str]]) -
 
 
 def _find(member: str, columns: Sequence[str], group: str) -> int:
-    """The column named exactly `member`, or else the only one with the same `name_key`."""
+    """The index of the column named `member`, or else of the only one with its `name_key`."""
     if member in columns:
         return columns.index(member)
     matches = [

@@ -72,7 +72,7 @@ class RawScore(Output):
 
 @dataclass(frozen=True)
 class Score(RawScore):
-    """The raw score through the link and the transforms, in float64, and rounded once."""
+    """Applies the link and the transforms to the raw score in float64, then rounds to `dtype`."""
 
     name = "score"
     link: Link

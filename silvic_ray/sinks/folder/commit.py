@@ -9,8 +9,8 @@ such a late request harmless:
    its id in their names, so a late delete cannot name a later run's.
 3. `_SUCCESS` holds its run's id, and is deleted only if it is still the one that was listed.
 
-Journals and staged parts are deleted only after `_SUCCESS` is written, so after a crash the next
-run finds every part and repeats the commit.
+A run deletes its own journals and staged parts only after it writes `_SUCCESS`. If it crashes
+earlier, the next run copies the reusable parts, deletes the originals, and repeats the commit.
 docs/commit.md lists the races that remain.
 """
 
@@ -144,8 +144,8 @@ class FolderSink:
         marker.create(b"")
         marker.create(b"a store that heeds the condition does not write this")
         if (info := marker.info()) and info["size"]:
-            # The store may be sound: the second `create` also writes if a later run took over and
-            # deleted the marker after the first.
+            # Check the lease before blaming the store: a later run may have taken over, and deleted
+            # the marker between the two `create` calls.
             self.check_lease()
             with self._output.named_in_errors():
                 raise cannot_commit("overwrites a file when told to create it only if it is absent")

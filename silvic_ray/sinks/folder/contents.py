@@ -109,7 +109,7 @@ class Contents:
         try:
             return sha256((self.output / name).read()).startswith(start)
         except FileNotFoundError:
-            return True  # A run that holds the lease has just removed it.
+            return True  # It was ours: a run that holds the lease has just removed it.
 
     @cached_property
     def run_files(self) -> set[str]:
@@ -177,7 +177,8 @@ class Contents:
         manifest = self.sound_manifest
         if manifest is None:
             is_resumed = any(receipt.key == key for receipt in self.journaled)
-            # A commit that is cut short on Azure can leave the manifest empty.
+            # On Azure, a commit that is cut short can leave the manifest empty. So a resumed job
+            # ignores a damaged manifest, unless `_SUCCESS` is there.
             if SUCCESS in self.listing or (MANIFEST in self.listing and not is_resumed):
                 state = "damaged" if MANIFEST in self.listing else "missing"
                 return f"a result whose {MANIFEST} is {state}"
@@ -216,7 +217,8 @@ def _read_manifest(output: Location) -> tuple[Manifest | None, bool]:
                 f"{output / MANIFEST} has format version {version}; upgrade silvic-ray or, if that "
                 "file is damaged, delete it and add --overwrite"
             )
-        # Release 0.1.0 wrote neither key, so a manifest with `reports` must have a checksum too.
+        # Release 0.1.0 wrote neither a checksum nor `reports`. Later releases write both, so a
+        # manifest that has `reports` but no checksum was altered.
         has_checksum = bool(document.keys() & {documents.CHECKSUM, "reports"})
         return msgspec.convert(document, Manifest), has_checksum and documents.is_altered(document)
     except (FileNotFoundError, msgspec.DecodeError, UnicodeError):
@@ -240,7 +242,8 @@ def _read_journals(output: Location, listing: Listing) -> tuple[list[Receipt], l
             return f"{output / name} {error}"
 
     names = [n for n in _run_files(listing) if JOURNAL_FILE.fullmatch(n.partition("/")[2])]
-    # The latest first: a run journals a shard again if it has verified more of it.
+    # Read each run's latest journal first, because a shard's first usable receipt is the one that
+    # is reused. A run journals a shard again after it has verified more of the shard's rows.
     receipts: list[Receipt] = []
     faults = []
     for result in output.map(read, sorted(names, reverse=True)):

@@ -19,7 +19,7 @@ STARTED = f"{STAGING}/started"
 SNAPSHOT = f"{STAGING}/snapshot"
 """The id of the input table's snapshot, so that a resumed job reads the same one."""
 HELD = "held.json"
-"""In the staging folder: what `silvic-ray accept` publishes."""
+"""A file in the staging folder that describes a held night, for `silvic-ray accept` to publish."""
 
 PUBLISHED_PART = re.compile(
     r"([^/=]+=[^/]*/)*part-\d+-silvic-[0-9a-f]{16}\.parquet"

@@ -114,7 +114,7 @@ class DeltaTable:
                 )
                 for path, part in added.items()
             ]
-            # With no retries, it commits only as the very next version.
+            # Turn off retries, so that the commit fails if the table has changed since `read`.
             properties = transaction.CommitProperties(dict(notes), max_commit_retries=0)
             try:
                 if self._table is None:

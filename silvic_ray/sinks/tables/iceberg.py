@@ -17,7 +17,7 @@ from silvic_ray.state.records import Part
 from silvic_ray.storage import Location
 from silvic_ray.storage.cutoff import at_once
 
-# Each is held in memory.
+# Kept low, because each part is held in memory while it is written.
 _PARTS_WRITTEN_AT_ONCE = 8
 
 
@@ -26,7 +26,7 @@ class IcebergTable:
     omits_partition_columns = False
 
     def __init__(self, uri: str, storage: Mapping[str, Any], create: bool) -> None:
-        """Only a catalog knows where a new table goes, so `create` makes one with no columns.
+        """With `create`, an absent table is made with no columns, so that it has a location.
 
         Without `create`, an absent table raises FileNotFoundError.
         """

@@ -35,7 +35,7 @@ class TableSink:
     table: Table
     partition_by: tuple[str, ...]
     night_mark: str = ""
-    """Text in the name of each file of a dated night.
+    """The date and the job's name, as put in each data file's name. Empty if there is no date.
 
     A rerun uses it to remove the night's earlier files, even from partitions it no longer writes.
     """
@@ -78,7 +78,7 @@ class TableSink:
                     "write to another table, or change that column's type"
                 )
             fields.append(pa.field(field.name, wanted))
-        # Keep our type if Parquet stores it and the table's type alike, to avoid rewriting parts.
+        # If our type and the table's are the same in Parquet, keep ours, to avoid rewriting parts.
         return pa.schema(
             old.remove_metadata() if _is_stored_alike(old, new) else new
             for old, new in zip(ours, fields)

@@ -33,7 +33,7 @@ class FileReader(Protocol):
 
     @property
     def untyped(self) -> UntypedCells | None:
-        """None if the format has typed columns. If it has none, every type in `schema` is null."""
+        """None if the format has typed columns. An untyped file has only null types in `schema`."""
 
     def estimate_rows(self) -> float:
         """About how many rows the file has, found without reading it all."""

@@ -16,7 +16,7 @@ from silvic_ray.sources.formats.parquet.reader import ParquetReader
 _PARQUET = re.compile(r"\.(parquet|parq|pq)$", re.I)
 _ARROW = re.compile(r"\.(arrows?|feather|ipc)$", re.I)
 _CSV = re.compile(r"\.[ct]sv(?P<compression>\.gz|\.bz2|\.zst)?$", re.I)
-_MAGIC_BYTES = 10  # The longest mark, which is bzip2's.
+_MAGIC_BYTES = 10  # The length of the longest file signature, which is bzip2's.
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",

@@ -64,7 +64,7 @@ def with_child_arrays(array: pa.Array, children: Sequence[pa.Array]) -> pa.Array
 
 
 def _as_list(array: pa.Array) -> pa.Array:
-    """Arrow's list functions do not take a map."""
+    """The array, with a map viewed as a list of entries, as Arrow's list functions take no maps."""
     if not pa.types.is_map(array.type):
         return array
     entries = pa.list_(array.type.field(0))

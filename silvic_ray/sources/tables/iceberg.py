@@ -106,7 +106,10 @@ def _columns(table: Any, schema: Any) -> tuple[TableColumn, ...]:
 
 
 def _partition(file: Any, spec: Any, schema: Any) -> dict[str, Any]:
-    """The file's partition values, by column. A file imported from Hive does not store them."""
+    """The file's partition values from the table's metadata, by column name.
+
+    They are needed because a file imported from Hive does not contain its partition columns.
+    """
     names = {field.field_id: field.name for field in schema.fields}
     return {
         names[field.source_id]: file.partition[position]
@@ -133,8 +136,9 @@ def _predicate(condition: Condition, schema: Any) -> Any:
         bind(schema, predicate, case_sensitive=True)
     except (TypeError, ValueError):
         return expressions.AlwaysTrue()
-    # pyiceberg would read a number compared with a date as a count of days, and so hide the user's
-    # mistake. So the predicate is used only if its values suit the column's type.
+    # Use the predicate only if its values suit the column's type. pyiceberg reads a number compared
+    # with a date as a count of days. That could rule out every file, and then the user's mistake
+    # would go unreported, because it is found only when rows are tested.
     suitable_type = int if type_name in ("int", "long") else str
     if all(isinstance(value, suitable_type) for value in condition.values):
         return predicate

@@ -64,8 +64,8 @@ class Snapshot:
     def input_files(self) -> list[InputFile]:
         """The snapshot's files.
 
-        A table never rewrites a file, so only its partition values and deleted rows can change.
-        Its `version` is a digest of those.
+        Each file's `version` is a digest of its partition values and deleted rows. Nothing else
+        about the file can change, because a table never rewrites a file.
         """
         return sorted(
             InputFile(uri, file.size, _digest([file.partition, _gaps(file.deleted)]))

@@ -14,7 +14,7 @@ from silvic_ray.storage.stores.base import COPY_BYTES, FOLDER, Info
 from silvic_ray.storage.stores.objects import ObjectStore, Page
 
 _ONE_TRY: dict[str, Any] = {"retry_total": 0, "read_timeout": DEADLINE_S}
-# adlfs also writes `is_directory`, and reads it to tell an empty file from a folder.
+# Set `is_directory` as adlfs does, because adlfs reads it to tell an empty file from a folder.
 _UPLOAD: dict[str, Any] = {"retry_total": 0, "metadata": {"is_directory": "false"}}
 _FAULTS: dict[Any, Fault] = {
     "AuthenticationFailed": Fault.NO_CREDENTIALS,
@@ -25,8 +25,8 @@ _TIMEOUTS = (exceptions.ServiceRequestTimeoutError, exceptions.ServiceResponseTi
 
 class Azure(ObjectStore):
     def path_of(self, uri: str) -> str:
-        """adlfs would drop all that follows a `?` or a `#`, and so widen a glob to its folder."""
-        # Hide the two from adlfs as control characters, which no blob's name holds.
+        """The URI's path, with any `?` or `#` kept. adlfs would cut the path at either one."""
+        # While adlfs parses the URI, swap both for control characters, which no blob's name holds.
         hidden = uri.translate(str.maketrans("?#", "\1\2"))
         return super().path_of(hidden).translate(str.maketrans("\1\2", "?#"))
 

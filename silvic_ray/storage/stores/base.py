@@ -26,7 +26,7 @@ _LISTING_BYTES = 1 << 30
 
 
 def version_of(info: Info) -> str:
-    """The ETag, or else all of the file's timestamps, as a copied file may keep its old mtime."""
+    """The ETag, or else all the file's timestamps. mtime is not enough: a copy may preserve it."""
     if tag := info.get("ETag") or info.get("etag"):
         return str(tag).strip('"')
     names = ("mtime", "created", "LastModified", "last_modified", "updated")

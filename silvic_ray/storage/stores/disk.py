@@ -44,7 +44,7 @@ class Disk(Store):
 
 @contextmanager
 def disk_faults() -> Iterator[None]:
-    """Turn a disk's failure into a message. The caller adds the place."""
+    """Raise a disk's failure as a SilvicError. The caller adds the path to its message."""
     try:
         yield
     except OSError as error:

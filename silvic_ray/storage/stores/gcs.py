@@ -12,7 +12,7 @@ from silvic_ray.storage.faults import Fault, fault_of_status
 from silvic_ray.storage.stores.base import COPY_BYTES, FOLDER, Info
 from silvic_ray.storage.stores.objects import ObjectStore, Page
 
-# gcsfs raises this for any condition that fails.
+# gcsfs raises FileExistsError whenever a request's precondition fails, even for a delete.
 _Replaced = FileExistsError
 
 

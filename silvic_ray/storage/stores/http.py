@@ -53,7 +53,7 @@ class Http(AsyncStore):
                 "has_ranges": has_ranges,
             }
 
-        # A signed URL does not allow HEAD. So ask for one byte, and failing that for the file.
+        # A signed URL does not allow HEAD, so GET one byte. If it comes packed, GET the whole file.
         for headers in ({"Range": "bytes=0-0"}, {}):
             if info := self._get(url, headers, describe, _COUNTED_BYTES):
                 return info

@@ -87,7 +87,7 @@ class S3(ObjectStore):
     def create(self, path: str, data: bytes) -> None:
         try:
             self._request(lambda: self._send("put_object", path, Body=data, IfNoneMatch="*"))
-        except FileNotFoundError:  # A failed condition (412) is raised as this.
+        except FileNotFoundError:  # The file exists: S3 answers 412, which maps to `Fault.ABSENT`.
             raise FileExistsError(path) from None
 
     def copy(self, source: str, target: str) -> None:

@@ -224,7 +224,10 @@ class CsvReader:
         return blank
 
     def _check_quotes(self) -> None:
-        """Arrow lets an unclosed quote swallow the next rows. Python's strict reader does not."""
+        """Raise if the file has an unclosed quote.
+
+        This uses Python's strict reader, because Arrow's lets such a quote swallow the next rows.
+        """
         csv.field_size_limit(max(csv.field_size_limit(), 2 * self._block_bytes))
         lines = io.TextIOWrapper(self._stream(), self._head.encoding, "replace", newline="")
         skipped = self._head.lines_before_rows
@@ -255,7 +258,7 @@ class CsvReader:
         return most_delimiters is not None and most_delimiters >= self._width - 1
 
     def _gather(self, batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-        """Join Arrow's small blocks, so that work done for each column is done seldom."""
+        """Join Arrow's small batches into tables, as later steps have a fixed cost per table."""
         waiting = []
         waiting_rows = waiting_bytes = 0
         self._rows_parsed = 0

@@ -86,7 +86,7 @@ class IpcFileReader:
     def _batches(self, names: Sequence[str], numbers: range) -> Iterator[pa.RecordBatch]:
         wanted = set(names)
         fields = [i for i, name in enumerate(self._stored_schema.names) if name in wanted]
-        # An empty list means every column, which a store can send in one request for each batch.
+        # From a remote file, read every column (`[]` means all), so that a batch takes one request.
         reader = self._open([] if self._remote else fields)
         for number in numbers:
             batch = reader.get_batch(number)

@@ -21,7 +21,7 @@ _MESSAGE_PREFIX_BYTES = 8  # A continuation mark, then the message's size.
 
 class Opened(NamedTuple):
     file: pa.NativeFile
-    """The file to read from now on."""
+    """The original file, or a view of it with an edited schema. Use it for all later reads."""
     reader: Any
     unreadable: dict[str, str]
 

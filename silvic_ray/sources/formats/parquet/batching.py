@@ -53,7 +53,7 @@ def bounded_batches(
             yield batch
 
     def other_batches() -> Iterator[pa.RecordBatch]:
-        # This starts only after the first large batch has set `latest_rows`.
+        # This generator starts only after `large_batches` has first set `latest_rows`.
         yield from others.batches(groups, latest_rows)
 
     for large_batch, joined in aligned(large_batches(), other_batches()):

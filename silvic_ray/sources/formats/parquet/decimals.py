@@ -1,4 +1,4 @@
-"""Read short decimals as their bare digits, which pyarrow decodes faster."""
+"""Read short decimals as their bare digits (12.34 as 1234), which pyarrow decodes faster."""
 
 from collections.abc import Collection
 from typing import NamedTuple

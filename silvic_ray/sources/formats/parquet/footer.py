@@ -120,7 +120,8 @@ def without_decimals(metadata: pq.FileMetaData, names: Collection[str]) -> pq.Fi
     metadata.write_metadata_file(stream)
     footer = stream.getvalue().to_pybytes()[len(_MAGIC) : -_ENDING_BYTES]
     before = _try_opening(footer)
-    # The byte before a short name is its length. With that byte, `cost` does not match `net_cost`.
+    # In the footer, the byte before a short name is its length. Search for that byte too, so that
+    # `cost` does not match the end of `net_cost`.
     whole_names = {chr(len(name.encode()) % 128) + name for name in names}
     after = _try_opening(_without(footer, _annotations(footer, whole_names, _AFTER_DECIMAL_NAME)))
     if before is None or after is None:

@@ -55,7 +55,8 @@ class ParquetReader:
         counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
         self._group_starts = [0, *accumulate(counts)]
         total = self._group_starts[-1]
-        # Some writers leave the total too low. One that is too high may mean a lost row group.
+        # Some writers set `num_rows` too low, which is harmless. If it is too high, a row group may
+        # have been lost.
         if metadata.num_rows > total or min(counts, default=0) < 0:
             raise pa.ArrowInvalid(
                 f"its footer counts {metadata.num_rows:,} rows, but its row groups hold {total:,}"
@@ -164,7 +165,7 @@ class ParquetReader:
     def _categories(self, names: Sequence[str]) -> list[str]:
         """The text columns to read as dictionaries, which saves decoding and hashing their cells.
 
-        Kept columns and corrected columns are left out.
+        Kept columns are left out, as are those whose values `ColumnTypes.correct` converts.
         """
         wanted = set(names) - self._types.corrected
         texts = [f.name for f in self._types.schema if f.type in _STRING_TYPES and f.name in wanted]
@@ -200,7 +201,10 @@ class ParquetReader:
     def _unsupported_error(
         self, names: Sequence[str], piece: Piece, error: Exception
     ) -> InputError:
-        """pyarrow's error does not say which column it met, so each is tried alone."""
+        """An error that names the unsupported column, or else blames the whole file.
+
+        pyarrow's error does not name the column, so each column is read alone to find it.
+        """
         for name in names:
             try:
                 next(self._batches([name], piece, 1), None)

@@ -126,7 +126,7 @@ class ColumnTypes:
                 if in_nanos is not None:
                     origin = Int96Origin(self._is_by("parquet-cpp"), self._stored_units.get(number))
                     leaf = exact_int96(leaf, in_nanos, origin, name)
-                # Spark stores instants. Hive and Impala may store local wall-clock time.
+                # Only Spark's timestamps are labelled UTC. Hive and Impala may store local times.
                 if spark is not None:
                     leaf = leaf.cast(pa.timestamp(leaf.type.unit, "UTC"))
                     if spark.julian_int96:
