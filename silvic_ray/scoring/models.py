@@ -38,6 +38,7 @@ class Model:
     """A job's settings for one model. The forest is large, so it is sent to workers separately."""
 
     name: str
+    """Empty if the job has one model that was given without a name."""
     binding: Binding
     outputs: tuple[Output, ...]
     score: Score
@@ -113,7 +114,7 @@ class JointScorer:
             scorer.score(views[n], features[n], model.binding, model.outputs, rounded[n])
             for n, (model, scorer) in enumerate(zip(models, self._scorers))
         ]
-        if len(results) == 1:
+        if not models[0].name:
             return results
         bad = [replace(cells, model=m.name) for m, s in zip(models, results) for cells in s.bad]
         bad_rows = np.concatenate([[], *(cells.rows for cells in bad)]).astype(int)
@@ -136,7 +137,7 @@ def _number_keys(binding: Binding) -> dict[int, Hashable]:
 def joint_table(identity: pa.Table, models: Sequence[Model], results: Sequence[Scored]) -> pa.Table:
     """The good rows: the columns of `identity`, then each model's."""
     table = results[0].table(identity, models[0].outputs)
-    if len(models) == 1:
+    if not models[0].name:
         return table
     others = (s.table(identity.select([]), m.outputs) for m, s in zip(models[1:], results[1:]))
     fields, columns = list(table.schema), table.columns
@@ -184,7 +185,7 @@ class JointVerifier:
         self.verifiers[0].warm_up()
 
     def check(self, sample: Sample, written: pa.Table, device: str) -> None:
-        if len(self.models) == 1:
+        if not self.models[0].name:
             return self.verifiers[0].check(sample, written, device)
         if written.column_names != joint_columns(self.identity.names, self.models):
             found = ", ".join(written.column_names)

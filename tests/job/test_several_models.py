@@ -32,6 +32,19 @@ def models(tmp_path):
     }
 
 
+@pytest.mark.parametrize("keep", [None, "id"])
+def test_one_named_model_is_prefixed_and_reused_like_several(tmp_path, models, capsys, keep):
+    options = {"model": None, "models": {"champion": models["champion"]}, "keep": keep}
+    run(tmp_path, night(), 3, **options)
+    names = pq.read_table(tmp_path / "out").column_names
+    assert names[-5:-3] == ["champion_score", "champion_reason_1"]
+    assert command(capsys, "verify", tmp_path / "out")[0] == 0
+    (tmp_path / "out/_SUCCESS").unlink()
+    places = {"input": tmp_path / "in", "output": tmp_path / "out"}
+    inputs = silvic_ray.score(**places, **options)["inputs"]
+    assert inputs["shards_reused"] == inputs["shards"]
+
+
 def test_each_model_scores_as_it_does_alone(tmp_path, models, capsys):
     report = run(
         tmp_path, night(), 3, model=None, models=models, keep="id", stamp="model", unique="id"
