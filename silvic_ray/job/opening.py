@@ -11,6 +11,7 @@ from silvic_ray.errors import (
 from silvic_ray.job.dates import choose_date
 from silvic_ray.job.input import Input, input_uri
 from silvic_ray.job.output import Destination, destination_of, refuse_other_files
+from silvic_ray.scoring.models import prefix_of
 from silvic_ray.scoring.outputs import check_names, refuse_repeated
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.tables.publishing import TableSink
@@ -26,9 +27,9 @@ def open_output(template: Job, create: bool) -> tuple[Job, Destination, Contents
 
     An error here writes no `_failure.json`, because the folder may not be ours.
     """
-    for single in template.each_model().values():
+    for name, single in template.each_model().items():
         check_names(single.outputs)
-    refuse_repeated(template.keep)
+        refuse_repeated([*single.keep, *(prefix_of(name) + output for output in single.outputs)])
     for name in template.devices:
         devices.kind_named(name)
     date = choose_date(template)

@@ -240,7 +240,7 @@ class Report(Struct, kw_only=True, omit_defaults=True):
         return is_same_model and self.transform == other.transform
 
     def each_model(self) -> dict[str, "Report"]:
-        """For each model, this report as if it had only that one. An unnamed model has the key ""."""
+        """For each model, this report as if it had only that one. An unnamed model's key is ""."""
         if not self.models:
             return {"": self}
         return {

@@ -223,3 +223,10 @@ def test_a_job_file_with_flags_over_it(night, tmp_path):
     report = silvic_ray.score(config=tmp_path / "job.toml", output=night.output.path)
     assert (report["verification"]["rows"], report["engine"]) == (1200, "inline")
     night.assert_exact()
+
+
+@pytest.mark.parametrize("options", [{"keep": "score"}, {"outputs": "score,score"}])
+def test_a_repeated_column_is_refused_before_the_output_is_touched(tmp_path, options):
+    with pytest.raises(InputError, match="two columns named 'score'"):
+        silvic_ray.score(model="absent", input="absent", output=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
