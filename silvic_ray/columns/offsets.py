@@ -29,7 +29,7 @@ class Offset(NamedTuple):
         if forest.averaged or forest.link.calibration:
             kind = "calibrated" if forest.link.calibration else "an average of trees"
             raise InputError(f"the model is {kind}, so it takes no offset; leave --offset out")
-        return cls(name, forest.output_count, InputRules(forest.rules.precision))
+        return cls(name, forest.output_count, InputRules(forest.offset_precision))
 
     def check(self, data_type: pa.DataType) -> None:
         kind = kind_of(data_type)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -276,6 +276,11 @@ class Forest:
     def offset_replaces_base(self) -> bool:
         """Whether an offset takes the place of `base`, rather than being added to the raw score."""
         return self.format == "XGBoost"
+
+    @property
+    def offset_precision(self) -> Literal["float32", "float64"]:
+        """The type that an offset is rounded to before it is added."""
+        return "float32" if self.format in ("XGBoost", "CatBoost") else "float64"
 
     @property
     def replaced_by_offset(self) -> NDArray[np.float64]:

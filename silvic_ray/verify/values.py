@@ -72,7 +72,7 @@ def offset_values(
     """Shape (rows, outputs)."""
     cells = _typed(_one_array(columns[name]), Feature(name), untyped).to_pylist()
     rows = [_dense(cell) if isinstance(cell, list | dict) else [cell] for cell in cells]
-    return np.array(rows, forest.rules.precision).astype(np.float64)
+    return np.array(rows, forest.offset_precision).astype(np.float64)
 
 
 def _one_array(column: pa.ChunkedArray) -> pa.Array:

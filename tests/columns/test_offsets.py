@@ -5,6 +5,7 @@ import lightgbm
 import numpy as np
 import pytest
 import xgboost
+from sklearn.ensemble import GradientBoostingRegressor
 
 from silvic_ray import InputError, Predictor
 from tests.applicants import FORESTS, NUMBERS, QUIET, applicants
@@ -51,6 +52,13 @@ def test_the_others_add_it_last():
     model = catboost.CatBoostRegressor(iterations=9, loss_function="Poisson", **QUIET).fit(pool)
     got = Predictor(model, precision="library", verify_rate=1).predict(X, True, offset=OFFSETS)
     np.testing.assert_array_equal(got, model.predict(pool, "RawFormulaVal"))
+
+
+def test_scikit_learn_rounds_its_features_to_float32_but_not_the_offset():
+    rows = X.fillna(0)
+    model = GradientBoostingRegressor(n_estimators=5).fit(rows, CLAIMS)
+    got = Predictor(model, precision="library", verify_rate=1).predict(rows, offset=OFFSETS)
+    np.testing.assert_array_equal(got, model.predict(rows) + OFFSETS)
 
 
 @pytest.mark.parametrize(
