@@ -201,8 +201,8 @@ class Scorer:
     ) -> Scored:
         """Score `batch`, whose feature values are in `features`.
 
-        `rounded`, if given, holds those values as `SharedSearch` rounded them. The device then gets
-        the rounded values instead.
+        `rounded`, if given, goes to the device in place of those values. It comes from
+        `SharedSearch`, whose rounding speeds up encoding and changes no split's result.
         """
         for_device = features if rounded is None else features._replace(values=rounded)
         values, refused = self.derive(for_device, binding.names)

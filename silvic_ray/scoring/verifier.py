@@ -41,8 +41,8 @@ class Verifier:
     explained_rate: float = 1.0
     """The share of written rows whose contributions are checked.
 
-    These rows are chosen from the sample. Unlike the share that is sampled, this rate is not raised
-    for a small job, because the SHAP reference is slow.
+    These rows are chosen from the sample. A small job samples a larger share of its rows to check
+    their scores, but this rate stays the same, because the SHAP reference is slow.
     """
     others: OtherColumns = field(default_factory=OtherColumns)
 
@@ -116,8 +116,9 @@ class Verifier:
             for name in identity.names:
                 difference = first_changed_value(written.column(0), read[name])
                 yield name, f"the written column {name!r}", difference
-                # Drop the checked column. An output's column may have the same name, because
-                # `JointVerifier` takes the model's prefix off.
+                # Drop the checked column, so that outputs can find theirs by name. Names can clash:
+                # `JointVerifier` renames model `a`'s `a_score` to `score`, which may also be the
+                # name of a kept column.
                 written = written.remove_column(0)
         for output in self.outputs:
             difference = output.compare(written, output.reference(expected[output.needs]))

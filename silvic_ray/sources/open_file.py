@@ -24,9 +24,10 @@ class OpenFile:
         self._file = file
         self.reader = reader
         self.schema = reader.schema
-        # Drop a partition key, such as `day`, if the file has a column of that name. If the
-        # column's name matches only loosely, as `Day` does, drop the key too, unless the job asks
-        # for exactly `Day`: then keep both, so that `Day` is the column and `day` is the key.
+        # A column of the file can hide a partition key. For the key `day`:
+        # - a column `day` always hides it;
+        # - a column `Day` (the same `name_key`) hides it unless the job asks for exactly `Day`.
+        #   In that case both stay: `Day` names the column, and `day` names the key.
         stored = set(reader.schema.names) if keys else set()
         unasked = set(map(name_key, stored.difference(request.inputs, request.kept)))
         self._keys = {

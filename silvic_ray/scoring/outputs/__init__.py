@@ -36,8 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# Batches are sized by counting output values. Deriving features holds 4-byte numbers, and this many
-# of them count as one output value, as they take about as much memory.
+# A batch's size is limited by its number of output values. The temporary 4-byte numbers used to
+# derive features are held to the same limit: this many take about the memory of one output value.
 _DERIVED_IN_A_VALUE = 4
 
 

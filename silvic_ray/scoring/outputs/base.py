@@ -34,7 +34,10 @@ class Output(ABC):
         """The output for this model. Raises InputError if the model cannot give it."""
 
     def with_columns(self, columns: Sequence[str]) -> Self:
-        """Override this to learn each feature's column in the input, which `of` cannot know."""
+        """This output, given the name of each feature's column in the input.
+
+        Override this if the output needs those names, as `Reasons` does. `of` cannot know them.
+        """
         return self
 
     @property
