@@ -41,19 +41,27 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-@cache
 def _source_digest(module_name: str) -> str:
     """A digest of a module's source, and of all of our modules that it depends on."""
-    sources, waiting = {}, [module_name]
+    digests, waiting = {}, [module_name]
     while waiting:
-        module = sys.modules.get(name := waiting.pop())
-        if name in sources or not module or not module.__file__:
-            continue
-        sources[name] = Path(module.__file__).read_text("utf-8")
-        for parent, members in _OWN_IMPORT.findall(sources[name]):
-            parent = resolve_name(parent, module.__package__)
-            waiting += [parent, *(f"{parent}.{member}" for member in re.findall(r"\w+", members))]
-    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+        name = waiting.pop()
+        if name not in digests and name in sys.modules:
+            digests[name], imported = _digest_and_imports(name)
+            waiting += imported
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
+
+
+@cache
+def _digest_and_imports(module_name: str) -> tuple[str, list[str]]:
+    """`from a import b` gives both `a` and `a.b`, because `b` may be a module."""
+    module = sys.modules[module_name]
+    source = Path(module.__file__).read_text("utf-8") if module.__file__ else ""
+    imported = []
+    for parent, members in _OWN_IMPORT.findall(source):
+        parent = resolve_name(parent, module.__package__)
+        imported += [parent, *(f"{parent}.{member}" for member in re.findall(r"\w+", members))]
+    return hashlib.sha256(source.encode()).hexdigest(), imported
 
 
 class _OneSubfolder:

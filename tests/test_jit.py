@@ -1,6 +1,7 @@
 """The cache follows the source's content. Damage to it only costs a compilation."""
 
 import importlib
+import re
 import shutil
 import sys
 
@@ -8,6 +9,7 @@ import numba
 import pytest
 
 from silvic_ray import jit
+from tests.nights import ROOT
 
 SOURCES = {
     "__init__.py": "",
@@ -29,7 +31,7 @@ def load(tmp_path, monkeypatch):
 
     def load(folder="first", factor=2):
         monkeypatch.syspath_prepend(tmp_path / folder)
-        jit._source_digest.cache_clear()
+        jit._digest_and_imports.cache_clear()
         try:
             multiply = importlib.import_module("sample.multiply").multiply
             assert (multiply(2), multiply(0.25)) == (2 * factor, 0.25 * factor)
@@ -55,6 +57,12 @@ def test_versions_that_differ_in_an_imported_file_are_kept_apart(load, tmp_path)
     shutil.copytree(tmp_path / "first", tmp_path / "second")
     (tmp_path / "second/sample/digits.py").write_text("TWO = 3")
     assert [load(), load("second", 3), load(), load("second", 3)] == [0, 0, 2, 2]
+
+
+def test_the_source_imports_its_own_modules_only_in_the_form_that_the_digest_follows():
+    paths = [*ROOT.glob("silvic_ray/**/*.py"), *ROOT.glob("kernels/**/*.py")]
+    unfollowed = re.compile(r"^import silvic_ray", re.MULTILINE)
+    assert [path for path in paths if unfollowed.search(path.read_text())] == []
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "one bit", "swapped"])
