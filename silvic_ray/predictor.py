@@ -329,7 +329,7 @@ class Predictor:
         written = pa.Table.from_arrays(
             output.arrays(on_host(scores)), schema=pa.schema(output.fields)
         )
-        verifier = Verifier(self.forest, rows.features, None, [output], others=others)
+        verifier = Verifier(self.forest, rows.features, [output], others=others)
         verifier.check(sample, written, self._scorer.device)
 
     def _table_rows(self, frame: Frame) -> _Rows:

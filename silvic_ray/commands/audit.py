@@ -16,8 +16,9 @@ from silvic_ray.model import model_bytes, model_uri
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.native import load_native
 from silvic_ray.report import words
+from silvic_ray.scoring.joint_verifier import JointVerifier
 from silvic_ray.scoring.library_verifier import LibraryVerifier
-from silvic_ray.scoring.models import JointVerifier, joint_request
+from silvic_ray.scoring.models import joint_request
 from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sinks.folder.contents import Contents
 from silvic_ray.sinks.folder.names import MANIFEST, PAGE, REPORT, SUCCESS, is_read_as_data

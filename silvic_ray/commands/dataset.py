@@ -14,7 +14,15 @@ from silvic_ray.engines.ray.dataset import schema_of, score_and_verify
 from silvic_ray.engines.ray.pools import find_pools, is_in_cluster
 from silvic_ray.errors import InputError, hiding_secrets
 from silvic_ray.job.prepare import load_model
-from silvic_ray.scoring.outputs import column_names, device_needs, make_outputs, with_columns
+from silvic_ray.scoring.models import Model
+from silvic_ray.scoring.outputs import (
+    column_names,
+    device_needs,
+    make_outputs,
+    refuse_repeated,
+    with_columns,
+)
+from silvic_ray.scoring.outputs.scores import Score
 from silvic_ray.spec import Scoring
 
 
@@ -71,13 +79,14 @@ def _score(dataset: ray.data.Dataset, options: Scoring) -> ray.data.Dataset:
     keep = options.keep or tuple(schema.names)
     if taken := set(keep) & set(column_names(outputs)):
         raise InputError(f"the dataset already has a column {min(taken)!r}; leave it out of `keep`")
+    refuse_repeated([*keep, *column_names(outputs)])
     binding = bind(forest, schema, options.features, options.categories, offset=offset)
     request_for(binding, keep).locate(schema)
 
     needs = device_needs(forest, outputs, offset)
     kinds = devices.choose(options.devices, [forest], needs, is_in_cluster)
     (pool,) = find_pools(kinds[:1], options.wait_for_devices, options.max_workers)
-    work = BatchWork(
-        binding, keep, with_columns(outputs, binding.spellings), options.verify_rate, options.seed
-    )
+    outputs = with_columns(outputs, binding.spellings)
+    model = Model("", binding, outputs, Score.of(forest, options))
+    work = BatchWork(model, keep, options.verify_rate, options.seed)
     return score_and_verify(dataset, forest, work, pool)

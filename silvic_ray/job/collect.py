@@ -8,13 +8,14 @@ from silvic_ray.columns.kept import KeptTypes, common_schema
 from silvic_ray.engines.base import Engine
 from silvic_ray.job.progress import Progress
 from silvic_ray.report import words
+from silvic_ray.scoring.rejections import Rejection
 from silvic_ray.sinks.partitions import MOST_PARTITIONS, too_many_partitions
 from silvic_ray.sinks.staging import read_part, types_of
 from silvic_ray.state.journal import Journal
 from silvic_ray.state.records import Partition, Receipt, Shard
 from silvic_ray.storage import Location
 from silvic_ray.storage.cutoff import cleaning_up
-from silvic_ray.worker.rejections import Rejection, first_rejection, too_many_bad_rows
+from silvic_ray.worker.rejections import first_rejection, too_many_bad_rows
 from silvic_ray.worker.results import Failure, Verified
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,6 @@ import datetime as dt
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +15,7 @@ from silvic_ray.model import load_forest
 from silvic_ray.model.forest import Forest
 from silvic_ray.model.importance import gain_shares
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.models import Model, joint_request, prefix_of
+from silvic_ray.scoring.models import Model, joint_columns, joint_request, naming_model, prefix_of
 from silvic_ray.scoring.outputs import (
     device_needs,
     extras_for,
@@ -77,14 +76,11 @@ def bind_models(job: Job, forests: Sequence[Forest], found: Input) -> tuple[Mode
     models = []
     for (name, single), forest in zip(job.each_model().items(), forests):
         try:
-            # `make_outputs` would refuse a kept column called `score`. Hide the kept columns from
-            # it if the model has a name, because the model's column is then `NAME_score`.
-            options = msgspec.structs.replace(single, keep=(), unique=()) if name else single
-            outputs = make_outputs(forest, options)
+            outputs = make_outputs(forest, single)
             binding = bind_to_files(forest, single, *found)
             outputs = with_columns(outputs, binding.spellings)
         except InputError as error:
-            raise error.reworded(f"model {name!r}: {error}" if name else str(error)) from None
+            raise naming_model(error, name) from None
         models.append(Model(name, binding, outputs, Score.of(forest, single).in_float32))
     return tuple(models)
 
@@ -108,6 +104,7 @@ def instructions_for(
     keys = {name_key(name): value for name, value in trailing_keys(staging.output.path).items()}
     in_path = {name: keys[name_key(name)] for name in job.keep if name_key(name) in keys}
     identity = identity_for(job, forests, in_path)
+    refuse_repeated(joint_columns(identity.names, models))
     rows, kept = survey_files(*found, joint_request(models, forests, job.keep))
     needs = (device_needs(f, m.outputs, m.binding.others.offset) for f, m in zip(forests, models))
     instructions = Instructions(
@@ -129,7 +126,6 @@ def instructions_for(
 
 def _check_columns(job: Job, instructions: Instructions, kept_types: Mapping[str, Any]) -> None:
     identity = instructions.identity
-    refuse_repeated(instructions.columns)
     for flag, names in (("--partition-by", job.partition_by), ("--unique", job.unique)):
         for name in names:
             if name not in identity.names or names.count(name) > 1:

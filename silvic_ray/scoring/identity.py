@@ -15,6 +15,7 @@ from silvic_ray.errors import InputError
 from silvic_ray.sources.base import Batch
 from silvic_ray.sources.decoding import take_rows
 from silvic_ray.sources.partitions import key_column
+from silvic_ray.verify.sample import Sample
 
 ORIGIN = ["source_file", "source_row"]
 
@@ -39,11 +40,14 @@ class Identity:
         return not self.keep
 
     @property
-    def names(self) -> list[str]:
-        kept = [name for name in self.keep if name not in self.in_path]
-        return [*(ORIGIN if self.is_origin else kept), *self.stamps]
+    def _written_keep(self) -> list[str]:
+        return [name for name in self.keep if name not in self.in_path]
 
-    def stamped(self, table: pa.Table, rows: int) -> pa.Table:
+    @property
+    def names(self) -> list[str]:
+        return [*(ORIGIN if self.is_origin else self._written_keep), *self.stamps]
+
+    def _stamped(self, table: pa.Table, rows: int) -> pa.Table:
         for name, value in self.stamps.items():
             cell = as_strings([str(value)]).cast("string" if isinstance(value, str) else "date32")
             columns = [*table.columns, pa.repeat(cell[0], rows)]
@@ -57,7 +61,16 @@ class Identity:
 
         Only the `good` rows are checked against the partition keys in the output's path.
         """
-        return self.stamped(self._unstamped(batch, good), batch.rows)
+        return self._stamped(self._unstamped(batch, good), batch.rows)
+
+    def of_sample(self, sample: Sample) -> pa.Table:
+        """What these columns should hold in the sampled rows."""
+        if self.is_origin:
+            origins = [as_strings(sample.files), as_arrow(np.array(sample.rows))]
+            as_read = pa.Table.from_arrays(origins, ORIGIN)
+        else:
+            as_read = sample.columns.select(self._written_keep)
+        return self._stamped(as_read, len(sample.rows))
 
     def _unstamped(self, batch: Batch, good: NDArray[np.int64]) -> pa.Table:
         if self.is_origin:
@@ -68,7 +81,7 @@ class Identity:
         try:
             for name, value in self.in_path.items():
                 _check_key(name, value, portable(take_rows(batch.columns.select([name]), good))[0])
-            return portable(batch.columns.select([n for n in self.keep if n not in self.in_path]))
+            return portable(batch.columns.select(self._written_keep))
         except InputError as error:
             others = " or a file after it" if len(batch.spans) > 1 else ""
             raise error.reworded(f"{batch.spans[0].uri}{others}: {error}") from None

@@ -1,17 +1,15 @@
 """Score rows on a device: feature values in, and each output's values out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from silvic_ray import devices
-from silvic_ray.arrays import as_arrow
-from silvic_ray.columns.bad_cells import BadCells
+from silvic_ray.columns.bad_cells import BadCells, good_rows
 from silvic_ray.columns.batches import batch_offsets
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.derived import deriver_for
@@ -25,13 +23,7 @@ from silvic_ray.scoring.outputs import Output, exact_needs
 from silvic_ray.scoring.outputs.contributions import Contributions
 from silvic_ray.scoring.quantities import Quantities
 from silvic_ray.sources.base import Batch
-from silvic_ray.sources.decoding import take_rows
-from silvic_ray.verify.compare import spelled
 from silvic_ray.verify.reference import Offsets
-from silvic_ray.verify.sample import Sample, take_sample
-
-# As Python objects, a rejected row takes a kilobyte.
-_REJECTIONS_AT_ONCE = 4096
 
 Origin = Callable[[int], tuple[str, int]]
 """Gives a row's file and its number there, for a message."""
@@ -39,77 +31,20 @@ Origin = Callable[[int], tuple[str, int]]
 
 @dataclass(frozen=True)
 class Scored:
-    """A batch and its results. `quantities` and `computed` cover all its rows, bad ones too."""
+    """One model's results for every row of a batch, bad rows included."""
 
-    batch: Batch
     features: Features
     quantities: dict[str, Any]
     """What the device gave, by name."""
     computed: dict[str, Any]
     """Each output's values, by its name."""
     bad: list[BadCells]
-    good: NDArray[np.int64]
-    """The rows that are not bad, which are the ones to write."""
     influence: Influence | None
 
     @property
     def raw_scores(self) -> Any:
         """In float64 if the outputs needed them so."""
         return self.quantities.get("float64_scores", self.quantities.get("raw_scores"))
-
-    def table(self, identity: pa.Table, outputs: Sequence[Output]) -> pa.Table:
-        """The good rows: the columns of `identity`, then those of the outputs."""
-        arrays = [a for output in outputs for a in output.arrays(self.computed[output.name])]
-        fields = [*identity.schema, *(field for output in outputs for field in output.fields)]
-        table = pa.Table.from_arrays([*identity.columns, *arrays], schema=pa.schema(fields))
-        return table.take(as_arrow(self.good)) if self.bad else table
-
-    def sample(self, positions: NDArray[np.int64], rows_before: int = 0) -> Sample:
-        """A sample of the good rows: those at `positions` in the result of `self.table()`.
-
-        `rows_before` is how many other rows will be written ahead of that table.
-        """
-        rows = self.good[positions]
-        return take_sample(self.batch, rows, rows_before + positions, self.quantities)
-
-    def rejections(self, keep: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """The bad rows in order, each with its place, first fault and kept columns."""
-        faults: dict[int, BadCells] = {}
-        for cells in reversed(self.bad):  # In reverse, so that a row's first fault is kept.
-            faults |= dict.fromkeys(cells.rows.tolist(), cells)
-        rows = np.array(sorted(faults), np.int64)
-        for first in range(0, len(rows), _REJECTIONS_AT_ONCE):
-            yield from self._rejections(rows[first : first + _REJECTIONS_AT_ONCE], faults, keep)
-
-    def _rejections(
-        self, rows: NDArray[np.int64], faults: dict[int, BadCells], keep: Sequence[str]
-    ) -> list[dict[str, Any]]:
-        spans, numbers = self.batch.origins(rows)
-        kept = _as_python(take_rows(self.batch.columns.select(keep), rows)) if keep else []
-        return [
-            {
-                "source_file": self.batch.spans[span].uri,
-                "source_row": number,
-                "column": faults[row].column,
-                "reason": faults[row].reason,
-                "kept": columns,
-            }
-            | ({"model": faults[row].model} if faults[row].model else {})
-            for row, span, number, columns in zip(
-                rows.tolist(), spans.tolist(), numbers.tolist(), kept or [{}] * len(rows)
-            )
-        ]
-
-
-def _as_python(table: pa.Table) -> list[dict[str, Any]]:
-    """A dict for each row. A column that Python cannot hold, as with the year 10000, is text."""
-    columns = []
-    for column in table.columns:
-        try:
-            columns.append(column.to_pylist())
-        except (OverflowError, ValueError):
-            columns.append([spelled(column.combine_chunks(), row) for row in range(len(column))])
-    return [dict(zip(table.column_names, row)) for row in zip(*columns)]
 
 
 def _origin(batch: Batch, row: int) -> tuple[str, int]:
@@ -220,12 +155,10 @@ class Scorer:
         for name, mask in writable.items():
             if not mask.all():
                 bad.append(BadCells(name, np.flatnonzero(~mask), "comes out NaN or infinite"))
-        good = np.arange(batch.rows)
-        if bad:
-            good = np.delete(good, np.concatenate([cells.rows for cells in bad]))
+        good = good_rows(batch.rows, bad)
         explanations, influence = self._explain(
             values, offsets, quantities.get("raw_scores"), good, outputs, partial(_origin, batch)
         )
         if influence is None and explanations:
             influence = Contributions.influence(explanations[Contributions.name], good)
-        return Scored(batch, features, quantities, computed | explanations, bad, good, influence)
+        return Scored(features, quantities, computed | explanations, bad, influence)

@@ -1,4 +1,4 @@
-"""Recompute sampled rows with the reference, and compare them with what was written."""
+"""Recompute one model's outputs for sampled rows, and compare them with what was written."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,18 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.arrays import as_arrow, as_strings
-from silvic_ray.errors import CheckError, WrongScoreError
+from silvic_ray.errors import WrongScoreError
 from silvic_ray.model.forest import Feature, Forest
 from silvic_ray.model.inputs import OtherColumns
 from silvic_ray.scoring.explained import Explained, Rows
-from silvic_ray.scoring.identity import ORIGIN, Identity
-from silvic_ray.scoring.outputs import Output, column_names, exact_needs
-from silvic_ray.sources.decoding import take_rows
+from silvic_ray.scoring.outputs import Output, exact_needs
 from silvic_ray.verify import reference
 from silvic_ray.verify.compare import (
     Difference,
-    first_changed_value,
     first_difference,
     first_other_leaf,
 )
@@ -35,14 +31,11 @@ class Verifier:
     forest: Forest
     features: Sequence[Feature]
     """The model's inputs, each named after its column in the data, and with its levels."""
-    identity: Identity | None
-    """None if only the outputs are written."""
     outputs: Sequence[Output]
     explained_rate: float = 1.0
-    """The share of written rows whose contributions are checked.
+    """The share of the written rows whose contributions are checked.
 
-    These rows are chosen from the sample. A small job samples a larger share of its rows to check
-    their scores, but this rate stays the same, because the SHAP reference is slow.
+    The SHAP reference is slow, so this may be less than the share of rows that are sampled.
     """
     others: OtherColumns = field(default_factory=OtherColumns)
 
@@ -51,27 +44,12 @@ class Verifier:
         reference.raw_scores(self.forest, np.zeros((len(self.forest.features), 1)))
 
     def check(self, sample: Sample, written: pa.Table, device: str) -> None:
-        """Raise CheckError unless the sampled rows of `written` match the reference."""
-        identity = self.identity.names if self.identity else []
-        types = [field.type for output in self.outputs for field in output.fields]
-        if (
-            written.column_names != [*identity, *column_names(self.outputs)]
-            or written.schema.types[len(identity) :] != types
-        ):
-            found = ", ".join(f"{field.name} ({field.type})" for field in written.schema)
-            raise CheckError(f"the output has other columns than it should: {found}")
-        rows = take_rows(written, np.array(sample.positions, np.int64))
+        """Raise WrongScoreError unless the sampled rows of `written` match the reference."""
+        rows = sample.rows_of(written)
         explained_share = self.explained_rate * len(written) / len(rows)
         for column, what, difference in self._comparisons(sample, rows, explained_share):
             if difference:
-                file, row = sample.files[difference.row], sample.rows[difference.row]
-                raise WrongScoreError(
-                    f"{file}, row {row}, on device {device}: {what} is {difference.description}",
-                    device=device,
-                    file=file,
-                    row=row,
-                    column=column,
-                )
+                raise wrong_row(sample, device, column, what, difference)
 
     def values_of(self, sample: Sample) -> tuple[NDArray[np.float64], reference.Offsets]:
         """The values of the trees' features, and the offsets."""
@@ -107,19 +85,20 @@ class Verifier:
             explained_share,
             offsets,
         )
-        if identity := self.identity:
-            read = sample.columns
-            if identity.is_origin:
-                origins = [as_strings(sample.files), as_arrow(np.array(sample.rows))]
-                read = pa.Table.from_arrays(origins, ORIGIN)
-            read = identity.stamped(read, count)
-            for name in identity.names:
-                difference = first_changed_value(written.column(0), read[name])
-                yield name, f"the written column {name!r}", difference
-                # Drop the checked column, so that outputs can find theirs by name. Names can clash:
-                # `JointVerifier` renames model `a`'s `a_score` to `score`, which may also be the
-                # name of a kept column.
-                written = written.remove_column(0)
         for output in self.outputs:
             difference = output.compare(written, output.reference(expected[output.needs]))
             yield output.name, f"the written {output.name}", difference
+
+
+def wrong_row(
+    sample: Sample, device: str, column: str, what: str, difference: Difference
+) -> WrongScoreError:
+    """The error for a sampled row that differs. The message calls the wrong value `what`."""
+    file, row = sample.files[difference.row], sample.rows[difference.row]
+    return WrongScoreError(
+        f"{file}, row {row}, on device {device}: {what} is {difference.description}",
+        device=device,
+        file=file,
+        row=row,
+        column=column,
+    )

@@ -34,6 +34,10 @@ class Sample(msgspec.Struct, frozen=True):
     quantities: dict[str, np.ndarray]
     """What the device computed, by name. Empty in a recheck, which uses no device."""
 
+    def rows_of(self, written: pa.Table) -> pa.Table:
+        """The sampled rows of the table that was written."""
+        return take_rows(written, np.array(self.positions, np.int64))
+
     def moved(self, positions: NDArray[np.int64]) -> "Sample":
         """A copy with these `positions`, leaving out the rows whose position is negative."""
         kept = np.flatnonzero(positions >= 0)

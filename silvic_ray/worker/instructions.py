@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from silvic_ray.devices.base import Quantity
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.models import JointVerifier, Model, joint_columns, joint_request
+from silvic_ray.scoring.joint_verifier import JointVerifier
+from silvic_ray.scoring.models import Model, joint_columns, joint_request
 from silvic_ray.sinks.staging import Staging
 from silvic_ray.sources.base import Request
 from silvic_ray.sources.files import FileSource

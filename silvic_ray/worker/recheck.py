@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from silvic_ray.errors import CheckError
 from silvic_ray.model.forest import Forest
-from silvic_ray.scoring.models import JointVerifier
+from silvic_ray.scoring.joint_verifier import JointVerifier
 from silvic_ray.sinks.partitions import split
 from silvic_ray.sinks.staging import read_table
 from silvic_ray.sources.base import Batch, Request

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from silvic_ray.errors import InputError
+from silvic_ray.scoring.rejections import Rejection
 from silvic_ray.sinks.staging import Staging, read_part, rejections_stem
 from silvic_ray.sources.base import Batch
 from silvic_ray.state.records import Receipt
 from silvic_ray.storage import Location
-
-Rejection = dict[str, Any]
 
 FILE_BYTES = 16 << 20
 

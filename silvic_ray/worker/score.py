@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.kept import KeptTypes, common_schema, conform
 from silvic_ray.scoring.bins import Bins
-from silvic_ray.scoring.models import JointScorer, joint_table, with_joint_quantities
-from silvic_ray.scoring.scorer import Scored, Scorer
+from silvic_ray.scoring.joint_scorer import JointScorer, ScoredBatch
+from silvic_ray.scoring.scorer import Scorer
 from silvic_ray.sinks.partitions import split
 from silvic_ray.sinks.staging import part_stem
 from silvic_ray.state.records import Part, Partition, Receipt, Shard
@@ -40,7 +40,7 @@ class ShardScorer:
     """Many threads may each score a shard at once."""
 
     def __init__(self, scorers: Sequence[Scorer], instructions: Instructions) -> None:
-        self._instructions, self._device = instructions, scorers[0].device
+        self._instructions = instructions
         self._scorer = JointScorer(instructions.models, scorers)
         forests = [scorer.forest for scorer in scorers]
         self._request = instructions.request(forests)
@@ -53,7 +53,7 @@ class ShardScorer:
         return staged
 
     def _score(self, shard: Shard, on_batch: Callable[[], None]) -> Staged:
-        instructions, device = self._instructions, self._device
+        instructions, device = self._instructions, self._scorer.device
         receipt = Receipt(shard, instructions.key, device, instructions.verify_rate, time.time())
         writer = _ShardWriter(instructions, receipt)
         profiler = ShardProfiler(instructions, self._bins, receipt)
@@ -74,10 +74,10 @@ class ShardScorer:
             if batch is None:
                 break
             with timed(receipt, "score"):
-                by_model = self._scorer.score(batch)
+                scored = self._scorer.score(batch)
             with timed(receipt, "profile"):
-                profiler.add(by_model)
-            writer.add(by_model)
+                profiler.add(scored)
+            writer.add(scored)
             on_batch()
         with timed(receipt, "profile"):
             profiler.finish()
@@ -102,9 +102,8 @@ class _ShardWriter:
         self._samples: list[Sample] = []
         self._rows = self._bytes = 0
 
-    def add(self, by_model: Sequence[Scored]) -> None:
+    def add(self, scored: ScoredBatch) -> None:
         instructions, receipt = self._instructions, self._receipt
-        scored = with_joint_quantities(instructions.models, by_model)
         receipt.rows_read += scored.batch.rows
         if scored.bad:
             self._rejections.add(scored.rejections(instructions.identity.keep))
@@ -112,7 +111,7 @@ class _ShardWriter:
             return
         with timed(receipt, "write"):
             identity = instructions.identity.columns(scored.batch, scored.good)
-            table = joint_table(identity, instructions.models, by_model)
+            table = scored.table(identity)
             self._types.setdefault(KeptTypes.of(table), scored.batch.spans[0].uri)
         with timed(receipt, "verify"):
             lacking = LEAST_ROWS_A_SHARD - self._rows_sampled

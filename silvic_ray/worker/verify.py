@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from silvic_ray.errors import CheckError
-from silvic_ray.scoring.models import JointVerifier
+from silvic_ray.scoring.joint_verifier import JointVerifier
 from silvic_ray.sinks.staging import read_part, read_table
 from silvic_ray.state.records import Receipt
 from silvic_ray.storage import Location

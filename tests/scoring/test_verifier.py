@@ -10,7 +10,7 @@ from silvic_ray.columns.cells import CellParser
 from silvic_ray.columns.conversion import Converter
 from silvic_ray.columns.levels import LevelIndex
 from silvic_ray.job import finish, prepare
-from silvic_ray.scoring.scorer import Scored
+from silvic_ray.scoring.joint_scorer import ScoredBatch
 from silvic_ray.sinks import staging
 from silvic_ray.sources.formats.csv.reader import CsvReader
 from silvic_ray.sources.formats.parquet.reader import ParquetReader
@@ -221,7 +221,9 @@ def test_the_sample_of_one_batch(rows, least):
 
 def test_the_seed_and_the_shard_choose_the_rows(tmp_path, monkeypatch):
     drawn, night = [], Night(tmp_path, files=2, rows=4000)
-    after(monkeypatch, Scored, "sample", lambda taken: drawn.append(tuple(taken.rows)) or taken)
+    after(
+        monkeypatch, ScoredBatch, "sample", lambda taken: drawn.append(tuple(taken.rows)) or taken
+    )
     for run, seed in enumerate([0, 0, 1]):
         night.run(seed=seed, output=f"{tmp_path}/out-{run}", max_workers=1)
     assert drawn[:2] == drawn[2:4]

@@ -3,12 +3,23 @@
 import duckdb
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from silvic_ray import InputError
 from tests.commandline import command
 from tests.customers import night, run, saved_model
+from tests.forests import random_forest
+
+
+def test_a_feature_may_have_the_name_of_a_stamp(tmp_path):
+    rows = pa.table({"id": [1, 2], "model_version": [0.5, 1.5]})
+    forest = random_forest(features=1)
+    options = {"features": {"x0": "model_version"}, "keep": "id", "stamp": "model"}
+    report = run(tmp_path, rows, model=forest, **options)
+    versions = pq.read_table(tmp_path / "out")["model_version"].to_pylist()
+    assert versions == [report["model"]["fingerprint"][:12]] * 2
 
 
 def test_readers_get_each_row_back_from_its_partition(tmp_path, capsys):

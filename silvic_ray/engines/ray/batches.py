@@ -8,17 +8,17 @@ from typing import Any
 import pyarrow as pa
 
 from silvic_ray.arrays import as_blob, to_stream
-from silvic_ray.columns.batches import batch_features, find_wanted, request_for
-from silvic_ray.columns.binding import Binding
+from silvic_ray.columns.batches import find_wanted, request_for
 from silvic_ray.columns.frames import as_frame
 from silvic_ray.devices import Kind
 from silvic_ray.engines.ray.actors import Step, loaded
 from silvic_ray.errors import CheckError, InputError
 from silvic_ray.model.forest import Forest
 from silvic_ray.scoring.identity import Identity
-from silvic_ray.scoring.outputs import Output
+from silvic_ray.scoring.joint_scorer import JointScorer
+from silvic_ray.scoring.joint_verifier import JointVerifier
+from silvic_ray.scoring.models import Model
 from silvic_ray.scoring.scorer import Scorer
-from silvic_ray.scoring.verifier import Verifier
 from silvic_ray.sources.base import Batch, Span, select_as
 from silvic_ray.verify.sample import (
     LEAST_ROWS_A_JOB,
@@ -35,16 +35,15 @@ _KEPT_COLUMNS_SHOWN = 3
 
 @dataclass(frozen=True)
 class BatchWork:
-    binding: Binding
+    model: Model
     keep: tuple[str, ...]
-    outputs: tuple[Output, ...]
     verify_rate: float
     seed: int
 
     def scoring(self, kind: Kind, load: Callable[[], list[Scorer]]) -> Step:
-        find = partial(find_wanted, self.binding, self.keep)
-        request = request_for(self.binding, self.keep)
-        loaded_scorer = loaded(lambda: load()[0])
+        find = partial(find_wanted, self.model.binding, self.keep)
+        request = request_for(self.model.binding, self.keep)
+        loaded_scorer = loaded(lambda: JointScorer([self.model], load()))
         rows_seen = 0
 
         def score(block: Any) -> pa.Table:
@@ -53,9 +52,7 @@ class BatchWork:
             table = as_frame(block, find, self.keep).table
             rows = len(table)
             batch = Batch(select_as(table, request.locate(table.schema)), [Span(_PLACE, 0, rows)])
-            scored = scorer.score(
-                batch, batch_features(self.binding, batch), self.binding, self.outputs
-            )
+            scored = scorer.score(batch)
             if scored.bad:
                 fault = next(scored.rejections(self.keep[:_KEPT_COLUMNS_SHOWN]))
                 raise InputError(
@@ -68,7 +65,7 @@ class BatchWork:
             rng = generator(self.seed, rows, rows_seen)
             rows_seen += rows
             drawn, _ = rows_to_verify(rng, rows, self.verify_rate, at_least)
-            output = scored.table(batch.columns.select(self.keep), self.outputs)
+            output = scored.table(batch.columns.select(self.keep))
             # Ray never splits a block of one row, so the sample stays with its batch's output.
             blobs = (
                 to_stream(output),
@@ -80,15 +77,7 @@ class BatchWork:
         return score
 
     def verifying(self, forests: Sequence[Forest]) -> Step:
-        (forest,) = forests
-        verifier = Verifier(
-            forest,
-            self.binding.features,
-            Identity(self.keep),
-            self.outputs,
-            self.verify_rate,
-            self.binding.others,
-        )
+        verifier = JointVerifier.of([self.model], forests, Identity(self.keep), self.verify_rate)
         verifier.warm_up()
 
         def verify(block: pa.Table) -> pa.Table:

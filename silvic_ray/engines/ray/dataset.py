@@ -36,7 +36,7 @@ def score_and_verify(
     scored = dataset.map_batches(
         ScorerActor,
         fn_constructor_args=(shipped, work, pool.kind),
-        batch_size=batch_rows(1, values_out(forest, work.outputs)),
+        batch_size=batch_rows(1, values_out(forest, work.model.outputs)),
         batch_format=None,
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=pool.size),
         **request_without_cpu(pool.kind, pool.sharers),

@@ -36,8 +36,7 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# A batch's size is limited by its number of output values. The temporary 4-byte numbers used to
-# derive features are held to the same limit: this many take about the memory of one output value.
+# This many of the temporary numbers that derive features take the memory of one output value.
 _DERIVED_IN_A_VALUE = 4
 
 
@@ -52,9 +51,7 @@ def make_outputs(forest: Forest, options: Scoring) -> tuple[Output, ...]:
     check_names(options.outputs)
     if Score.name in options.outputs or options.reasons_beyond is not None:
         require_link(forest)
-    outputs = tuple(OUTPUTS[name].of(forest, options) for name in options.outputs)
-    refuse_repeated([*options.keep, *column_names(outputs)])
-    return outputs
+    return tuple(OUTPUTS[name].of(forest, options) for name in options.outputs)
 
 
 def refuse_repeated(columns: Sequence[str]) -> None:
