@@ -27,8 +27,8 @@ class Kind:
     worth_in_cores: float
     """How many CPU cores one device equals. It decides how many verifiers a job starts."""
     cores_per_actor: int | None = None
-    """How many CPU cores one process can keep busy. If a node has more CPU cores per device than
-    this, several processes share each device. None if processes cannot share a device."""
+    """About how many CPU cores one actor can keep busy. A device gets an actor for each group of
+    this many cores. None if a device can have only one actor."""
 
     @property
     def is_accelerator(self) -> bool:
@@ -71,10 +71,10 @@ def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> s
 
 
 def require(name: str, needs: "Collection[Quantity]") -> None:
-    """Raise DeviceError if `needs` has float64 scores and the device cannot compute them.
+    """Raise DeviceError if the job needs float64 scores and the device cannot compute them.
 
-    The host computes any other quantity that the device lacks. If it computed the scores too, the
-    device would be idle.
+    The host could compute them, as it does for leaves and contributions, but that would leave the
+    device with nothing to do.
     """
     if "float64_scores" in _lacking(name, needs):
         raise DeviceError(
@@ -98,11 +98,10 @@ def choose(
     needs: "Collection[Quantity]",
     is_present: Callable[[Kind], bool],
 ) -> list[Kind]:
-    """The kinds to score on: those in `names`, if there are any.
+    """The kinds to score on.
 
-    Otherwise it is every accelerator that is present, can score the forests and computes all of
-    `needs`. If there is no such accelerator, it is the CPU. A kind in `names` leaves what it
-    cannot compute to its host's cores.
+    If the user gave `names`, it is those. Otherwise it is every accelerator that is present and can
+    do the whole job, or else the CPU.
     """
     if names:
         return [_checked(kind_named(name), forests, needs) for name in names]

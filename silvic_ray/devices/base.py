@@ -30,7 +30,7 @@ Starts = NDArray[np.float32] | None
 """Shape (rows, outputs): what each row's raw scores start from, in place of the base score."""
 
 Kernel = Callable[[Values], NDArray[np.float32]]
-"""Like `Device.raw_scores`, but it runs one particular kernel and does not choose."""
+"""Gives raw scores from one particular kernel, so that the self-test can try each."""
 
 Quantity = Literal["raw_scores", "float64_scores", "leaves", "contributions"]
 """What a device can compute. Each is the name of a method of `Device` or `FullDevice`."""
@@ -74,8 +74,8 @@ class Backend(Protocol):
     TAKES_CUPY: bool
     """Whether each quantity's method also takes a CuPy matrix, and then gives a CuPy array."""
     TAKES_STARTS: bool
-    """Whether `raw_scores` also takes `Starts`. If it does not, and a job needs them, the host
-    computes the raw scores by adding up the values of the leaves that the device finds."""
+    """Whether `raw_scores` takes `Starts` as a second argument, for jobs with `--offset`. If not,
+    the device only finds each row's leaves in such a job, and the host adds them up."""
 
     def describe(self) -> str:
         """Name this process's device, or raise DeviceError saying what is missing."""

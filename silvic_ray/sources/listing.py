@@ -25,8 +25,8 @@ _REFUSED = {
 _REFUSED_PATH = re.compile(
     r"(?:^|/)(_delta_log|\.hoodie|_temporary)(?:/|$)|(?:^|/)(metadata)/[^/]*\.metadata\.json"
 )
-# Matches the names that Hadoop hides (but not partitions such as `_day=1/`). Also matches the
-# files that Excel and Windows leave behind.
+# The names that Hadoop hides, and the files that Excel and Windows leave behind. A partition such
+# as `_day=1/` is not hidden.
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/)|~\$|Thumbs\.db$|desktop\.ini$)|_\$folder\$$")
 
 
@@ -86,7 +86,7 @@ def _walk(folder: Location) -> Listing:
 def _commit_markers(entries: Listing, start: int) -> Listing:
     """The commit markers that are not in a hidden folder.
 
-    The first `start` characters of a path were given by the user, so they never count as hidden.
+    Only the part of a path after `start` can hide it, because the user named the part before.
     """
     markers = filter(is_commit_marker, entries)
     return {p: entries[p] for p in markers if not _HIDDEN.search(f"{_parent(p)}/"[start:])}
@@ -123,8 +123,7 @@ def _files(place: Location, entries: Listing, descend: bool) -> Iterator[tuple[s
 
 
 def _link_target(link: Location) -> Info:
-    # Compare the target with every folder above the link, not only its parent, because two links
-    # may lead to each other's folders.
+    # A link to any folder above it would make the listing go round for ever.
     above = map(os.path.realpath, Path(link.path).parents)
     if link.is_local and os.path.realpath(link.path) in above:
         raise InputError(f"{link}: this link leads back to a folder above it; remove it")

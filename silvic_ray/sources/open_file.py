@@ -24,10 +24,8 @@ class OpenFile:
         self._file = file
         self.reader = reader
         self.schema = reader.schema
-        # A column of the file can hide a partition key. For the key `day`:
-        # - a column `day` always hides it;
-        # - a column `Day` (the same `name_key`) hides it unless the job asks for exactly `Day`.
-        #   In that case both stay: `Day` names the column, and `day` names the key.
+        # A file's column hides a partition key of the same name, in any spelling: `Day` hides
+        # `day`. A job can still use both, by asking for each by its exact name.
         stored = set(reader.schema.names) if keys else set()
         unasked = set(map(name_key, stored.difference(request.inputs, request.kept)))
         self._keys = {

@@ -1,6 +1,6 @@
 """Read objects that are stored with a Content-Encoding, as `gsutil cp -Z` leaves them.
 
-GCS and Azure report the encoding. On S3 we look for it only after a reader has failed.
+GCS and Azure report the encoding. On S3 we are not told, so only a gzipped CSV can be read there.
 """
 
 import gzip
@@ -21,8 +21,7 @@ _HEAD_BYTES = 1 << 16
 _REQUEST_BYTES = 8 << 20
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS  # How zlib is told to expect a gzip header.
 _DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
-# The first bytes of Parquet, Arrow, gzip, bzip2 and zstd. A gzip layer around one of these must be
-# unpacked here, because only the CSV reader unpacks gzip itself, and only one layer.
+# The first bytes of Parquet, Arrow, gzip, bzip2 and zstd files.
 _NOT_TEXT = re.compile(rb"PAR[1E]|ARROW1\0|\xff{4}|\x1f\x8b|BZh[1-9]1AY&SY|\x28\xb5\x2f\xfd")
 
 
@@ -30,8 +29,8 @@ _NOT_TEXT = re.compile(rb"PAR[1E]|ARROW1\0|\xff{4}|\x1f\x8b|BZh[1-9]1AY&SY|\x28\
 def readable(stored: Any, encoding: str) -> Iterator[Any]:
     """Give a file that its format's reader can read.
 
-    Gzipped text is given as stored, because the CSV reader unpacks it. Any other gzipped format is
-    unpacked to a temporary file.
+    If it is gzip around a binary format, it is unpacked to a temporary file. Gzip around text is
+    left as it is, because the CSV reader unpacks that as it streams.
     """
     if encoding in ("br", "deflate", "compress"):
         raise InputError(f"the file has Content-Encoding {encoding}; store it plain or as gzip")
@@ -56,9 +55,9 @@ def unpacked(data: bytes) -> bytes:
 
 
 def refuse_if_packed(stored: Any) -> None:
-    """Raise InputError if the file is Parquet, Arrow or a compressed file inside a gzip layer.
+    """Raise InputError if the file is gzip around a binary format.
 
-    Call this after a reader has failed, to name the cause if the store did not report the encoding.
+    This explains why a reader failed on a store that did not report the encoding.
     """
     if _is_packed_binary(stored):
         raise InputError(

@@ -42,8 +42,7 @@ TAKES_STARTS = True
 _SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
 _WALK_NS_PER_NODE = 1.6
-# `_break_even_rows` only estimates the number of masks, and category sets can need four times
-# that estimate. So the limit leaves room.
+# This leaves room, as a forest with category sets can need four times the masks that we estimate.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
 _SCAN_ROWS_AT_ONCE = 8 * TILE_ROWS

@@ -115,9 +115,9 @@ class NeuronDevice:
 
         self._bands = []
         for band in grouping.bands:
-            # The kernel does not keep the sign of a zero, so a base of -0.0 is made 0.0. The true
-            # sum is -0.0 only if every addend is. Where that is possible, a second sum counts the
-            # addends that are not -0.0, and a count of 0 restores the sign.
+            # The kernel gives 0.0 where the reference gives -0.0. A sum is -0.0 only if all its
+            # addends are. So a second sum counts the other addends, and where that count is 0,
+            # the host writes -0.0.
             scores = upload_sum(band, band.base + np.float32(0), band.values)
             sign_counts = None
             if band.may_be_minus_zero:
@@ -143,9 +143,8 @@ class NeuronDevice:
                     self._score_tile(buffers, tile)
 
         if len(scores) > tile_rows:
-            # nrtpy's calls block, so one caller's tiles overlap only if each has a thread. The
-            # `with` block waits for the threads even after an error. It must, because `columns`
-            # points into the caller's `values`.
+            # nrtpy's calls block, so each tile in flight needs a thread. The threads read the
+            # caller's memory, so we wait for them all to end, even after an error.
             with ThreadPoolExecutor(self._tiles_in_flight, "neuron") as pool:
                 list(pool.map(score_from, range(0, len(scores), tile_rows)))
         elif len(scores):

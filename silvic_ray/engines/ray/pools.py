@@ -13,10 +13,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from silvic_ray.devices import Kind
 from silvic_ray.errors import DeviceTimeoutError
 
+# One core decodes rows about this many times as fast as it scores them.
 _CORES_FED_BY_ONE_DECODER = 2.5
 # The reference takes about as long for one row as a core takes to score this many.
 _REFERENCE_COST = 100
-# Verifiers check somewhat more than the share asked for, as each shard has a smallest sample.
+# Verifiers check a little more than the share asked for, as each shard's sample has a minimum size.
 _EXTRA_SHARE = 5e-5
 # The time to read a part back, as a fraction of the time that one core takes to score its rows.
 _READ_BACK_COST = 0.03
@@ -56,7 +57,7 @@ def own_cores(kind: Kind) -> int:
 
 
 def request_without_cpu(kind: Kind, sharers: int = 1) -> dict[str, Any]:
-    """Ask Ray for a share of a device but for no CPU, so that no other work can block the asker."""
+    """Ray options for a share of a device. They reserve no CPU, so busy CPUs cause no wait."""
     if not kind.is_accelerator:
         return {"num_cpus": 0}
     if kind.ray_resource == "GPU":
@@ -115,8 +116,7 @@ def size_pool(kind: Kind, devices: int, cores: int, most_actors: int | None) -> 
     wanted = math.ceil(cores / (kind.cores_per_actor or cores))
     sharers = min(wanted, _MOST_ACTORS_A_DEVICE)
     if most_actors:
-        # Ray fills one device before the next. With more sharers, the actors would crowd onto the
-        # first devices and leave the others unused.
+        # Ray fills one device before the next, so limit the actors on each to use every device.
         sharers = min(sharers, max(most_actors // devices, 1))
     size = devices * sharers
     return Pool(kind, min(size, most_actors or size), math.ceil(cores / sharers), sharers)
@@ -148,7 +148,10 @@ def _arrives(kind: Kind, deadline: float) -> bool:
 
 
 def nodes_to_avoid(late: Collection[str], pools: Sequence[Pool]) -> set[str]:
-    """The late nodes. But none if most nodes were late, because the cause then lies elsewhere."""
+    """The nodes whose workers were late.
+
+    If most nodes were late, the nodes are not the cause, so none is avoided.
+    """
     hosts = {
         node["NodeID"]
         for node in live_nodes()

@@ -95,8 +95,8 @@ def device_needs(
 ) -> frozenset[Quantity]:
     """The quantities that a device should compute for these outputs.
 
-    Linear trees, and offsets that replace the base, also need leaves: the host may have to add up
-    their raw scores from the leaves that an accelerator finds.
+    With linear trees, or an offset that replaces the base score, the host may have to add up the
+    raw scores. The device must then give it each row's leaves.
     """
     needs = frozenset(output.needs for output in outputs)
     if forest.linear or (offset and forest.offset_replaces_base):

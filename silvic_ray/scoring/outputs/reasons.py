@@ -27,8 +27,7 @@ _DEFAULT_COUNT = 4
 # tile is rounded down to a multiple of `_TILE_STEP_ROWS` rows, to fill the kernels' own tiles.
 _TILE_VALUES = 1 << 21
 _TILE_STEP_ROWS = 512
-# Reasons take little memory but much time. So `values_per_row` gives at least this, which makes
-# batches small enough to finish in seconds.
+# Reasons are slow to compute. Claiming this many values a row keeps each batch to a few seconds.
 _LEAST_VALUES_PER_ROW = 64
 
 
@@ -100,7 +99,7 @@ class Reasons(Output):
 
     @cached_property
     def _tolerance(self) -> NDArray[np.float64]:
-        """Shape (outputs, groups). A value this close to 0 is no reason: its sign is uncertain."""
+        """Shape (outputs, groups). A smaller contribution may be rounding, so it is no reason."""
         return self._by_group(self._by_class(self.contributions.tolerance[None])[0])
 
     def _by_class(self, contributions: Any) -> Any:
@@ -127,7 +126,8 @@ class Reasons(Output):
     def _is_beyond(self, raw_scores: Any, outputs: Any, shift_ulps: int = 0) -> NDArray[np.bool_]:
         """Which rows have a score beyond the limit, and so need reasons.
 
-        Each score is first moved `shift_ulps` units in the last place, in the reasons' direction.
+        `shift_ulps` allows for rounding. If it is positive, scores that fall that many units in the
+        last place short of the limit count too. If negative, they must pass it by that many.
         """
         if self.beyond is None:
             return np.ones(len(raw_scores), np.bool_)

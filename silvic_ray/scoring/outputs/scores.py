@@ -18,9 +18,8 @@ from silvic_ray.scoring.outputs.transforms import TRANSFORMS
 from silvic_ray.spec import Scoring
 from silvic_ray.verify.compare import Difference, first_written_difference
 
-# Functions such as `exp` differ between machines in the last bit, and later steps of a link can
-# magnify that difference. So float64 scores may differ by this many units in the last place.
-# Scores that are rounded to float32 differ by at most one unit.
+# How far a float64 score may be from the reference's, in units of the last place. Functions such as
+# `exp` differ between machines in the last bit, and later steps of a link can magnify that.
 _FLOAT64_ULPS = 1 << 12
 
 

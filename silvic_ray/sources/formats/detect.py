@@ -31,8 +31,8 @@ def is_named_csv(uri: str) -> bool:
 def can_split(uri: str) -> bool:
     """Whether several workers may each read some of this file.
 
-    This goes by the name alone, which may be wrong. If the file's reader turns out to be unable to
-    split it, that reader gives all the rows to the first piece.
+    This is a guess from the name. A wrong guess is harmless: a reader that cannot split its file
+    gives all the rows to the first piece.
     """
     if _ARROW.search(uri):
         is_local, is_stream = "://" not in uri, uri.lower().endswith(".arrows")

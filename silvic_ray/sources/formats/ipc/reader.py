@@ -1,7 +1,6 @@
 """Stream the record batches of an Arrow IPC file (Feather) or stream.
 
-The file states no total of rows. Each record batch has its own count in its header. Those counts
-are noted as the batches are read, before they are sliced into tables.
+Neither format stores a total row count, so we add up the counts in the record batches' headers.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,8 +24,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _SAMPLE_BYTES = 1 << 20
 _LARGE_BATCH_BYTES = 128 << 20
 _COPY_BYTES = 32 << 20
-# The extent of a piece that has no batches. Its first row is given as 0, because finding the true
-# one would mean reading the whole file.
+# The extent of an empty piece.
 _NO_ROWS = Extent(0, 0, is_last=False)
 
 
