@@ -27,8 +27,8 @@ class Kind:
     worth_in_cores: float
     """How many CPU cores one device equals. It decides how many verifiers a job starts."""
     cores_per_actor: int | None = None
-    """About how many CPU cores one actor can keep busy. A device gets an actor for each group of
-    this many cores. None if a device can have only one actor."""
+    """About how many host CPU cores one actor can keep busy. If a node has more cores than this per
+    device, several actors share each device. None if a device can have only one actor."""
 
     @property
     def is_accelerator(self) -> bool:

@@ -49,7 +49,8 @@ class Device(Protocol):
 class FullDevice(Device, Protocol):
     """The other quantities. A device has only those in its backend's `QUANTITIES`.
 
-    What they need is built at their first call. Many threads may call them at once.
+    Each method builds any tables that it needs at its first call, rather than in `Backend.load`.
+    Many threads may call these methods at once.
     """
 
     def float64_scores(self, values: Values) -> NDArray[np.float64]:

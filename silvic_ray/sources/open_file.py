@@ -24,8 +24,9 @@ class OpenFile:
         self._file = file
         self.reader = reader
         self.schema = reader.schema
-        # A file's column hides a partition key of the same name, in any spelling: `Day` hides
-        # `day`. A job can still use both, by asking for each by its exact name.
+        # A file's column always hides a partition key with exactly its name. It also hides a key
+        # that is spelled differently (`Day` hides `day`), unless the job asks for the column by its
+        # exact name.
         stored = set(reader.schema.names) if keys else set()
         unasked = set(map(name_key, stored.difference(request.inputs, request.kept)))
         self._keys = {

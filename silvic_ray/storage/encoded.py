@@ -57,7 +57,8 @@ def unpacked(data: bytes) -> bytes:
 def refuse_if_packed(stored: Any) -> None:
     """Raise InputError if the file is gzip around a binary format.
 
-    This explains why a reader failed on a store that did not report the encoding.
+    Call it after a reader has failed, to give a clearer error if the cause was a gzip encoding
+    that the store did not report.
     """
     if _is_packed_binary(stored):
         raise InputError(

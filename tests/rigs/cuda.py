@@ -26,7 +26,7 @@ def has_gpu():
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return False
-    # In a process of its own, which is off the rig even if this one is on it.
+    # Ask in a new process, without SITE on its path, so that pretended GPUs are not counted.
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != SITE]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-c", "import cupy; cupy.cuda.runtime.getDeviceCount()"]

@@ -116,8 +116,8 @@ class NeuronDevice:
         self._bands = []
         for band in grouping.bands:
             # The kernel gives 0.0 where the reference gives -0.0. A sum is -0.0 only if all its
-            # addends are. So a second sum counts the other addends, and where that count is 0,
-            # the host writes -0.0.
+            # addends are. So a second sum counts the addends that are not -0.0, and where that
+            # count is 0, the host writes -0.0.
             scores = upload_sum(band, band.base + np.float32(0), band.values)
             sign_counts = None
             if band.may_be_minus_zero:

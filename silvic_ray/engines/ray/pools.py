@@ -60,10 +60,11 @@ def request_without_cpu(kind: Kind, sharers: int = 1) -> dict[str, Any]:
     """Ray options for a share of a device. They reserve no CPU, so busy CPUs cause no wait."""
     if not kind.is_accelerator:
         return {"num_cpus": 0}
+    # Ray counts resources in ten-thousandths. The share is rounded down so that all actors fit.
+    share = 10_000 // sharers / 10_000
     if kind.ray_resource == "GPU":
-        # Ray counts in ten-thousandths. Rounding down lets all the shares fit.
-        return {"num_cpus": 0, "num_gpus": 10_000 // sharers / 10_000}
-    return {"num_cpus": 0, "resources": {kind.ray_resource: 1}}
+        return {"num_cpus": 0, "num_gpus": share}
+    return {"num_cpus": 0, "resources": {kind.ray_resource: share}}
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,8 @@ def size_pool(kind: Kind, devices: int, cores: int, most_actors: int | None) -> 
     wanted = math.ceil(cores / (kind.cores_per_actor or cores))
     sharers = min(wanted, _MOST_ACTORS_A_DEVICE)
     if most_actors:
-        # Ray fills one device before the next, so limit the actors on each to use every device.
+        # Ray fills one device before the next. Allow fewer actors on each device, so that
+        # `most_actors` actors are spread over all of them.
         sharers = min(sharers, max(most_actors // devices, 1))
     size = devices * sharers
     return Pool(kind, min(size, most_actors or size), math.ceil(cores / sharers), sharers)

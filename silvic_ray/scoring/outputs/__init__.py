@@ -36,7 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# This many of the temporary numbers that derive features take the memory of one output value.
+# Deriving features needs temporary 4-byte numbers. When a batch is sized, this many of them count
+# as one output value.
 _DERIVED_IN_A_VALUE = 4
 
 

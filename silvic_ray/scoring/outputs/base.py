@@ -34,7 +34,7 @@ class Output(ABC):
         """The output for this model. Raises InputError if the model cannot give it."""
 
     def with_columns(self, columns: Sequence[str]) -> Self:
-        """This output, given the name of each feature's column in the input.
+        """Return this output, updated with `columns`: the name of each feature's input column.
 
         Override this if the output needs those names, as `Reasons` does. `of` cannot know them.
         """

@@ -1,4 +1,4 @@
-"""The output `score` for raw scores that stay on a GPU, as a Predictor's do for CuPy rows."""
+"""The output `score`, computed on a GPU. A Predictor uses it when its input is a CuPy array."""
 
 from typing import Any
 

@@ -27,7 +27,8 @@ _DEFAULT_COUNT = 4
 # tile is rounded down to a multiple of `_TILE_STEP_ROWS` rows, to fill the kernels' own tiles.
 _TILE_VALUES = 1 << 21
 _TILE_STEP_ROWS = 512
-# Reasons are slow to compute. Claiming this many values a row keeps each batch to a few seconds.
+# Reasons are slow to compute, so `values_per_row` reports at least this many, even if fewer are
+# held. That shrinks each batch, so that it takes only a few seconds.
 _LEAST_VALUES_PER_ROW = 64
 
 
@@ -36,7 +37,8 @@ class _Expected(NamedTuple):
     """For each row, which of the model's outputs its reasons explain."""
     may_have_reasons: NDArray[np.bool_]
     contributions: dict[int, NDArray[np.float64]]
-    """Each group's contribution, by row of the sample, for some rows that must have reasons."""
+    """Maps a sampled row's number to each group's contribution. It holds only the rows chosen for
+    checking, among those whose score is surely beyond the limit (all rows, if there is none)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +101,10 @@ class Reasons(Output):
 
     @cached_property
     def _tolerance(self) -> NDArray[np.float64]:
-        """Shape (outputs, groups). A smaller contribution may be rounding, so it is no reason."""
+        """The rounding error allowed in each group's contribution, of shape (outputs, groups).
+
+        A group whose contribution is no larger than this is never given as a reason.
+        """
         return self._by_group(self._by_class(self.contributions.tolerance[None])[0])
 
     def _by_class(self, contributions: Any) -> Any:

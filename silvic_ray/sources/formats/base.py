@@ -49,8 +49,9 @@ class FileReader(Protocol):
     def extent(self, piece: Piece) -> Extent:
         """What the file's metadata says of the piece. It is called after `tables` has finished.
 
-        Do not work it out by counting the rows that `tables` gave, because the verifier checks
-        those rows against it.
+        The verifier compares this row count with the number of rows that `tables` gave, so get it
+        from another source. If the format states no count, use the parser's own, as `CsvReader`
+        does, or read the file again.
         """
 
 
