@@ -36,6 +36,9 @@ class Channel:
 class Codebook:
     """The channels, and for each split of the forest its `channel` and `rank`.
 
+    A numeric split's rank is its threshold's position among the channel's cuts, counted from 1. A
+    categorical split's rank is its row in the channel's `goes_right`.
+
     A numeric split sends a code right if `code > rank`. It also sends code 0 right, unless the
     forest's `missing_left` is set. A categorical split sends a code right if its channel's
     `goes_right[rank, code]` is true.

@@ -14,8 +14,8 @@ The integrand is a polynomial, so Gauss-Legendre quadrature is exact with half a
 a path has distinct features (Quadrature-TreeSHAP, arXiv 2605.04497).
 
 A row *follows* an edge if the split's test sends the row that way, and the row also follows the
-earlier edge. If there is no earlier edge, every row counts as following it. So the row puts each
-edge in one of three states. For each point, a kernel computes:
+earlier edge, if there is one. So a row follows both an edge and its earlier edge, only the earlier
+edge, or neither. (An absent earlier edge counts as followed.) For each point, a kernel computes:
 
     product[root] = 1
     going down:  product[child] = product[split] * (FOLLOWS_FACTOR if the row follows the edge,

@@ -107,7 +107,10 @@ class Scorer:
     def _contributions(
         self, raw_scores: Any, offsets: Offsets, origin: Origin, values: Values, rows: Rows
     ) -> Any:
-        """Compute contributions, and check that they sum to the raw scores from another kernel."""
+        """Compute contributions, and check that they add up to each row's raw score.
+
+        A different kernel computed `raw_scores`, so the check is independent.
+        """
         row_offsets = None if offsets is None else offsets[rows]
         contributions = self._quantities.compute("contributions", values, row_offsets)
         if difference := self._quantities.first_wrong_sum(

@@ -24,9 +24,9 @@ class OpenFile:
         self._file = file
         self.reader = reader
         self.schema = reader.schema
-        # A file's column always hides a partition key with exactly its name. It also hides a key
-        # that is spelled differently (`Day` hides `day`), unless the job asks for the column by its
-        # exact name.
+        # Drop a partition key if the file has a column of exactly that name. If the two differ only
+        # in spelling (column `Day`, key `day`), drop the key too, so that the column is used. But
+        # keep both if the job asks for exactly `Day`, as that name cannot be mistaken for the key.
         stored = set(reader.schema.names) if keys else set()
         unasked = set(map(name_key, stored.difference(request.inputs, request.kept)))
         self._keys = {

@@ -1,6 +1,7 @@
 """Read objects that are stored with a Content-Encoding, as `gsutil cp -Z` leaves them.
 
-GCS and Azure report the encoding. On S3 we are not told, so only a gzipped CSV can be read there.
+GCS and Azure report the encoding. On S3 we are not told of it, so a gzip-encoded object there can
+be read only if it is a CSV, whose reader detects gzip by itself.
 """
 
 import gzip

@@ -87,7 +87,8 @@ def self_test(
                 fault = f"the raw score of {batch.dtype} test row {row} is {words}"
                 raise _failure(device, name, fault)
 
-    # The search for leaves releases the GIL, so it runs while the first calls load the kernels.
+    # A kernel is slow to load at its first call, so run `leaf_rows` on another thread meanwhile.
+    # Its search releases the GIL.
     with ThreadPoolExecutor(1) as pool:
         search = pool.submit(leaf_rows, forest, _row_limit(forest), _MAX_LEAVES)
         short = probe_values(forest, _SHORT_BATCH_ROWS, np.float32, seed=1)

@@ -36,9 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# Deriving features needs temporary 4-byte numbers. When a batch is sized, this many of them count
-# as one output value.
-_DERIVED_IN_A_VALUE = 4
+# A derived feature's value takes less memory than an output's value, so it counts as a fraction.
+_DERIVED_VALUE_WEIGHT = 0.25
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -85,9 +84,9 @@ def extras_for(forest: Forest, options: Scoring) -> set[str]:
 
 
 def values_out(forest: Forest, outputs: Sequence[Output]) -> int:
-    """About how many values are held for each row of a batch."""
+    """About how many values are held for each row of a batch. More values mean smaller batches."""
     derivation = forest.inputs.derivation
-    derived = derivation.values_held // _DERIVED_IN_A_VALUE if derivation else 0
+    derived = int(derivation.values_held * _DERIVED_VALUE_WEIGHT) if derivation else 0
     return max(forest.output_count, derived, sum(output.values_per_row for output in outputs))
 
 

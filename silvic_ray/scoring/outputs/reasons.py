@@ -37,8 +37,8 @@ class _Expected(NamedTuple):
     """For each row, which of the model's outputs its reasons explain."""
     may_have_reasons: NDArray[np.bool_]
     contributions: dict[int, NDArray[np.float64]]
-    """Maps a sampled row's number to each group's contribution. It holds only the rows chosen for
-    checking, among those whose score is surely beyond the limit (all rows, if there is none)."""
+    """Each group's contribution, keyed by the row's position in the sample. Only some rows are
+    here: `rows_to_check` picks them from those that must have reasons."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ class Reasons(Output):
         return sum(np.split(contributions, count, axis=1)) / count
 
     def _ranking(self, raw_scores: Any) -> Any:
-        """A score for each class. A row's reasons are for the class with the largest."""
+        """Scores that rank the classes. A row's reasons explain its highest-scoring class."""
         return self.score.link(raw_scores) if self.score.link.calibration else raw_scores
 
     def _by_group(self, by_feature: NDArray[np.float64]) -> NDArray[np.float64]:

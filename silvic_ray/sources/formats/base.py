@@ -49,9 +49,9 @@ class FileReader(Protocol):
     def extent(self, piece: Piece) -> Extent:
         """What the file's metadata says of the piece. It is called after `tables` has finished.
 
-        The verifier compares this row count with the number of rows that `tables` gave, so get it
-        from another source. If the format states no count, use the parser's own, as `CsvReader`
-        does, or read the file again.
+        The verifier compares this row count with the number of rows that `tables` gave, to catch
+        lost rows. So do not compute it by adding up those tables. If the format stores no count,
+        count the rows as they leave the parser, as `CsvReader` does, or read the file again.
         """
 
 

@@ -57,8 +57,8 @@ def open_reader(opened: Any, uri: str, remote: bool, request: Request) -> FileRe
             return ParquetReader(opened, request.kept)
     elif named_csv["compression"] and not magic:
         raise pa.ArrowInvalid("it has no bytes, which no compressor writes")
-    # The first bytes give the compression, because a download often unpacks a file but keeps its
-    # name.
+    # Tell the compression from the first bytes, not the extension: a download often unpacks a file
+    # but leaves `.gz` in its name.
     codec = next((name for name, mark in _COMPRESSIONS.items() if re.match(mark, magic)), None)
 
     def stream() -> pa.NativeFile:
