@@ -75,8 +75,11 @@ class Backend(Protocol):
     TAKES_CUPY: bool
     """Whether each quantity's method also takes a CuPy matrix, and then gives a CuPy array."""
     TAKES_STARTS: bool
-    """Whether `raw_scores` takes `Starts` as a second argument, for jobs with `--offset`. If not,
-    the device only finds each row's leaves in such a job, and the host adds them up."""
+    """Whether `raw_scores` takes `Starts` as a second argument.
+
+    This matters only when `--offset` replaces the base score, as it does for XGBoost models. If it
+    is False, the device then finds each row's leaves, and the host adds up their values.
+    """
 
     def describe(self) -> str:
         """Name this process's device, or raise DeviceError saying what is missing."""

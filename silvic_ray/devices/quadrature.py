@@ -13,9 +13,10 @@ that feature
 The integrand is a polynomial, so Gauss-Legendre quadrature is exact with half as many *points* as
 a path has distinct features (Quadrature-TreeSHAP, arXiv 2605.04497).
 
-A row *follows* an edge if the split's test sends the row that way, and the row also follows the
-earlier edge, if there is one. So a row follows both an edge and its earlier edge, only the earlier
-edge, or neither. (An absent earlier edge counts as followed.) For each point, a kernel computes:
+A row *follows* an edge if it would take that edge and every edge above it that tests the same
+feature. So each edge has three cases: the row follows it; the row follows its earlier edge (or
+there is none) but *strays* here; or the row has *strayed* already, and follows neither. For each
+point, a kernel computes:
 
     product[root] = 1
     going down:  product[child] = product[split] * (FOLLOWS_FACTOR if the row follows the edge,

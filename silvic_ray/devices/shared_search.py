@@ -21,7 +21,8 @@ from silvic_ray.model.forest import ZERO_BAND, Forest
 
 # With fewer forests or cuts, the look-ups save less than the shared search costs.
 _FEWEST_FORESTS, _FEWEST_CUTS = 3, 8
-# The table must be small: each forest's encoder encodes all of it again every few thousand rows.
+# A column with more cuts than this is not shared. Its look-up table has an entry for each cut, and
+# every forest's encoder searches all those entries again every few thousand rows.
 _MOST_CUTS = 2000
 _ZERO_BAND_CUTS = np.array([np.nextafter(-ZERO_BAND, -np.inf), ZERO_BAND])
 

@@ -21,9 +21,9 @@ def find_baseline(
 
     `folder` is where the job writes. `describe_data` makes a report from a URI of raw data.
 
-    If the baseline has a date in its path, or is a table of nights, search back for the latest
-    finished night, and give None if there is none. Without that search, the night after a held one
-    would have no baseline, and would pass unchecked.
+    If the baseline has a date in its path, or is a Delta or Iceberg table that jobs have written
+    scores to, search back for the latest finished night, and give None if there is none. Without
+    that search, the night after a held one would have no baseline, and would pass unchecked.
     """
     if job.baseline is None:
         return None

@@ -65,7 +65,8 @@ class Explained:
     offsets: NDArray[np.float64] | None = None
     """For the verifier: each row's offsets. Larger offsets widen its tolerance."""
     influence: Influence | None = field(default=None, init=False)
-    """Set by an output, such as reasons, that discards the contributions after using them."""
+    """Totals for the report. The `reasons` output sets this, because it discards the contributions
+    that they come from. If it is left None, the scorer sums the `contributions` output instead."""
     _of_all: Any = field(default=None, init=False)
 
     def of_all(self) -> Any:

@@ -93,10 +93,10 @@ def _with_categories(pipeline: Pipeline, rows: Any) -> Any:
 
     Those are the columns that go straight to a forest that stores levels for them.
     """
-    member, lanes = pipeline.members[0], pipeline.lanes[0]
-    for lane, inner in zip(lanes, member.inputs.features):
-        if inner.levels and not inner.null_is_level and lane.state == "encoded":
-            name = rows.columns[pipeline.positions[lane.sources[0]]]
+    member, strands = pipeline.members[0], pipeline.strands[0]
+    for strand, inner in zip(strands, member.inputs.features):
+        if inner.levels and not inner.null_is_level and strand.state == "encoded":
+            name = rows.columns[pipeline.positions[strand.sources[0]]]
             if rows[name].isin(inner.levels).any():
                 rows[name] = rows[name].astype("category").cat.set_categories(inner.levels)
     return rows

@@ -52,9 +52,10 @@ class Quantities:
         self_test(self._forest, self._device.kernels(), devices.label(self._kind))
 
     def compute(self, quantity: Quantity, values: Values, offsets: Offsets = None) -> Any:
-        """A CuPy matrix gives a CuPy array, even if the host does the work.
+        """Compute `quantity` for the rows in `values`.
 
-        There is a contribution for each of the model's inputs, not for each derived feature.
+        If `values` is a CuPy matrix, the result is a CuPy array, even if the host does the work.
+        Contributions are given for each of the model's inputs, not for each derived feature.
         """
         forest = self._whole_forest
         if quantity == "contributions":

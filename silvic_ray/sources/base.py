@@ -67,7 +67,7 @@ class Batch:
     """Rows as they were read, perhaps from several small files."""
 
     columns: pa.Table
-    """The wanted columns, named and ordered as the keys that the request's `locate` gave."""
+    """The wanted columns, under the job's names rather than the file's, in `locate`'s order."""
     spans: list[Span]
     untyped: dict[str, DecimalMark] = field(default_factory=dict)
     """The columns from CSV cells or folder names, each with its file's decimal mark."""

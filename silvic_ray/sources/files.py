@@ -56,7 +56,9 @@ class FileSource:
         return self.snapshot.input_files() if self.snapshot else []
 
     def schema(self, file: InputFile, request: Request, find_empty: bool) -> pa.Schema | None:
-        """A file's columns, or None if it has no rows. The request's `locate` is not used.
+        """A file's columns, or None if it has no rows.
+
+        Unlike `summarise`, this does not check that the file has the columns that `request` wants.
 
         An untyped column (from a CSV or a folder's name) gets the string type if it holds words.
         Otherwise it gets the null type, which any feature accepts. With `find_empty`, a column in

@@ -24,14 +24,7 @@ class OpenFile:
         self._file = file
         self.reader = reader
         self.schema = reader.schema
-        # Drop a partition key if the file has a column of exactly that name. If the two differ only
-        # in spelling (column `Day`, key `day`), drop the key too, so that the column is used. But
-        # keep both if the job asks for exactly `Day`, as that name cannot be mistaken for the key.
-        stored = set(reader.schema.names) if keys else set()
-        unasked = set(map(name_key, stored.difference(request.inputs, request.kept)))
-        self._keys = {
-            k: v for k, v in keys.items() if k not in stored and name_key(k) not in unasked
-        }
+        self._keys = _keys_not_hidden(keys, reader.schema.names, request) if keys else {}
         for name in self._keys:
             self.schema = self.schema.append(pa.field(name, pa.null()))
 
@@ -114,6 +107,17 @@ class OpenFile:
                 table = table.append_column(name, pa.nulls(count))
             span = Span(piece.file.uri, first_row, count)
             yield Batch(select_as(table, located), [span], untyped)
+
+
+def _keys_not_hidden(
+    keys: dict[str, str | None], columns: Collection[str], request: Request
+) -> dict[str, str | None]:
+    """The partition keys, except those whose name one of the file's own `columns` has taken."""
+    # Normally a column `Day` takes the name `day` too. A job that asks for exactly `Day` can tell
+    # the two apart, so it keeps a key called `day`.
+    not_asked_for = set(columns).difference(request.inputs, request.kept)
+    taken = set(map(name_key, not_asked_for))
+    return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in taken}
 
 
 def with_null_types(schema: pa.Schema, names: Collection[str]) -> pa.Schema:

@@ -1,8 +1,8 @@
 """Restate a section's known steps as operations that the kernels apply while they read a column.
 
-Each `Lane` describes what the steps do to it, but we do not rely on that: the real steps are run on
-made-up rows. Running them on each category gives a lookup table for each lane that comes from
-categories. Running them on random numbers tests the other lanes, whose operations must give the
+Each `Strand` describes what the steps do to it, but we do not rely on that: the real steps are run
+on made-up rows. Running them on each category gives a lookup table for each strand that comes from
+categories. Running them on random numbers tests the other strands, whose operations must give the
 same bits as the steps.
 """
 
@@ -22,8 +22,8 @@ from silvic_ray.columns.derived.tables import Tabled, TabledColumns
 from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.kernels.cpu import changes as kinds
 from silvic_ray.model.features import Feature, InputRules
-from silvic_ray.model.pipeline.lanes import Change, Lane
 from silvic_ray.model.pipeline.running import Form, Transformed
+from silvic_ray.model.pipeline.strands import Change, Strand
 
 # An input has a code for each level, then one for a missing value, then one for an unseen category.
 # These are the last two, as negative indexes.
@@ -44,7 +44,7 @@ _KINDS = {
 
 
 class Folded:
-    """Gives the columns of a section's used lanes."""
+    """Gives the columns of a section's used strands."""
 
     def __init__(
         self, columns: Mapping[int, Changed | Tabled], refused_codes: dict[int, NDArray[np.bool_]]
@@ -54,7 +54,7 @@ class Folded:
         flag for each level, then one for a missing value, then one for an unseen category."""
         changed = {i: column for i, column in columns.items() if isinstance(column, Changed)}
         tabled = {i: column for i, column in columns.items() if isinstance(column, Tabled)}
-        self._changed_lanes, self._tabled_lanes = list(changed), list(tabled)
+        self._changed_strands, self._tabled_strands = list(changed), list(tabled)
         self._changed = ChangedColumns(list(changed.values()))
         # `fill` builds `codes`, with a row for each of these inputs. Each `source` is changed from
         # an input's index to the number of that input's row.
@@ -64,7 +64,7 @@ class Folded:
         )
 
     def fill(self, columns: NDArray[Any], inputs: InPlaceValues) -> object:
-        """Write this section's used lanes into a member's `columns`.
+        """Write this section's used strands into a member's `columns`.
 
         Returns the objects that must stay alive while `columns` is in use.
         """
@@ -73,25 +73,25 @@ class Folded:
             # An unseen category is NaN, which `fmin` turns into an index past the end of the table.
             # Such an index gives the table's value for an unseen category.
             np.fmin(inputs[source], _PAST_EVERY_TABLE, out=target, casting="unsafe")
-        columns[self._changed_lanes] = self._changed.of(inputs)
-        columns[self._tabled_lanes] = self._tabled.of(codes)
+        columns[self._changed_strands] = self._changed.of(inputs)
+        columns[self._tabled_strands] = self._tabled.of(codes)
         return self, inputs, codes
 
 
 def fold(
     steps: OwnSteps,
     inputs: Sequence[Feature],
-    lanes: Sequence[Lane],
+    strands: Sequence[Strand],
     rules: InputRules,
     forms: Sequence[Form],
 ) -> Folded | None:
     """The folded steps, or None if the real steps must run on every row.
 
-    They must if, on made-up rows, they fail or do something other than what `lanes` describe.
+    They must if, on made-up rows, they fail or do something other than what `strands` describe.
     """
     with warnings.catch_warnings(action="ignore"):
         try:
-            return _Folder(steps, inputs, lanes, rules, forms).fold()
+            return _Folder(steps, inputs, strands, rules, forms).fold()
         except (ValueError, TypeError, _MismatchError):
             return None
 
@@ -105,17 +105,17 @@ class _Folder:
         self,
         steps: OwnSteps,
         inputs: Sequence[Feature],
-        lanes: Sequence[Lane],
+        strands: Sequence[Strand],
         rules: InputRules,
         forms: Sequence[Form],
     ) -> None:
         self._steps = steps
-        self._lanes = lanes
+        self._strands = strands
         self._rules = rules
         self._forms = forms
         self._inputs = {index: inputs[index] for index in steps.section.sources}
         self._categories = {i: _categories(f) for i, f in self._inputs.items() if not f.is_number}
-        self._source_of = {lane: lanes[lane].sources[0] for lane in steps.used}
+        self._source_of = {strand: strands[strand].sources[0] for strand in steps.used}
 
     def fold(self) -> Folded:
         refused = self._refused_codes()
@@ -157,12 +157,12 @@ class _Folder:
     def _category_columns(
         self, refused: dict[int, NDArray[np.bool_]]
     ) -> dict[int, Changed | Tabled]:
-        """The columns of the lanes that come from categories.
+        """The columns of the strands that come from categories.
 
         It also marks in `refused` the categories that the forest's library refuses.
         """
-        sources = {lane: i for lane, i in self._source_of.items() if i in self._categories}
-        tables = {lane: np.empty(len(self._categories[i])) for lane, i in sources.items()}
+        sources = {strand: i for strand, i in self._source_of.items() if i in self._categories}
+        tables = {strand: np.empty(len(self._categories[i])) for strand, i in sources.items()}
         row_count = max(map(len, tables.values()), default=0)
         rows_at_once = max(_VALUES_AT_ONCE // len(self._steps.places), 1)
         for start in range(0, row_count, rows_at_once):
@@ -175,17 +175,19 @@ class _Folder:
                 safe_codes = np.where(refused[index][input_codes], 0, input_codes)
                 given[index] = self._categories[index].take(safe_codes)
             values, bad = self._steps.read(self._run(len(rows), given))
-            for lane, table in tables.items():
-                table[codes[sources[lane]]] = values[lane]
+            for strand, table in tables.items():
+                table[codes[sources[strand]]] = values[strand]
             for cells in bad:
                 source = sources.get(int(cells.column))
                 if source is not None:
                     refused[source][codes[source][cells.rows]] = True
-        return {lane: _looked_up(i, self._inputs[i], tables[lane]) for lane, i in sources.items()}
+        return {
+            strand: _looked_up(i, self._inputs[i], tables[strand]) for strand, i in sources.items()
+        }
 
     def _number_columns(self) -> dict[int, Changed]:
-        """The columns of the lanes that come from numbers."""
-        sources = {lane: i for lane, i in self._source_of.items() if i not in self._categories}
+        """The columns of the strands that come from numbers."""
+        sources = {strand: i for strand, i in self._source_of.items() if i not in self._categories}
         numbers = self._test_numbers(sources)
         transformed = self._run(_NUMBER_ROWS, {i: pa.array(cells) for i, cells in numbers.items()})
         ending = []
@@ -196,19 +198,19 @@ class _Folder:
         size = 4 if self._rules.precision == "float32" else 8
 
         columns = {}
-        for lane, source in sources.items():
-            want = transformed.column(self._steps.places[lane]).cast(pa.float64()).to_numpy(False)
-            operations = _matching(self._lanes[lane].changes, ending, numbers[source], want)
-            columns[lane] = Changed(source, operations + marking, size)
+        for strand, source in sources.items():
+            want = transformed.column(self._steps.places[strand]).cast(pa.float64()).to_numpy(False)
+            operations = _matching(self._strands[strand].changes, ending, numbers[source], want)
+            columns[strand] = Changed(source, operations + marking, size)
         return columns
 
     def _test_numbers(self, sources: Mapping[int, int]) -> dict[int, NDArray[Any]]:
-        """Random numbers for each input in `sources`, which maps lanes to their inputs."""
+        """Random numbers for each input in `sources`, which maps strands to their inputs."""
         rng = np.random.default_rng(0)
         numbers = {source: _numbers(rng, self._forms[source]) for source in sources.values()}
-        # Replace half of each input's numbers with values that its lane scales to between -1 and 1.
-        for lane, source in sources.items():
-            unscaled = self._lanes[lane].undo(rng.uniform(-1, 1, _NUMBER_ROWS // 2))
+        # Replace half of each input's numbers with values that its strand scales into -1 to 1.
+        for strand, source in sources.items():
+            unscaled = self._strands[strand].undo(rng.uniform(-1, 1, _NUMBER_ROWS // 2))
             if unscaled is not None:
                 numbers[source][-len(unscaled) :] = unscaled
         return numbers

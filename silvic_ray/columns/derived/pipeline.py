@@ -45,7 +45,7 @@ class _MemberDeriver:
         member = pipeline.members[number]
         self._inputs = inputs
         self._forest_rules = member.inputs.rules
-        self._lanes = pipeline.lanes[number]
+        self._strands = pipeline.strands[number]
         self._sections = [
             OwnSteps(pipeline, member, section) for section in pipeline.sections[number]
         ]
@@ -58,7 +58,7 @@ class _MemberDeriver:
         self, features: Features, names: Sequence[str], forms: tuple[Form, ...], bad: list[BadCells]
     ) -> InPlaceValues:
         """The feature values that the member's trees test. Appends any bad cells to `bad`."""
-        columns = np.array([ALL_MISSING], COLUMN).repeat(len(self._lanes))
+        columns = np.array([ALL_MISSING], COLUMN).repeat(len(self._strands))
         owners: list[object] = []
         values = InPlaceValues(columns, features.values.row_count, owners)
         for steps, folded in zip(self._sections, self._folded_for(forms)):
@@ -66,13 +66,13 @@ class _MemberDeriver:
             if folded:
                 owners.append(folded.fill(columns, features.values))
                 bad += self._refused_inputs(steps, folded, features, names)
-                number_lanes = {i: str(i) for i in used if self._lanes[i].state != "encoded"}
-                bad_in_lanes = list(refused_cells(values, number_lanes, self._forest_rules))
+                number_strands = {i: str(i) for i in used if self._strands[i].state != "encoded"}
+                bad_in_strands = list(refused_cells(values, number_strands, self._forest_rules))
             else:
                 result = steps.values(features.columns, forms, skipped=[*features.bad, *bad])
                 if result is None:
                     continue
-                computed, bad_in_lanes, refused = result
+                computed, bad_in_strands, refused = result
                 for index in sorted(features.untyped):
                     if steps.differs_as_integers(features.columns, forms, index):
                         raise untyped_for_code(names[index])
@@ -83,9 +83,9 @@ class _MemberDeriver:
                     BadCells(name, np.array([row]), f"is refused by the pipeline ({error})")
                     for row, error in refused.items()
                 ]
-            # Each `cells.column` is a lane's index. Replace it with input names, which users know.
-            for cells in bad_in_lanes:
-                sources = self._lanes[int(cells.column)].sources
+            # Each `cells.column` is a strand's index. Name the inputs instead, for users.
+            for cells in bad_in_strands:
+                sources = self._strands[int(cells.column)].sources
                 bad.append(replace(cells, column=_listed(names, sources)))
         return self._statistics(values) if self._statistics else values
 
@@ -94,7 +94,7 @@ class _MemberDeriver:
             if forms not in self._folded:
                 features = self._inputs.features
                 self._folded[forms] = [
-                    fold(steps, features, self._lanes, self._forest_rules, forms)
+                    fold(steps, features, self._strands, self._forest_rules, forms)
                     if steps.section.is_traced
                     else None
                     for steps in self._sections
@@ -105,8 +105,10 @@ class _MemberDeriver:
         self, steps: OwnSteps, folded: Folded, features: Features, names: Sequence[str]
     ) -> Iterator[BadCells]:
         """The cells that the steps would refuse if run. Every folded step refuses an infinity."""
-        lanes = [self._lanes[index] for index in steps.places]
-        changed = {lane.sources[0] for lane in lanes if lane.changes and lane.state != "encoded"}
+        strands = [self._strands[index] for index in steps.places]
+        changed = {
+            strand.sources[0] for strand in strands if strand.changes and strand.state != "encoded"
+        }
         yield from refused_cells(features.values, {i: names[i] for i in changed}, _REFUSES_INFINITE)
         for index in steps.section.sources:
             if self._inputs.features[index].levels is None:

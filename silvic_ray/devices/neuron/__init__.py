@@ -172,7 +172,10 @@ class NeuronDevice:
                 band[self._add_up(buffers, sign_counts)[used] == 0] = -0.0
 
     def _add_up(self, buffers: _Buffers, trees: _Sum) -> NDArray[np.float32]:
-        """Run one sum's launches on the tile in `buffers`. Gives (tile rows, lanes)."""
+        """Run one sum's launches on the tile in `buffers`.
+
+        Gives the totals, of shape (tile rows, lanes). Here a lane is one output of the band.
+        """
         totals = trees.start
         for index, launch in enumerate(trees.launches):
             inputs = self._terms | launch | {"planes": buffers.planes, "totals": totals}

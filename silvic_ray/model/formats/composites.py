@@ -156,7 +156,7 @@ def _with_pipeline(
             read_by_user_code=frozenset(),
             input_groups=(),
             members=tuple(members),
-            lanes=(),
+            strands=(),
             sections=(),
         )
         inputs = Inputs((), (), InputRules(), named=False, derivation=untraced)

@@ -1,4 +1,4 @@
-"""Build a `Pipeline` from fitted steps: find its inputs, its lanes and its sections."""
+"""Build a `Pipeline` from fitted steps: find its inputs, its strands and its sections."""
 
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
@@ -8,8 +8,8 @@ from typing import Any
 from silvic_ray.model.features import Feature, InputRules
 from silvic_ray.model.inputs import Inputs
 from silvic_ray.model.pipeline.derivation import Member, Pipeline, Section
-from silvic_ray.model.pipeline.lanes import Lane, opaque
 from silvic_ray.model.pipeline.running import Form, SparseResult
+from silvic_ray.model.pipeline.strands import Strand, opaque
 from silvic_ray.model.pipeline.tracing import Tracer, branches, sklearn_name
 
 
@@ -29,12 +29,14 @@ def pipeline_inputs(members: Sequence[Member], names: tuple[str, ...] | int) -> 
     input_groups = tuple(tuple(index_of[position] for position in group) for group in groups)
 
     tracer = Tracer()
-    start = [Lane((index_of[p],)) if p in index_of else opaque([]) for p in range(len(labels))]
+    start = [Strand((index_of[p],)) if p in index_of else opaque([]) for p in range(len(labels))]
     traced = [_trace(tracer, member, start) for member in members]
     features = _features([labels[p] for p in positions], tracer, members, traced)
-    lanes_by_member = tuple(
-        tuple(_checked(lane, fed, features) for lane, fed in zip(lanes, member.inputs.features))
-        for member, lanes in zip(members, traced)
+    strands_by_member = tuple(
+        tuple(
+            _checked(strand, fed, features) for strand, fed in zip(strands, member.inputs.features)
+        )
+        for member, strands in zip(members, traced)
     )
     pipeline = Pipeline(
         names=names,
@@ -43,10 +45,10 @@ def pipeline_inputs(members: Sequence[Member], names: tuple[str, ...] | int) -> 
         read_by_user_code=frozenset(tracer.read_by_user_code),
         input_groups=(used,) if is_array else input_groups,
         members=tuple(members),
-        lanes=lanes_by_member,
+        strands=strands_by_member,
         sections=tuple(
-            _sections(member, lanes, used, index_of)
-            for member, lanes in zip(members, lanes_by_member)
+            _sections(member, strands, used, index_of)
+            for member, strands in zip(members, strands_by_member)
         ),
     )
     return Inputs(features, used, InputRules(), named=not is_array, derivation=pipeline)
@@ -59,32 +61,34 @@ def _groups(steps: Sequence[Any], count: int) -> list[list[int]]:
     return [list(range(count))]
 
 
-def _trace(tracer: Tracer, member: Member, start: list[Lane]) -> list[Lane]:
-    """The lanes of the member's inputs.
+def _trace(tracer: Tracer, member: Member, start: list[Strand]) -> list[Strand]:
+    """The strands of the member's inputs.
 
     If the forest stores levels for an input, looking them up is traced as one more encoder.
     """
-    lanes = tracer.trace(member.steps, start, len(member.inputs.features))
+    strands = tracer.trace(member.steps, start, len(member.inputs.features))
     return [
-        lane if fed.levels is None else tracer.encoded(lane, fed.levels, bool(fed.null_is_level))
-        for lane, fed in zip(lanes, member.inputs.features)
+        strand
+        if fed.levels is None
+        else tracer.encoded(strand, fed.levels, bool(fed.null_is_level))
+        for strand, fed in zip(strands, member.inputs.features)
     ]
 
 
 def _features(
-    names: Sequence[str], tracer: Tracer, members: Sequence[Member], traced: Sequence[list[Lane]]
+    names: Sequence[str], tracer: Tracer, members: Sequence[Member], traced: Sequence[list[Strand]]
 ) -> tuple[Feature, ...]:
     """The pipeline's inputs, each in the form that the steps and the forests need."""
     hashed: dict[int, Feature] = {}
     numbers: set[int] = set()
-    for member, lanes in zip(members, traced):
-        for lane, fed in zip(lanes, member.inputs.features):
-            if lane.state not in ("raw", "scaled"):
+    for member, strands in zip(members, traced):
+        for strand, fed in zip(strands, member.inputs.features):
+            if strand.state not in ("raw", "scaled"):
                 continue
             if fed.takes == "hashed":
-                hashed[lane.sources[0]] = fed
+                hashed[strand.sources[0]] = fed
             else:
-                numbers.update(lane.sources)
+                numbers.update(strand.sources)
 
     def feature(index: int, name: str) -> Feature:
         if levels := tracer.levels.get(index):
@@ -104,20 +108,20 @@ def _features(
     )
 
 
-def _checked(lane: Lane, fed: Feature, features: Sequence[Feature]) -> Lane:
-    """The lane, made opaque if it needs its input in a different form from the one that is read.
+def _checked(strand: Strand, fed: Feature, features: Sequence[Feature]) -> Strand:
+    """The strand, made opaque if it needs its input in a different form from the one that is read.
 
     Each input is read in only one form, such as numbers, levels or hashes. `fed` is the member's
-    input that the lane feeds, and `features` are the pipeline's inputs.
+    input that the strand feeds, and `features` are the pipeline's inputs.
     """
-    if lane.state == "opaque":
-        return lane
-    source = features[lane.sources[0]]
-    if lane.state in ("encoded", "flag") and source.levels:
-        return lane._replace(state="encoded")
-    is_number = source.is_number and fed.is_number and lane.state != "encoded"
-    is_hash = source.takes == fed.takes == "hashed" and lane.state == "raw"
-    return lane if is_number or is_hash else opaque([lane])
+    if strand.state == "opaque":
+        return strand
+    source = features[strand.sources[0]]
+    if strand.state in ("encoded", "flag") and source.levels:
+        return strand._replace(state="encoded")
+    is_number = source.is_number and fed.is_number and strand.state != "encoded"
+    is_hash = source.takes == fed.takes == "hashed" and strand.state == "raw"
+    return strand if is_number or is_hash else opaque([strand])
 
 
 def _form(feature: Feature, null_is_none: bool) -> Form:
@@ -132,26 +136,26 @@ def _form(feature: Feature, null_is_none: bool) -> Form:
 
 
 def _sections(
-    member: Member, lanes: Sequence[Lane], used: tuple[int, ...], index_of: Mapping[int, int]
+    member: Member, strands: Sequence[Strand], used: tuple[int, ...], index_of: Mapping[int, int]
 ) -> tuple[Section, ...]:
     """Divide the member's steps into sections.
 
     If its only step is a ColumnTransformer, the fully traced branches make one section and the
     other branches another. Otherwise all the steps make one section.
     """
-    lane_is_traced = [lane.state != "opaque" for lane in lanes]
+    strand_is_traced = [strand.state != "opaque" for strand in strands]
     if [sklearn_name(step) for step in member.steps] != ["ColumnTransformer"]:
-        return (Section(member.steps, tuple(range(len(lanes))), used, all(lane_is_traced)),)
+        return (Section(member.steps, tuple(range(len(strands))), used, all(strand_is_traced)),)
     (transformer,) = member.steps
     outputs_of = {
-        name: range(len(lanes))[place] for name, place in transformer.output_indices_.items()
+        name: range(len(strands))[place] for name, place in transformer.output_indices_.items()
     }
     sections = []
     for is_traced in (True, False):
         chosen = {
             name: positions
             for name, _, positions in branches(transformer)
-            if all(lane_is_traced[output] for output in outputs_of[name]) == is_traced
+            if all(strand_is_traced[output] for output in outputs_of[name]) == is_traced
         }
         outputs = tuple(output for name in chosen for output in outputs_of[name])
         if outputs:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from silvic_ray.model import fingerprint
 from silvic_ray.model.inputs import Inputs
-from silvic_ray.model.pipeline.lanes import Lane, opaque
 from silvic_ray.model.pipeline.running import (
     Form,
     Transformed,
@@ -22,6 +21,7 @@ from silvic_ray.model.pipeline.running import (
     run_steps,
 )
 from silvic_ray.model.pipeline.state import digest_of
+from silvic_ray.model.pipeline.strands import Strand, opaque
 
 _NARROW_FLOATS = (pa.float16(), pa.float32())
 # scikit-learn converts these to float32 if a float32 column goes into the same array, and
@@ -50,7 +50,7 @@ class Section(NamedTuple):
     sources: tuple[int, ...]
     """The pipeline's inputs that the steps read."""
     is_traced: bool
-    """Whether its lanes say all that the steps do, so that the steps need not run on every row."""
+    """Whether its strands say all that the steps do, so the steps need not run on every row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +68,8 @@ class Pipeline:
     input_groups: tuple[tuple[int, ...], ...]
     """Groups of inputs that scikit-learn converts to one array, and so to one type."""
     members: tuple[Member, ...]
-    lanes: tuple[tuple[Lane, ...], ...]
-    """For each member, a lane for each of its inputs."""
+    strands: tuple[tuple[Strand, ...], ...]
+    """For each member, a strand for each of its inputs."""
     sections: tuple[tuple[Section, ...], ...]
     """For each member, its steps divided into sections."""
 
@@ -81,8 +81,8 @@ class Pipeline:
     @cached_property
     def sources(self) -> tuple[tuple[int, ...], ...]:
         return tuple(
-            opaque(lanes[index] for index in member_sources).sources
-            for member, lanes in zip(self.members, self.lanes)
+            opaque(strands[index] for index in member_sources).sources
+            for member, strands in zip(self.members, self.strands)
             for member_sources in member.inputs.sources
         )
 
@@ -98,8 +98,8 @@ class Pipeline:
 
     @cached_property
     def mixtures(self) -> tuple[tuple[int, ...], ...]:
-        used = (lanes[i] for m, lanes in zip(self.members, self.lanes) for i in m.inputs.used)
-        return tuple(sorted({lane.sources for lane in used if len(lane.sources) > 1}))
+        used = (strands[i] for m, strands in zip(self.members, self.strands) for i in m.inputs.used)
+        return tuple(sorted({strand.sources for strand in used if len(strand.sources) > 1}))
 
     @property
     def values_held(self) -> int:
@@ -109,9 +109,9 @@ class Pipeline:
         return _VALUES_PER_UNTRACED_COLUMN * untraced_columns + sum(by_member)
 
     def undo(self, feature: int, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
-        for member, lanes in zip(self.members, self.lanes):
+        for member, strands in zip(self.members, self.strands):
             if feature < len(member.inputs.sources):
-                return lanes[feature].undo(values) if feature < len(lanes) else None
+                return strands[feature].undo(values) if feature < len(strands) else None
             feature -= len(member.inputs.sources)
         raise IndexError(feature)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from silvic_ray.errors import ModelError
 from silvic_ray.model.features import Level, python_levels
-from silvic_ray.model.pipeline.lanes import Change, Lane, LaneState, opaque
+from silvic_ray.model.pipeline.strands import Change, Strand, StrandState, opaque
 
 _ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 # These name each output after one input, with a suffix.
@@ -48,7 +48,7 @@ def branches(step: Any) -> Iterator[tuple[str, Any, list[int]]]:
 
 
 class Tracer:
-    """Follows lanes through steps, and records what the steps need of each input.
+    """Follows strands through steps, and records what the steps need of each input.
 
     That record accumulates over all calls to `trace`.
     """
@@ -63,52 +63,54 @@ class Tracer:
         self.read_by_user_code: set[int] = set()
         """The inputs in `unknown` whose unknown step is the user's own code."""
 
-    def trace(self, steps: Sequence[Any], lanes: list[Lane], width: int) -> list[Lane]:
-        """The lanes after these steps. `width` is how many columns the last step gives."""
+    def trace(self, steps: Sequence[Any], strands: list[Strand], width: int) -> list[Strand]:
+        """The strands after these steps. `width` is how many columns the last step gives."""
         for step in flattened(steps):
-            lanes = self._through(step, _as_many(lanes, getattr(step, "n_features_in_", None)))
-        return _as_many(lanes, width)
+            strands = self._through(step, _as_many(strands, getattr(step, "n_features_in_", None)))
+        return _as_many(strands, width)
 
-    def encoded(self, lane: Lane, levels: Sequence[Level], has_none: bool) -> Lane:
-        """The lane after a step that looks it up among these levels."""
-        if lane.state in ("scaled", "opaque"):
-            return opaque([lane])
-        known = self.levels[lane.sources[0]]  # This also records that the input is encoded.
-        if lane.state == "raw":
+    def encoded(self, strand: Strand, levels: Sequence[Level], has_none: bool) -> Strand:
+        """The strand after a step that looks it up among these levels."""
+        if strand.state in ("scaled", "opaque"):
+            return opaque([strand])
+        known = self.levels[strand.sources[0]]  # This also records that the input is encoded.
+        if strand.state == "raw":
             known |= dict.fromkeys(levels)
             if has_none:
-                self.null_is_none.update(lane.sources)
-        return Lane(lane.sources, "encoded", lane.changes)
+                self.null_is_none.update(strand.sources)
+        return Strand(strand.sources, "encoded", strand.changes)
 
-    def _through(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+    def _through(self, step: Any, strands: list[Strand]) -> list[Strand]:
         name = sklearn_name(step)
         if name == "ColumnTransformer":
-            return self._column_transformer(step, lanes)
+            return self._column_transformer(step, strands)
         if name in _ENCODERS:
-            return self._encoder(step, lanes)
+            return self._encoder(step, strands)
         if name == "SimpleImputer" and _is_null(step.missing_values):
-            return self._imputer(step, lanes)
+            return self._imputer(step, strands)
         if changes_of := _SCALERS.get(name):
-            return [_changed(lane, changes_of(step, i), "scaled") for i, lane in enumerate(lanes)]
-        return self._unknown(step, lanes)
+            return [
+                _changed(strand, changes_of(step, i), "scaled") for i, strand in enumerate(strands)
+            ]
+        return self._unknown(step, strands)
 
-    def _column_transformer(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+    def _column_transformer(self, step: Any, strands: list[Strand]) -> list[Strand]:
         result = []
         for name, transformer, positions in branches(step):
             place = step.output_indices_[name]
-            inputs = [lanes[position] for position in positions]
+            inputs = [strands[position] for position in positions]
             outputs = self.trace([transformer], inputs, width=place.stop - place.start)
             is_weighted = name in (step.transformer_weights or ())
-            result += [opaque([lane]) for lane in outputs] if is_weighted else outputs
+            result += [opaque([strand]) for strand in outputs] if is_weighted else outputs
         return result
 
-    def _encoder(self, step: Any, lanes: list[Lane]) -> list[Lane]:
-        # How many columns each lane becomes.
-        widths = [len(step.get_feature_names_out()) // len(lanes)] * len(lanes)
+    def _encoder(self, step: Any, strands: list[Strand]) -> list[Strand]:
+        # How many columns each strand becomes.
+        widths = [len(step.get_feature_names_out()) // len(strands)] * len(strands)
         if sklearn_name(step) == "OneHotEncoder":
             widths = step._n_features_outs
         result = []
-        for lane, categories, width in zip(lanes, step.categories_, widths):
+        for strand, categories, width in zip(strands, step.categories_, widths):
             labels = [label for label in categories if not _is_nan(label)]
             has_nan = len(labels) < len(categories)
             has_none = any(label is None for label in labels)
@@ -119,51 +121,51 @@ class Tracer:
                 )
             try:
                 levels = python_levels((label for label in labels if label is not None), "")
-                result += [self.encoded(lane, levels, has_none)] * width
+                result += [self.encoded(strand, levels, has_none)] * width
             except ModelError:  # Categories of other types, such as dates.
-                result += self._unknown(None, [lane]) * width
+                result += self._unknown(None, [strand]) * width
         return result
 
-    def _imputer(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+    def _imputer(self, step: Any, strands: list[Strand]) -> list[Strand]:
         if step.missing_values is None:
-            self.null_is_none.update(_raw_inputs(lanes))
+            self.null_is_none.update(_raw_inputs(strands))
         result = []
-        for lane, fill in zip(lanes, step.statistics_):
+        for strand, fill in zip(strands, step.statistics_):
             if step.keep_empty_features or not _is_nan(fill):
-                # A text fill value means a column of categories. Such a lane's `changes` are never
-                # read, so NaN can stand in for the text.
+                # A text fill value means a column of categories. Such a strand's `changes` are
+                # never read, so NaN can stand in for the text.
                 number = np.nan if isinstance(fill, str) else np.array(fill, step._fill_dtype)
-                result.append(_changed(lane, [Change("fill", float(number))], lane.state))
+                result.append(_changed(strand, [Change("fill", float(number))], strand.state))
         if step.add_indicator:
             for position in step.indicator_.features_:
-                result.append(_changed(lanes[position], [Change("is_missing")], "flag"))
+                result.append(_changed(strands[position], [Change("is_missing")], "flag"))
         return result
 
-    def _unknown(self, step: Any, lanes: list[Lane]) -> list[Lane]:
-        """Trace a step that we do not know. All its output lanes are opaque.
+    def _unknown(self, step: Any, strands: list[Strand]) -> list[Strand]:
+        """Trace a step that we do not know. All its output strands are opaque.
 
         An output with the name of an input is taken to come from that input alone. Any other output
         may come from all the inputs.
         """
-        self.unknown.update(_raw_inputs(lanes))
+        self.unknown.update(_raw_inputs(strands))
         if sklearn_name(step) == "FunctionTransformer" and isinstance(step.func, np.ufunc):
-            return [opaque([lane]) for lane in lanes]
+            return [opaque([strand]) for strand in strands]
         if sklearn_name(step) in (None, "FunctionTransformer"):
-            self.read_by_user_code.update(_raw_inputs(lanes))
+            self.read_by_user_code.update(_raw_inputs(strands))
         # A user's step may fail in any way when it is asked for names.
         with suppress(Exception):
-            names = getattr(step, "feature_names_in_", [f"x{i}" for i in range(len(lanes))])
-            by_name = dict(zip(names, lanes))
+            names = getattr(step, "feature_names_in_", [f"x{i}" for i in range(len(strands))])
+            by_name = dict(zip(names, strands))
             outputs = [str(name) for name in step.get_feature_names_out()]
             if sklearn_name(step) in _EXPANDERS:
                 outputs = [_input_name(name, by_name) for name in outputs]
-            from_all = opaque(lanes)
+            from_all = opaque(strands)
             return [opaque([by_name[name]]) if name in by_name else from_all for name in outputs]
-        return [opaque(lanes)]
+        return [opaque(strands)]
 
 
-def _raw_inputs(lanes: list[Lane]) -> list[int]:
-    return [lane.sources[0] for lane in lanes if lane.state == "raw"]
+def _raw_inputs(strands: list[Strand]) -> list[int]:
+    return [strand.sources[0] for strand in strands if strand.state == "raw"]
 
 
 def _input_name(output: str, inputs: Collection[str]) -> str:
@@ -174,14 +176,14 @@ def _input_name(output: str, inputs: Collection[str]) -> str:
     return name
 
 
-def _as_many(lanes: list[Lane], count: int | None) -> list[Lane]:
-    """`count` opaque lanes if `count` is given and is not `len(lanes)`. Otherwise `lanes`.
+def _as_many(strands: list[Strand], count: int | None) -> list[Strand]:
+    """`count` opaque strands if `count` is given and is not `len(strands)`. Otherwise `strands`.
 
-    The counts can differ after an unknown step of unknown width, which is traced as a single lane.
+    The counts can differ after an unknown step of unknown width, which is traced as one strand.
     """
-    if count is None or count == len(lanes):
-        return lanes
-    return [opaque(lanes)] * count
+    if count is None or count == len(strands):
+        return strands
+    return [opaque(strands)] * count
 
 
 def _is_nan(value: Any) -> bool:
@@ -192,11 +194,11 @@ def _is_null(value: Any) -> bool:
     return value is None or _is_nan(value)
 
 
-def _changed(lane: Lane, changes: Sequence[Change], state: LaneState) -> Lane:
-    """The lane after one more step. Only a raw or scaled lane takes on the new `state`."""
-    if lane.state not in ("raw", "scaled"):
-        state = lane.state
-    return Lane(lane.sources, state, (*lane.changes, tuple(changes)))
+def _changed(strand: Strand, changes: Sequence[Change], state: StrandState) -> Strand:
+    """The strand after one more step. Only a raw or scaled strand takes on the new `state`."""
+    if strand.state not in ("raw", "scaled"):
+        state = strand.state
+    return Strand(strand.sources, state, (*strand.changes, tuple(changes)))
 
 
 def _shift_and_divide(center: Any, scale: Any, column: int) -> list[Change]:

@@ -45,12 +45,13 @@ def mixed_columns(names: Sequence[str]) -> InputError:
 
 class _Expected(NamedTuple):
     sums: NDArray[np.float64]
-    """For every row."""
+    """For every sampled row, what its contributions must add up to."""
     rows: NDArray[np.int64]
+    """The positions in the sample of the rows whose contributions are checked one by one."""
     contributions: NDArray[np.float64]
-    """For `rows` only."""
+    """The reference's contributions, for `rows` only."""
     offset_tolerance: NDArray[np.float64]
-    """For every row."""
+    """For every sampled row, the extra error that its offset allows."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,7 +108,10 @@ class Reasons(Output):
         return self._by_group(self._by_class(self.contributions.tolerance[None])[0])
 
     def _by_class(self, contributions: Any) -> Any:
-        """A calibrated classifier's reasons come from the mean of its members' contributions."""
+        """Average the contributions over a calibrated classifier's members, along axis 1.
+
+        That axis holds each member's outputs in turn, and the result has one member's worth.
+        """
         if (count := self.score.link.member_count) == 1:
             return contributions
         return sum(np.split(contributions, count, axis=1)) / count

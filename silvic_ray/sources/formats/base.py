@@ -51,7 +51,8 @@ class FileReader(Protocol):
 
         The verifier compares this row count with the number of rows that `tables` gave, to catch
         lost rows. So do not compute it by adding up those tables. If the format stores no count,
-        count the rows as they leave the parser, as `CsvReader` does, or read the file again.
+        count the parser's rows before your code slices or converts them, as `CsvReader` does, or
+        read the file again.
         """
 
 

@@ -1,4 +1,4 @@
-"""A lane is one column on its way through a pipeline's steps."""
+"""A strand is one column on its way through a pipeline's steps."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-LaneState = Literal["raw", "scaled", "flag", "encoded", "opaque"]
+StrandState = Literal["raw", "scaled", "flag", "encoded", "opaque"]
 
 
 class Change(NamedTuple):
@@ -16,17 +16,17 @@ class Change(NamedTuple):
     value: float = 0.0
 
 
-class Lane(NamedTuple):
+class Strand(NamedTuple):
     sources: tuple[int, ...]
-    """The inputs that it is computed from. There is exactly one, unless the lane is opaque."""
-    state: LaneState = "raw"
+    """The inputs that it is computed from. There is exactly one, unless the strand is opaque."""
+    state: StrandState = "raw"
     """What it has been through. "raw": imputers at most. "scaled": a scaler. "flag": it says
     whether its input is missing. "encoded": an encoder. "opaque": a step that we do not know."""
     changes: tuple[tuple[Change, ...], ...] = ()
-    """For each step, its operations on the lane. They apply only if the input is a number."""
+    """For each step, its operations on the strand. They apply only if the input is a number."""
 
     def undo(self, values: NDArray[np.float64]) -> NDArray[np.float64] | None:
-        """Roughly what the values were before scaling. None unless the lane is raw or scaled."""
+        """Roughly what the values were before scaling. None unless the strand is raw or scaled."""
         if self.state not in ("raw", "scaled"):
             return None
         for kind, value in reversed([change for step in self.changes for change in step]):
@@ -40,6 +40,8 @@ class Lane(NamedTuple):
         return values
 
 
-def opaque(lanes: Iterable[Lane]) -> Lane:
-    """A lane that some unknown step computes from these."""
-    return Lane(tuple(sorted({source for lane in lanes for source in lane.sources})), "opaque")
+def opaque(strands: Iterable[Strand]) -> Strand:
+    """A strand that some unknown step computes from these."""
+    return Strand(
+        tuple(sorted({source for strand in strands for source in strand.sources})), "opaque"
+    )
