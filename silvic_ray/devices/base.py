@@ -77,8 +77,8 @@ class Backend(Protocol):
     TAKES_STARTS: bool
     """Whether `raw_scores` takes `Starts` as a second argument.
 
-    This matters only when `--offset` replaces the base score, as it does for XGBoost models. If it
-    is False, the device then finds each row's leaves, and the host adds up their values.
+    `Starts` are needed only when `--offset` replaces the base score, as for XGBoost models. In such
+    a job, a device that does not take them only finds the leaves, and the host adds their values.
     """
 
     def describe(self) -> str:

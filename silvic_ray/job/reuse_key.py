@@ -1,7 +1,7 @@
 """The reuse key: a digest of everything that decides what a shard's parts hold.
 
-Stored outputs hold their key. So that those keys still match, add a new option to the digest only
-when it is set.
+A new option must enter the digest only in jobs that set it. Otherwise every job's key would change,
+and would no longer match the key stored with its earlier output.
 """
 
 from collections.abc import Sequence

@@ -109,8 +109,9 @@ def _refuse_missing_files(
     place: Location, folder: _Folder, removed: set[str], is_wanted: Callable[[str], bool]
 ) -> None:
     for write, commit in folder.commits.items():
-        # A vacuum has listed this write's marker as removed. The write's files may rightly be gone
-        # even if they are not in `removed`, as the marker that removed them may be deleted by now.
+        # Skip a write whose own marker a vacuum lists as removed. A later write may have removed
+        # its files, and the vacuum may have deleted that later write's marker. The files would
+        # then be gone for a good reason, yet not be in `removed`.
         if f"_committed_{write}" in removed:
             continue
         for name in sorted(commit.added - removed - folder.names):

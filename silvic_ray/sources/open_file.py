@@ -112,12 +112,12 @@ class OpenFile:
 def _keys_not_hidden(
     keys: dict[str, str | None], columns: Collection[str], request: Request
 ) -> dict[str, str | None]:
-    """The partition keys, except those whose name one of the file's own `columns` has taken."""
-    # Normally a column `Day` takes the name `day` too. A job that asks for exactly `Day` can tell
-    # the two apart, so it keeps a key called `day`.
+    """The partition keys, without those that have the same name as one of the file's `columns`."""
+    # Another spelling counts as the same name, so a column `Day` hides a key `day`. The exception
+    # is a job that asks for exactly `Day`: it gets that column, and `day` still means the key.
     not_asked_for = set(columns).difference(request.inputs, request.kept)
-    taken = set(map(name_key, not_asked_for))
-    return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in taken}
+    hidden = set(map(name_key, not_asked_for))
+    return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in hidden}
 
 
 def with_null_types(schema: pa.Schema, names: Collection[str]) -> pa.Schema:

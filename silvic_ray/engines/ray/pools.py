@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from silvic_ray.devices import Kind
 from silvic_ray.errors import DeviceTimeoutError
 
-# A core that only decodes handles about this many times as many rows as a CPU worker, which both
-# decodes and scores. So an accelerator fed by one core replaces at most this many CPU workers.
+# An accelerator is only as fast as the host cores that decode its input. One such core decodes as
+# many rows as about this many CPU workers, because those must score their rows too.
 _CORES_FED_BY_ONE_DECODER = 2.5
 # The reference takes about as long for one row as a core takes to score this many.
 _REFERENCE_COST = 100

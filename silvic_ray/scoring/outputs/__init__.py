@@ -107,8 +107,8 @@ def device_needs(
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
     """The quantities that are computed for every row, and compared bit for bit.
 
-    Contributions are not among them. An output that needs contributions needs raw scores too,
-    because each row's contributions are checked against its raw score.
+    For an output that needs contributions, this gives raw scores instead. Contributions are
+    computed on demand and checked within a tolerance, partly by adding them up to the raw score.
     """
     return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 

@@ -110,7 +110,8 @@ class Reasons(Output):
     def _by_class(self, contributions: Any) -> Any:
         """Average the contributions over a calibrated classifier's members, along axis 1.
 
-        That axis holds each member's outputs in turn, and the result has one member's worth.
+        The shape (rows, members * outputs, features + 1), ordered member by member, becomes
+        (rows, outputs, features + 1).
         """
         if (count := self.score.link.member_count) == 1:
             return contributions
@@ -134,8 +135,8 @@ class Reasons(Output):
     def _is_beyond(self, raw_scores: Any, outputs: Any, shift_ulps: int = 0) -> NDArray[np.bool_]:
         """Which rows have a score beyond the limit, and so need reasons.
 
-        `shift_ulps` allows for rounding. If it is positive, scores that fall that many units in the
-        last place short of the limit count too. If negative, they must pass it by that many.
+        To allow for rounding, each score is first moved by `shift_ulps` units in the last place.
+        A positive shift makes more rows count as beyond the limit, and a negative one fewer.
         """
         if self.beyond is None:
             return np.ones(len(raw_scores), np.bool_)

@@ -47,12 +47,12 @@ class FileReader(Protocol):
         """
 
     def extent(self, piece: Piece) -> Extent:
-        """What the file's metadata says of the piece. It is called after `tables` has finished.
+        """Which rows of the file the piece should hold. It is called after `tables` has finished.
 
-        The verifier compares this row count with the number of rows that `tables` gave, to catch
-        lost rows. So do not compute it by adding up those tables. If the format stores no count,
-        count the parser's rows before your code slices or converts them, as `CsvReader` does, or
-        read the file again.
+        The verifier compares this row count with the rows that `tables` yielded, to catch lost
+        rows, so the two counts must be independent. Take this one from the file's metadata. If the
+        format stores no count, either read the file again, or do as `CsvReader` does: count the
+        rows as they leave the parser, before they are sliced or converted.
         """
 
 

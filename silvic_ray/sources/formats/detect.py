@@ -37,7 +37,7 @@ def can_split(uri: str) -> bool:
     if _ARROW.search(uri):
         is_local, is_stream = "://" not in uri, uri.lower().endswith(".arrows")
         return is_local and not is_stream
-    # A web server may send only whole files.
+    # Some web servers cannot send part of a file, so a file at an HTTP URL is never split.
     return not is_named_csv(uri) and not uri.startswith(("http://", "https://"))
 
 
