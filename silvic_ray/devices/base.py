@@ -77,8 +77,8 @@ class Backend(Protocol):
     TAKES_STARTS: bool
     """Whether `raw_scores` takes `Starts` as a second argument.
 
-    `Starts` are needed only when `--offset` replaces the base score, as for XGBoost models. In such
-    a job, a device that does not take them only finds the leaves, and the host adds their values.
+    `Starts` are needed only when `--offset` replaces the base score, as for XGBoost models. If this
+    is False, such a job asks the device for `leaves` instead, and the host adds up their values.
     """
 
     def describe(self) -> str:

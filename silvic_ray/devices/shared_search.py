@@ -21,9 +21,9 @@ from silvic_ray.model.forest import ZERO_BAND, Forest
 
 # With fewer forests or cuts, the look-ups save less than the shared search costs.
 _FEWEST_FORESTS, _FEWEST_CUTS = 3, 8
-# A column with more cuts than this is not shared. Before a forest's encoder can look up indexes, it
-# must find its own code for each entry of the column's table, which has about one entry per cut. It
-# repeats that every few thousand rows, so a large table would cost more than the look-ups save.
+# A column with more cuts than this is not shared. Its table has about one entry per cut, and every
+# few thousand rows each forest's encoder must convert the whole table into that forest's codes.
+# For a large table, that would cost more than the look-ups save.
 _MOST_CUTS = 2000
 _ZERO_BAND_CUTS = np.array([np.nextafter(-ZERO_BAND, -np.inf), ZERO_BAND])
 

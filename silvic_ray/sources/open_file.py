@@ -112,11 +112,11 @@ class OpenFile:
 def _keys_not_hidden(
     keys: dict[str, str | None], columns: Collection[str], request: Request
 ) -> dict[str, str | None]:
-    """The partition keys, without those that have the same name as one of the file's `columns`."""
-    # Another spelling counts as the same name, so a column `Day` hides a key `day`. The exception
-    # is a job that asks for exactly `Day`: it gets that column, and `day` still means the key.
-    not_asked_for = set(columns).difference(request.inputs, request.kept)
-    hidden = set(map(name_key, not_asked_for))
+    """The partition keys, without those that the file also has as `columns`."""
+    # Some exports change the case of column names, so the key `day` may be the column `DAY`. If the
+    # job asks for `DAY` itself, then that is its real name, and it is a different column.
+    maybe_renamed = set(columns).difference(request.inputs, request.kept)
+    hidden = set(map(name_key, maybe_renamed))
     return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in hidden}
 
 

@@ -26,7 +26,10 @@ class Piece(Struct, frozen=True, order=True):
 
 
 class Extent(Struct, frozen=True, array_like=True):
-    """Where a piece lies in its file, by the file's own metadata."""
+    """Which rows of its file a piece should hold.
+
+    It comes from the file's metadata or, for a format such as CSV, from the parser's own count.
+    """
 
     first_row: int
     rows: int

@@ -52,7 +52,7 @@ def _check_samples(
 def check_row_counts(receipt: Receipt) -> None:
     """Raise unless each input row was read, and then written, rejected or skipped.
 
-    The number of input rows comes from the input's metadata.
+    The number of input rows comes from the extents that the input's readers gave.
     """
     stated = sum(extent.rows for extent in receipt.extents)
     if len(receipt.extents) != len(receipt.shard.pieces) or receipt.rows_read != stated:

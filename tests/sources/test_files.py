@@ -133,6 +133,12 @@ def test_a_column_wins_over_a_key_of_its_name(tmp_path, kind, spelled):
     assert_scores(score(tmp_path / "in", tmp_path / "out"), people())
 
 
+def test_a_job_can_name_both_a_key_and_a_column_that_differ_in_case(tmp_path):
+    put(tmp_path / "in/day=01/a.parquet", encoded("parquet", people(1).assign(Day="Monday")))
+    got = score(tmp_path / "in", tmp_path / "out", keep=["Day", "day"])
+    assert got.select(["Day", "day"]).to_pylist() == [{"Day": "Monday", "day": "01"}]
+
+
 def test_a_key_that_is_no_number_makes_bad_rows(tmp_path):
     for age, rows in [("3", people()), ("old", people(2))]:
         put(tmp_path / f"in/age={age}/a.csv", encoded("csv", rows.drop(columns="age")))

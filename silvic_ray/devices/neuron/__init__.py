@@ -47,7 +47,8 @@ def check(forest: Forest) -> None:
 
 def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevice":
     grouping = group_forest(forest)
-    # Compile before taking the core, because the compiler's process also runs the kernel once.
+    # Compile first. The compiler's subprocess also tries to run the kernel once on the NeuronCore,
+    # which it cannot do after this process has claimed that core by loading the model.
     neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")
@@ -174,7 +175,8 @@ class NeuronDevice:
     def _add_up(self, buffers: _Buffers, trees: _Sum) -> NDArray[np.float32]:
         """Run one sum's launches on the tile in `buffers`.
 
-        Gives the totals, of shape (tile rows, lanes). Here a lane is one output of the band.
+        Gives the totals, of shape (tile rows, lanes). Each lane holds one of the model's outputs,
+        from the `Band` (a run of consecutive outputs) that this sum was built for.
         """
         totals = trees.start
         for index, launch in enumerate(trees.launches):

@@ -13,9 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from silvic_ray.devices import Kind
 from silvic_ray.errors import DeviceTimeoutError
 
-# An accelerator is only as fast as the host cores that decode its input. One such core decodes as
-# many rows as about this many CPU workers, because those must score their rows too.
-_CORES_FED_BY_ONE_DECODER = 2.5
+# A CPU worker spends about this share of its time decoding its input, and the rest scoring.
+_DECODING_SHARE = 0.4
 # The reference takes about as long for one row as a core takes to score this many.
 _REFERENCE_COST = 100
 # Verifiers check a little more than the share asked for, as each shard's sample has a minimum size.
@@ -80,8 +79,9 @@ class Pool:
     @property
     def weight(self) -> float:
         """The pool's rough speed, in CPU cores. It decides how many verifiers start."""
-        worth = self.kind.worth_in_cores / self.sharers
-        return self.size * min(worth, _CORES_FED_BY_ONE_DECODER * self.cores)
+        scoring_speed = self.kind.worth_in_cores / self.sharers
+        decoding_speed = self.cores / _DECODING_SHARE
+        return self.size * min(scoring_speed, decoding_speed)
 
     @property
     def request(self) -> dict[str, Any]:
@@ -113,7 +113,8 @@ def find_pools(kinds: Sequence[Kind], wait_s: float, most_actors: int | None) ->
 def size_pool(kind: Kind, devices: int, cores: int, most_actors: int | None) -> Pool:
     """The pool for `devices` devices, each with `cores` CPU cores.
 
-    One process's threads wait for the GIL, so a device with many CPU cores may get several actors.
+    The GIL limits how many cores one actor can keep busy, so several actors may share a device if
+    its host has many cores for it.
     """
     wanted = math.ceil(cores / (kind.cores_per_actor or cores))
     sharers = min(wanted, _MOST_ACTORS_A_DEVICE)

@@ -109,10 +109,10 @@ def _features(
 
 
 def _checked(strand: Strand, fed: Feature, features: Sequence[Feature]) -> Strand:
-    """The strand, made opaque if it needs its input in a different form from the one that is read.
+    """The strand, or an opaque one if its source column is not read in the form that it needs.
 
-    Each input is read in only one form, such as numbers, levels or hashes. `fed` is the member's
-    input that the strand feeds, and `features` are the pipeline's inputs.
+    Each column is read in only one form, such as numbers, levels or hashes. `features` gives each
+    column's form. `fed` is the feature of the member's forest that the strand ends in.
     """
     if strand.state == "opaque":
         return strand
