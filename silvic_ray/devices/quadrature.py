@@ -8,7 +8,7 @@ On the way to a leaf, let `z` be the product of the shares of one feature's edge
 if the row takes all of those edges and 0 if not. With `f(t) = z + t * (o - z)`, the leaf gives
 that feature
 
-    value * (the integral from 0 to 1 of (o - z) / f(t) * the product of every feature's f(t))
+    value * (o - z) * (the integral from 0 to 1 of the product of every other feature's f(t))
 
 The integrand is a polynomial, so Gauss-Legendre quadrature is exact with half as many *points* as
 a path has distinct features (Quadrature-TreeSHAP, arXiv 2605.04497).
@@ -24,7 +24,9 @@ point, a kernel computes:
                                                     STRAYED_FACTOR if it follows neither)
     going up:    total[leaf] = product[leaf] * leaf_values[leaf]
                  total[split] = total[left child] + total[right child]
-    each edge:   contribution[feature] += total[child] * (FOLLOWS_WEIGHT, STRAYS_WEIGHT or 0)
+    each edge:   contribution[feature] += total[child] * (FOLLOWS_WEIGHT if the row follows it,
+                                                          STRAYS_WEIGHT if it strays here,
+                                                          0 if it has strayed already)
 
 Only `leaf_values` depends on the output, so all of a tree's outputs use the same tables.
 """

@@ -33,9 +33,10 @@ class Verifier:
     """The model's inputs, each named after its column in the data, and with its levels."""
     outputs: Sequence[Output]
     explained_rate: float = 1.0
-    """The share of the written rows whose contributions are checked.
+    """How many rows have their contributions checked, as a share of all the written rows.
 
-    The SHAP reference is slow, so this may be less than the share of rows that are sampled.
+    Those rows are picked from the sample, so `check` converts this to a share of the sample. The
+    SHAP reference is slow, so they may be only some of the sampled rows.
     """
     others: OtherColumns = field(default_factory=OtherColumns)
 

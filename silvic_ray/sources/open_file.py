@@ -113,8 +113,9 @@ def _keys_not_hidden(
     keys: dict[str, str | None], columns: Collection[str], request: Request
 ) -> dict[str, str | None]:
     """The partition keys, without those that the file also has as `columns`."""
-    # Some exports change the case of column names, so the key `day` may be the column `DAY`. If the
-    # job asks for `DAY` itself, then that is its real name, and it is a different column.
+    # Some exports change the case of column names, so a column `DAY` normally hides the key `day`.
+    # But if the job asks for `DAY` by that exact spelling, we take the column and the key to be
+    # different things, and keep both.
     maybe_renamed = set(columns).difference(request.inputs, request.kept)
     hidden = set(map(name_key, maybe_renamed))
     return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in hidden}

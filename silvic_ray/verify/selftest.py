@@ -88,7 +88,7 @@ def self_test(
                 raise _failure(device, name, fault)
 
     # A kernel is slow to load at its first call, so run `leaf_rows` on another thread meanwhile.
-    # Its search releases the GIL.
+    # The two can overlap, because `leaf_rows` releases the GIL while it searches.
     with ThreadPoolExecutor(1) as pool:
         search = pool.submit(leaf_rows, forest, _row_limit(forest), _MAX_LEAVES)
         short = probe_values(forest, _SHORT_BATCH_ROWS, np.float32, seed=1)

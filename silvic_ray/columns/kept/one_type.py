@@ -113,9 +113,10 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray
         return pa.chunked_array([pa.nulls(len(column), field.type)])
     old, new = _bare_field(column.type), _bare_field(field.type)
     try:
-        # Arrow's cast silently rounds decimals and floats, so unless the new type is wider, we cast
-        # back and compare. The cast would also assume that a timestamp with no zone is in UTC, but
-        # `widest_field` raises ClashError first if only one of the types has a zone.
+        # Arrow's cast can silently change values in two ways:
+        # - It takes a timestamp with no zone as UTC. So call `widest_field` first, which raises
+        #   ClashError if only one of the types has a zone.
+        # - It rounds decimals and floats. So unless the new type is wider, cast back and compare.
         widens = widest_field([new, old]).type == new.type
         cast = column.cast(field.type)
         if widens or cast.cast(column.type).equals(column):

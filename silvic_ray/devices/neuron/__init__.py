@@ -75,7 +75,11 @@ class _BandSums(NamedTuple):
     outputs: slice
     scores: _Sum
     sign_counts: _Sum | None
-    """Counts the addends that are not -0.0. None if no score of the band can be -0.0."""
+    """A second sum, which restores the sign that the kernel drops from a score of -0.0.
+
+    It counts the addends that are not -0.0, so it is 0 exactly where the score should be -0.0.
+    None if none of `outputs` can be -0.0.
+    """
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from silvic_ray.errors import DeviceTimeoutError
 
 # A CPU worker spends about this share of its time decoding its input, and the rest scoring.
 _DECODING_SHARE = 0.4
-# The reference takes about as long for one row as a core takes to score this many.
+# For each row, the reference is about this many times slower than scoring on one core.
 _REFERENCE_COST = 100
 # Verifiers check a little more than the share asked for, as each shard's sample has a minimum size.
 _EXTRA_SHARE = 5e-5

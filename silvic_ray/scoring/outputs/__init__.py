@@ -107,8 +107,9 @@ def device_needs(
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
     """The quantities that are computed for every row, and compared bit for bit.
 
-    For an output that needs contributions, this gives raw scores instead. Contributions are
-    computed on demand and checked within a tolerance, partly by adding them up to the raw score.
+    Contributions are never among them: they are computed on demand, and checked within a tolerance.
+    An output that needs them adds raw scores to the set, because one check is that a row's
+    contributions add up to its raw score.
     """
     return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 

@@ -38,7 +38,8 @@ class _Expected(NamedTuple):
     may_have_reasons: NDArray[np.bool_]
     contributions: dict[int, NDArray[np.float64]]
     """Each group's contribution, keyed by the row's position in the sample. Only some rows are
-    here: `rows_to_check` picks them from those that must have reasons."""
+    here: `Explained.rows_to_check` picks them from those whose score is beyond the limit even
+    after allowing for rounding (from all rows, if there is no `--reasons-beyond`)."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,9 +50,9 @@ class FileReader(Protocol):
         """Which rows of the file the piece should hold. It is called after `tables` has finished.
 
         The verifier compares this row count with the rows that `tables` yielded, to catch lost
-        rows, so the two counts must be independent. Take this one from the file's metadata. If the
-        format stores no count, either read the file again, or do as `CsvReader` does: count the
-        rows as they leave the parser, before they are sliced or converted.
+        rows. So do not get it by counting the yielded rows. Take it from the file's metadata. If
+        the format stores no count, either read the file again, or do as `CsvReader` does: count
+        the rows as they leave the parser, before they are sliced or converted.
         """
 
 
