@@ -232,10 +232,14 @@ def _fill_cells(
     rules: Any,
     cells: Any,
 ) -> None:
-    """Fill `cells` so that an edge cancels the effect of its earlier edge, and applies its own.
+    """Fill `cells` with the factors and weights that the module's docstring describes.
 
-    So a factor is the edge's `f(t)` divided by the earlier edge's. A weight is the edge's
-    `(o - z) / f(t)` minus the earlier edge's, times the point's Gauss-Legendre weight.
+    A feature counts once on a path, so each edge replaces the term of its earlier edge. With `old_`
+    for the earlier edge's values, and `w` for the point's Gauss-Legendre weight:
+
+        factor = f(t) / old_f(t)
+        weight = w * ((o - z) / f(t) - (old_o - old_z) / old_f(t))
+
     Points lie strictly between 0 and 1, so no divisor is 0, even if a share is 0.
     """
     edge_z = np.empty(2 * np.diff(split_starts).max())

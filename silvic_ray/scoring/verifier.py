@@ -33,10 +33,10 @@ class Verifier:
     """The model's inputs, each named after its column in the data, and with its levels."""
     outputs: Sequence[Output]
     explained_rate: float = 1.0
-    """How many rows have their contributions checked, as a share of all the written rows.
+    """The share of all written rows whose contributions are compared with the SHAP reference.
 
-    Those rows are picked from the sample, so `check` converts this to a share of the sample. The
-    SHAP reference is slow, so they may be only some of the sampled rows.
+    That reference is slow, so it may run on only part of the sample. For example, if this is 0.001
+    and the sample holds 1% of the written rows, it runs on a tenth of the sample.
     """
     others: OtherColumns = field(default_factory=OtherColumns)
 

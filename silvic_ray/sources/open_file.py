@@ -113,9 +113,9 @@ def _keys_not_hidden(
     keys: dict[str, str | None], columns: Collection[str], request: Request
 ) -> dict[str, str | None]:
     """The partition keys, without those that the file also has as `columns`."""
-    # Some exports change the case of column names, so a column `DAY` normally hides the key `day`.
-    # But if the job asks for `DAY` by that exact spelling, we take the column and the key to be
-    # different things, and keep both.
+    # A file in the folder `day=1` may have a column `DAY`. That is usually the same data, renamed
+    # by an export, so the key `day` is dropped. But if the job asks for exactly `DAY`, the column
+    # is taken to be different data, and the key is kept too.
     maybe_renamed = set(columns).difference(request.inputs, request.kept)
     hidden = set(map(name_key, maybe_renamed))
     return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in hidden}

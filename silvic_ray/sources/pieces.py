@@ -34,4 +34,4 @@ class Extent(Struct, frozen=True, array_like=True):
     first_row: int
     rows: int
     is_last: bool
-    """Whether the file has no rows after these."""
+    """Whether this piece reads to the end of the file. Every file must have such a piece."""

@@ -179,8 +179,8 @@ class NeuronDevice:
     def _add_up(self, buffers: _Buffers, trees: _Sum) -> NDArray[np.float32]:
         """Run one sum's launches on the tile in `buffers`.
 
-        Gives the totals, of shape (tile rows, lanes). Each lane holds one of the model's outputs,
-        from the `Band` (a run of consecutive outputs) that this sum was built for.
+        `trees` was built for one `Band`: a run of the model's consecutive outputs. The result has
+        shape (tile rows, lanes). Its first columns are the band's totals, one for each output.
         """
         totals = trees.start
         for index, launch in enumerate(trees.launches):

@@ -105,12 +105,8 @@ def device_needs(
 
 
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
-    """The quantities that are computed for every row, and compared bit for bit.
-
-    Contributions are never among them: they are computed on demand, and checked within a tolerance.
-    An output that needs them adds raw scores to the set, because one check is that a row's
-    contributions add up to its raw score.
-    """
+    """The quantities to compute for every row, and to verify bit for bit."""
+    # Contributions are computed later, on demand. Checking them takes each row's raw score.
     return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 
 

@@ -37,9 +37,8 @@ class _Expected(NamedTuple):
     """For each row, which of the model's outputs its reasons explain."""
     may_have_reasons: NDArray[np.bool_]
     contributions: dict[int, NDArray[np.float64]]
-    """Each group's contribution, keyed by the row's position in the sample. Only some rows are
-    here: `Explained.rows_to_check` picks them from those whose score is beyond the limit even
-    after allowing for rounding (from all rows, if there is no `--reasons-beyond`)."""
+    """Maps a row's position in the sample to each group's contribution. The SHAP reference is slow,
+    so this has only some of the sampled rows."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,12 +47,10 @@ class FileReader(Protocol):
         """
 
     def extent(self, piece: Piece) -> Extent:
-        """Which rows of the file the piece should hold. It is called after `tables` has finished.
+        """Which rows the piece should hold, according to the file's metadata.
 
-        The verifier compares this row count with the rows that `tables` yielded, to catch lost
-        rows. So do not get it by counting the yielded rows. Take it from the file's metadata. If
-        the format stores no count, either read the file again, or do as `CsvReader` does: count
-        the rows as they leave the parser, before they are sliced or converted.
+        It is called after `tables` has finished, to check that `tables` lost no rows. For a format
+        with no such metadata, see how `CsvReader` and `IpcStreamReader` get a count.
         """
 
 
