@@ -1,12 +1,14 @@
 """Restate a forest as the tables from which any device's kernel finds SHAP values by quadrature.
 
 An *edge* leads from a split to a child. Within a tree, split `s` has the edges `2 * s` (left) and
-`2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover. The *earlier
-edge* of a split, and of its two edges, is the nearest edge above it that tests the same feature.
+`2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover. A split's
+*earlier edge* is the nearest edge above it that leaves a split on the same feature. That is also
+the earlier edge of both of the split's own edges.
 
-On the way to a leaf, let `z` be the product of the shares of one feature's edges, and let `o` be 1
-if the row takes all of those edges and 0 if not. With `f(t) = z + t * (o - z)`, the leaf gives
-that feature
+Take the path from the root to one leaf. Each feature on it has its own `z`, `o` and `f`: `z` is the
+product of the shares of the path's edges that test the feature, `o` is 1 if the row takes all of
+those edges and 0 if not, and `f(t) = z + t * (o - z)`. With `value` for the leaf's value, the leaf
+adds this to a feature's contribution:
 
     value * (o - z) * (the integral from 0 to 1 of the product of every other feature's f(t))
 
@@ -63,7 +65,7 @@ class Quadrature:
     preorder: NDArray[np.int32]
     """Each tree's splits, depth first: a split, those to its left, then those to its right."""
     earlier_edge: NDArray[np.int32]
-    """For each split, or NO_EDGE."""
+    """For each split, the number of its earlier edge, or NO_EDGE if it has none."""
     shares: NDArray[np.float64]
     """Shape (splits, 2)."""
     leaf_values: NDArray[np.float32]

@@ -88,6 +88,6 @@ class Explained:
         return self.compute([column[rows] for column in values], rows)
 
     def rows_to_check(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """`checked_share` of these sampled rows, evenly spaced from the first to the last."""
+        """Pick evenly spaced rows from `rows`: the fraction `checked_share`, but at least a few."""
         count = max(math.ceil(self.checked_share * len(rows)), _LEAST_ROWS_CHECKED)
         return rows[np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=np.int64)]

@@ -147,11 +147,12 @@ class Scorer:
         offsets, bad_offsets = batch_offsets(binding, batch)
         needs = exact_needs(outputs)
         if "float64_scores" not in needs:
-            # The statistics describe a score, so they need raw scores even if no output does.
+            # The report shows the distribution of scores, so compute them even if none is written.
             needs.add("raw_scores")
         quantities, computed = self._exact(values, offsets, outputs, needs)
         writable = {o.name: o.is_writable(computed[o.name]) for o in outputs if o.needs in needs}
-        # Check the raw sums too: a link or a class can turn an overflow into an ordinary value.
+        # Check the raw scores too. An infinite one can still give an output that looks valid, such
+        # as a probability of 1 or a class label.
         for name, quantity in quantities.items():
             writable[name] = np.isfinite(quantity).reshape(batch.rows, -1).all(axis=1)
         bad = [*features.bad, *refused, *bad_offsets]

@@ -173,8 +173,8 @@ class FileSource:
         place = self.location.of_uri(file.uri)
         try:
             with place.open(fetching.result() if fetching else None) as (data, version):
-                # A local file is checked here by size only, as its times may differ between nodes.
-                # The driver checks the times.
+                # A local file is checked here by size only, as nodes may see different timestamps
+                # for it. The driver checks the timestamps.
                 if version is None or self.snapshot:
                     is_unchanged = data.size() == file.size
                 else:

@@ -86,7 +86,8 @@ def _walk(folder: Location) -> Listing:
 def _commit_markers(entries: Listing, start: int) -> Listing:
     """The commit markers that are not in a hidden folder.
 
-    Only the part of a path after `start` can hide it, because the user named the part before.
+    Only `path[start:]` is checked for hidden names. The part before it is the folder that the user
+    gave, which is read even if its name looks hidden.
     """
     markers = filter(is_commit_marker, entries)
     return {p: entries[p] for p in markers if not _HIDDEN.search(f"{_parent(p)}/"[start:])}
@@ -166,7 +167,8 @@ def _matches_and_markers(pattern: Location, root: Location) -> Listing:
     if name == "**":
         return glob(pattern.path)
     if folders != root.path or WILDCARD.match(name):
-        # The store lists whole folders for this pattern anyway, so `*` costs no extra request.
+        # Replace the file name with `*`, so that the commit markers are listed too. That costs no
+        # extra request, because the store lists whole folders for this pattern anyway.
         return glob(f"{folders}/*")
     # The name starts with plain text, so a store can list just the names with that prefix.
     matches = glob(pattern.path)

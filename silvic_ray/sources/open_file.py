@@ -96,7 +96,7 @@ class OpenFile:
                 for name, name_in_file in located.items()
                 if self._is_untyped(name_in_file)
             }
-        # With no column to read, one is read all the same, to count the rows.
+        # If none of the file's own columns is needed, read its first one just to count the rows.
         for first_row, table in self.reader.tables(stored or self.schema.names[:1], piece, rows):
             count = table.num_rows
             if not stored:
@@ -113,9 +113,10 @@ def _keys_not_hidden(
     keys: dict[str, str | None], columns: Collection[str], request: Request
 ) -> dict[str, str | None]:
     """The partition keys, without those that the file also has as `columns`."""
-    # A file in the folder `day=1` may have a column `DAY`. That is usually the same data, renamed
-    # by an export, so the key `day` is dropped. But if the job asks for exactly `DAY`, the column
-    # is taken to be different data, and the key is kept too.
+    # For a file in the folder `day=1`, the key `day` is:
+    # - dropped if the file has a column `day`;
+    # - dropped if it has another spelling, such as `DAY`, which is usually the same data renamed;
+    # - kept if the job asks for that other spelling exactly, so that it can read `day` and `DAY`.
     maybe_renamed = set(columns).difference(request.inputs, request.kept)
     hidden = set(map(name_key, maybe_renamed))
     return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in hidden}

@@ -179,8 +179,8 @@ class NeuronDevice:
     def _add_up(self, buffers: _Buffers, trees: _Sum) -> NDArray[np.float32]:
         """Run one sum's launches on the tile in `buffers`.
 
-        `trees` was built for one `Band`: a run of the model's consecutive outputs. The result has
-        shape (tile rows, lanes). Its first columns are the band's totals, one for each output.
+        `trees` covers one `Band`, which is a range of the model's outputs. The result has shape
+        (tile rows, lanes): a column of totals for each output in the band, then any unused columns.
         """
         totals = trees.start
         for index, launch in enumerate(trees.launches):

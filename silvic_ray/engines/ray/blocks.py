@@ -11,9 +11,9 @@ _LEAST_BYTES_A_THREAD = 64 << 20
 _MOST_BYTES_A_THREAD = 4 << 30
 _MOST_SHARDS = 256
 _BLOCKS_A_WORKER = 12
-# The cluster may grow, so cut enough blocks for a larger pool. A pool of 128 threads should get one
-# block per worker. If the input is large enough, a pool of 512 threads should get
-# `_BLOCKS_A_WORKER` blocks per worker.
+# The cluster may grow after the blocks are cut, so plan for two larger pools, measured in threads.
+# Cut at least one block for each worker of the smaller pool. Where the limits on a block's size
+# allow, cut `_BLOCKS_A_WORKER` blocks for each worker of the larger pool.
 _FEWEST_THREADS_TO_COME = 128
 _MOST_THREADS_TO_COME = 512
 

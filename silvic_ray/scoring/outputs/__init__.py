@@ -36,7 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# A derived feature's value takes less memory than an output's value, so it counts as a fraction.
+# When `values_out` sizes a batch, a derived feature's value counts as this fraction of an output's
+# value, because it takes less memory.
 _DERIVED_VALUE_WEIGHT = 0.25
 
 
@@ -95,8 +96,8 @@ def device_needs(
 ) -> frozenset[Quantity]:
     """The quantities that a device should compute for these outputs.
 
-    With linear trees, or an offset that replaces the base score, the host may have to add up the
-    raw scores. The device must then give it each row's leaves.
+    They include `leaves` if the trees are linear, or if an offset replaces the base score. In those
+    cases the host may compute each raw score itself, by adding up the values of the row's leaves.
     """
     needs = frozenset(output.needs for output in outputs)
     if forest.linear or (offset and forest.offset_replaces_base):
@@ -106,7 +107,8 @@ def device_needs(
 
 def exact_needs(outputs: Sequence[Output]) -> set[Quantity]:
     """The quantities to compute for every row, and to verify bit for bit."""
-    # Contributions are computed later, on demand. Checking them takes each row's raw score.
+    # An output that needs contributions counts as needing raw scores here. Its contributions are
+    # computed later, on demand, and must add up to those raw scores.
     return {"raw_scores" if o.needs == "contributions" else o.needs for o in outputs}
 
 

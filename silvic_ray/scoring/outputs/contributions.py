@@ -27,8 +27,8 @@ from silvic_ray.verify.tolerance import (
 def library_divisor(forest: Forest) -> int:
     """The number to divide contributions by, so that they match the training library's.
 
-    For a random forest, SHAP values explain the trees' mean in scikit-learn, and their sum in
-    LightGBM.
+    Our SHAP values explain the sum of the trees, as LightGBM's do even for a random forest. For a
+    scikit-learn random forest, they must explain the mean of the trees instead.
     """
     return forest.link.divisor if forest.format == "scikit-learn" else 1
 
