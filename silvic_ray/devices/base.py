@@ -68,7 +68,10 @@ class FullDevice(Device, Protocol):
 
 
 class Backend(Protocol):
-    """A device's package. It imports without the vendor's SDK, so a job's driver needs none."""
+    """The constants and functions that `devices/NAME/__init__.py` must define at module level.
+
+    That module must be importable without the vendor's SDK, so that a job's driver needs no SDK.
+    """
 
     QUANTITIES: frozenset[Quantity]
     """What its devices can compute."""
@@ -78,7 +81,8 @@ class Backend(Protocol):
     """Whether `raw_scores` takes `Starts` as a second argument.
 
     `Starts` are needed only when `--offset` replaces the base score, as for XGBoost models. If this
-    is False, such a job asks the device for `leaves` instead, and the host adds up their values.
+    is False, the host adds up each row's leaf values instead. The device finds those leaves if
+    `leaves` is in `QUANTITIES`; otherwise the host finds them too.
     """
 
     def describe(self) -> str:

@@ -43,7 +43,7 @@ class Scored:
 
     @property
     def raw_scores(self) -> Any:
-        """In float64 if the outputs needed them so."""
+        """The float64 raw scores if an output needed those, or else the float32 ones."""
         return self.quantities.get("float64_scores", self.quantities.get("raw_scores"))
 
 

@@ -72,7 +72,7 @@ def _refusal(folder: Location, subfolder: str) -> InputError:
 
 
 def _walk(folder: Location) -> Listing:
-    """The files below a folder, with their commit markers."""
+    """The files below a folder, and any Databricks commit markers (see `databricks.py`)."""
     entries = folder.walk()
     start = len(folder.path.rstrip("/")) + 1
     for path in entries:

@@ -113,10 +113,11 @@ def _keys_not_hidden(
     keys: dict[str, str | None], columns: Collection[str], request: Request
 ) -> dict[str, str | None]:
     """The partition keys, without those that the file also has as `columns`."""
-    # For a file in the folder `day=1`, the key `day` is:
-    # - dropped if the file has a column `day`;
-    # - dropped if it has another spelling, such as `DAY`, which is usually the same data renamed;
-    # - kept if the job asks for that other spelling exactly, so that it can read `day` and `DAY`.
+    # For a file in the folder `day=1`:
+    # - If the file has a column `day`, the key `day` is dropped.
+    # - If the file has a column spelled differently, such as `DAY`, that is usually the same data,
+    #   so the key is dropped too. But if the job asks for exactly `DAY`, the key stays, so that the
+    #   job can read both `day` and `DAY`.
     maybe_renamed = set(columns).difference(request.inputs, request.kept)
     hidden = set(map(name_key, maybe_renamed))
     return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in hidden}

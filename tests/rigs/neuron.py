@@ -25,7 +25,8 @@ def stand_in_environment():
         "PYTHONPATH": prepend("PYTHONPATH", _RUNTIME),
         "SILVIC_NEURON_PYTHON": str(_STAND_INS / "bin" / "compiler-python"),
         "NEURON_PLATFORM_TARGET_OVERRIDE": "trn1",
-        # The cache then falls under the tests' own HOME, and not among a user's real kernels.
+        # With these two empty, the kernel cache is under the tests' own HOME, away from a user's
+        # real kernels.
         "SILVIC_NEURON_CACHE": "",
         "XDG_CACHE_HOME": "",
         # On a busy machine, BLAS's threads slow the stand-in's small products several times over.

@@ -42,8 +42,9 @@ TAKES_STARTS = True
 _SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
 _WALK_NS_PER_NODE = 1.6
-# The scan keeps its masks in at most `MAX_SLOTS` slots. It is not used if a forest's estimated mask
-# count is over a fifth of that, as a forest with category sets can need four times the estimate.
+# A forest whose estimated mask count is over this limit uses the walk kernel. The scan has only
+# `MAX_SLOTS` slots for masks, and a forest with category sets can need four times the estimate.
+# Dividing by five allows for that, with a margin.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
 _SCAN_ROWS_AT_ONCE = 8 * TILE_ROWS

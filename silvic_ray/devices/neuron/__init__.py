@@ -30,8 +30,8 @@ TAKES_STARTS = False
 # says that launches from several threads are pipelined.
 TILES_IN_FLIGHT = 3
 
-# Spike, the runtime that nrtpy comes from, raises these if a tensor's name, shape or dtype does not
-# match the kernel's.
+# We expect nrtpy to raise these if a tensor's name, shape or dtype does not match the kernel's,
+# because Spike, the runtime that nrtpy is derived from, does so.
 _MISMATCHES = (ValueError, AssertionError)
 # AWS does not say that two threads may load models at once.
 _LOADING_LOCK = threading.Lock()

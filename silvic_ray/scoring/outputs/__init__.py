@@ -36,8 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# When `values_out` sizes a batch, a derived feature's value counts as this fraction of an output's
-# value, because it takes less memory.
+# A derived feature needs less memory per value than an output does, so `values_out` multiplies the
+# number of derived values by this weight.
 _DERIVED_VALUE_WEIGHT = 0.25
 
 
@@ -96,8 +96,9 @@ def device_needs(
 ) -> frozenset[Quantity]:
     """The quantities that a device should compute for these outputs.
 
-    They include `leaves` if the trees are linear, or if an offset replaces the base score. In those
-    cases the host may compute each raw score itself, by adding up the values of the row's leaves.
+    They include `leaves` wherever the host might have to add up the leaves' values itself:
+    - for linear trees, where it always does;
+    - if an offset replaces the base score, where it does unless the backend has `TAKES_STARTS`.
     """
     needs = frozenset(output.needs for output in outputs)
     if forest.linear or (offset and forest.offset_replaces_base):

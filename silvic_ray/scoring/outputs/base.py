@@ -24,7 +24,7 @@ class Output(ABC):
     name: ClassVar[str]
     """What users write in `--outputs`."""
     extras: ClassVar[tuple[str, ...]] = ()
-    """The forest's extras that it reads. Workers get a forest without the others."""
+    """The forest's extras that this output reads. List them all: workers lack unlisted extras."""
     needs: Quantity
     """What the device must compute for it."""
 
@@ -49,7 +49,8 @@ class Output(ABC):
     def values_per_row(self) -> int:
         """About how many values this output holds for each row. More values mean smaller batches.
 
-        Override this if the output holds far more values than the model has raw scores.
+        The default is 0 because batch sizes already allow for the model's raw scores. Override this
+        if the output holds far more values than those, as `Leaves` does.
         """
         return 0
 

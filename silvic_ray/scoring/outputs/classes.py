@@ -47,7 +47,11 @@ class Class(Output):
         return self._is_second(scores[:, 0]).astype(np.int64)
 
     def _scores(self, raw: Any) -> Any:
-        """The scores that choose the class: raw scores if they suffice, or else linked ones."""
+        """The scores to choose the class from.
+
+        These are the raw scores for an uncalibrated multiclass model, whose link keeps their order,
+        or if the threshold is on the raw score. Otherwise they are the scores after the link.
+        """
         keeps_order = raw.shape[1] > 1 and not self.link.calibration
         is_raw = keeps_order or (self.threshold and self.threshold.of_raw_score)
         return raw.astype(np.float64) if is_raw else self.link(raw)

@@ -27,8 +27,9 @@ from silvic_ray.verify.tolerance import (
 def library_divisor(forest: Forest) -> int:
     """The number to divide contributions by, so that they match the training library's.
 
-    Our SHAP values explain the sum of the trees, as LightGBM's do even for a random forest. For a
-    scikit-learn random forest, they must explain the mean of the trees instead.
+    Our kernels' SHAP values explain the sum of the trees. LightGBM's do too, even for a random
+    forest, so its divisor is 1. A scikit-learn random forest's contributions must explain the mean
+    of the trees, so its divisor is the number of trees.
     """
     return forest.link.divisor if forest.format == "scikit-learn" else 1
 
