@@ -2,8 +2,8 @@
 
 An *edge* leads from a split to a child. Within a tree, split `s` has the edges `2 * s` (left) and
 `2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover. A split's
-*earlier edge* is the nearest edge above it that leaves a split on the same feature. That is also
-the earlier edge of both of the split's own edges.
+*earlier edge* is the last edge, on the path from the root to that split, that comes from another
+split on the same feature. A split's two edges have the same earlier edge as the split itself.
 
 Take the path from the root to one leaf. Each feature on it has its own `z`, `o` and `f`: `z` is the
 product of the shares of the path's edges that test the feature, `o` is 1 if the row takes all of
@@ -190,8 +190,8 @@ def _trace_paths(
 ) -> None:
     """Fill the last four arrays.
 
-    `feature_counts` gets the most distinct features on one path of each tree. `reach` gets the
-    product of the shares above each leaf.
+    For each tree, `feature_counts` gets the largest number of distinct features on any path from
+    the root to a leaf. `reach` gets the product of the shares above each leaf.
     """
     largest = np.diff(split_starts).max() + 1
     pending, edge_above, features_seen = np.empty((3, largest), np.int64)

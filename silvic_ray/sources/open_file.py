@@ -1,4 +1,4 @@
-"""One open file as a table: its own columns, then the keys of its folders."""
+"""One open file: its own columns, then a column for each `key=value` folder in its path."""
 
 from collections.abc import Collection, Iterator
 
@@ -115,9 +115,10 @@ def _keys_not_hidden(
     """The partition keys, without those that the file also has as `columns`."""
     # For a file in the folder `day=1`:
     # - If the file has a column `day`, the key `day` is dropped.
-    # - If the file has a column spelled differently, such as `DAY`, that is usually the same data,
-    #   so the key is dropped too. But if the job asks for exactly `DAY`, the key stays, so that the
-    #   job can read both `day` and `DAY`.
+    # - If it has a column `DAY`, and the job asks for that exact spelling, the key stays. The job
+    #   can then read `DAY` from the file, and `day` from the folder's name.
+    # - If it has a column `DAY`, and the job does not ask for that spelling, the key is dropped.
+    #   The column is probably the same data, so a request for `day` reads the column.
     maybe_renamed = set(columns).difference(request.inputs, request.kept)
     hidden = set(map(name_key, maybe_renamed))
     return {k: v for k, v in keys.items() if k not in columns and name_key(k) not in hidden}

@@ -96,9 +96,10 @@ def device_needs(
 ) -> frozenset[Quantity]:
     """The quantities that a device should compute for these outputs.
 
-    They include `leaves` wherever the host might have to add up the leaves' values itself:
-    - for linear trees, where it always does;
-    - if an offset replaces the base score, where it does unless the backend has `TAKES_STARTS`.
+    They include `leaves` in two cases, so that the host can add up the leaves' values itself:
+    - The trees are linear. The host always adds up such trees.
+    - An offset replaces the base score. The host does the adding only if the backend's
+      `TAKES_STARTS` is False, but `leaves` is included either way.
     """
     needs = frozenset(output.needs for output in outputs)
     if forest.linear or (offset and forest.offset_replaces_base):

@@ -49,8 +49,8 @@ class Class(Output):
     def _scores(self, raw: Any) -> Any:
         """The scores to choose the class from.
 
-        These are the raw scores for an uncalibrated multiclass model, whose link keeps their order,
-        or if the threshold is on the raw score. Otherwise they are the scores after the link.
+        Use the raw scores if the threshold is on the raw score, or if the model is multiclass and
+        uncalibrated (its link then keeps their order). Otherwise use the scores after the link.
         """
         keeps_order = raw.shape[1] > 1 and not self.link.calibration
         is_raw = keeps_order or (self.threshold and self.threshold.of_raw_score)
