@@ -1,9 +1,11 @@
 """Restate a forest as the tables from which any device's kernel finds SHAP values by quadrature.
 
 An *edge* leads from a split to a child. Within a tree, split `s` has the edges `2 * s` (left) and
-`2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover. A split's
-*earlier edge* is the last edge, on the path from the root to that split, that comes from another
-split on the same feature. A split's two edges have the same earlier edge as the split itself.
+`2 * s + 1` (right). An edge's *share* is its child's cover over its split's cover.
+
+A path may test one feature twice. To find a split's *earlier edge*, go up to its nearest ancestor
+that tests the same feature, and take that ancestor's edge toward the split. If there is no such
+ancestor, there is no earlier edge. An edge's earlier edge is that of the split that it leaves.
 
 Take the path from the root to one leaf. Each feature on it has its own `z`, `o` and `f`: `z` is the
 product of the shares of the path's edges that test the feature, `o` is 1 if the row takes all of

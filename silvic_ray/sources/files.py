@@ -173,8 +173,10 @@ class FileSource:
         place = self.location.of_uri(file.uri)
         try:
             with place.open(fetching.result() if fetching else None) as (data, version):
-                # A local file is checked here by size only, as nodes may see different timestamps
-                # for it. The driver checks the timestamps.
+                # Two kinds of file are checked here by size only:
+                # - A local file (`version` is None), as nodes may see different timestamps for it.
+                #   The driver checks the timestamps.
+                # - A table's file, as its `file.version` is our own digest, not the store's.
                 if version is None or self.snapshot:
                     is_unchanged = data.size() == file.size
                 else:

@@ -1,4 +1,8 @@
-"""List the input files, and refuse folders whose files are not simply the rows to score."""
+"""List the input files.
+
+A folder is refused if it is still being written, or if it is part of a Delta, Hudi or Iceberg
+table, whose files include superseded rows.
+"""
 
 import os
 import re

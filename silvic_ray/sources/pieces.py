@@ -7,7 +7,11 @@ class InputFile(Struct, frozen=True, order=True):
     uri: str
     size: int
     version: str
-    """The ETag or the times of last change: whatever differs once the file is rewritten."""
+    """Changes whenever the file's rows may have changed.
+
+    It is the file's ETag, or else its timestamps joined together. For a file of a Delta or Iceberg
+    table, it is a digest of the file's partition values and deleted rows.
+    """
 
 
 class Piece(Struct, frozen=True, order=True):

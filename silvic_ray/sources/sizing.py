@@ -58,7 +58,8 @@ def _bytes_to_copy(table: pa.Table) -> int:
     large buffers.
     """
     size: int = table.get_total_buffer_size()
-    # `nbytes` is exact, but slow for many small chunks.
+    # `nbytes` is exact, but slow on a table of many chunks. So use it only if there is one chunk,
+    # and `size` is large enough for an overstatement to matter.
     is_large_chunk = size > _MOST_JOINED_BYTES // 8 and table.column(0).num_chunks == 1
     return int(table.nbytes) if is_large_chunk else size
 

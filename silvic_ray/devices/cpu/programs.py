@@ -14,7 +14,8 @@ from silvic_ray.kernels.cpu.vectors import MASK_BYTES
 from silvic_ray.kernels.cpu.walk import WalkProgram
 from silvic_ray.model.forest import Forest, starts_of
 
-# A bundle has about this many leaves, so that its `R` masks stay in the L1 cache.
+# A bundle is a few trees that the scan runs together. It has about this many leaves, so that its
+# `R` masks (one for each leaf; see `kernels/cpu/scan.py`) stay in the L1 cache.
 _BUNDLE_LEAVES = 128
 # The values in one of `add_shuffled`'s tables. Each tree's values are padded to whole tables.
 _TABLE_VALUES = 16

@@ -47,8 +47,8 @@ def check(forest: Forest) -> None:
 
 def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevice":
     grouping = group_forest(forest)
-    # Compile first. The compiler's subprocess also tries to run the kernel once on the NeuronCore,
-    # which it cannot do after this process has claimed that core by loading the model.
+    # Compile before this process claims the NeuronCore. The compiler's subprocess also tries to run
+    # the kernel once on that core, though it does no harm if that run fails.
     neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")

@@ -63,7 +63,11 @@ class Output(ABC):
         """
 
     def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        """False for each bad row. Not called on an output that needs contributions."""
+        """For each row, False if its value in `computed` is NaN or infinite.
+
+        The scorer then rejects that row as a bad row. This is not called on an output that needs
+        contributions.
+        """
         return np.ones(len(computed), np.bool_)
 
     @abstractmethod
