@@ -24,8 +24,8 @@ class Channel:
     zero_is_missing: bool
     cuts: NDArray[np.float64]
     goes_right: NDArray[np.bool_] | None
-    """For a categorical channel: whether each distinct split sends each code right, including the
-    missing code, 0. Its shape is (distinct splits, codes). None for a numeric channel."""
+    """Shape (distinct splits, codes): True where the split sends the code to its right child.
+    Column 0 is for a missing value. None for a numeric channel."""
 
     @property
     def code_count(self) -> int:
@@ -117,8 +117,8 @@ def _categorical(
 
     goes_right = np.ones((len(splits), len(cuts) + 2), np.bool_)
     goes_right[:, 0] = ~forest.missing_left[splits]
-    # The categories in a split's set go left. The category `ends[i]` is above cuts 0 to `i`, so
-    # its code is `i + 2`.
+    # The categories in a split's set go left. Each is in `ends`, as the start of its own range.
+    # One at position `i` has `i + 1` cuts below it, so its code is `i + 2`.
     goes_right[owner, np.searchsorted(ends, category) + 2] = False
     distinct, ranks = distinct_rows(goes_right)
     return cuts, goes_right[distinct], ranks

@@ -5,7 +5,7 @@ An *edge* leads from a split to a child. Within a tree, split `s` has the edges 
 
 A path may test one feature twice. To find a split's *earlier edge*, go up to its nearest ancestor
 that tests the same feature, and take that ancestor's edge toward the split. If there is no such
-ancestor, there is no earlier edge. An edge's earlier edge is that of the split that it leaves.
+ancestor, there is no earlier edge. Both edges of a split have that split's earlier edge.
 
 Take the path from the root to one leaf. Each feature on it has its own `z`, `o` and `f`: `z` is the
 product of the shares of the path's edges that test the feature, `o` is 1 if the row takes all of
@@ -71,7 +71,7 @@ class Quadrature:
     shares: NDArray[np.float64]
     """Shape (splits, 2)."""
     leaf_values: NDArray[np.float32]
-    """What a kernel uses in place of the forest's: see `_centred`."""
+    """The forest's leaf values, usually less their tree's mean: see `_centred`."""
     bias: NDArray[np.float32]
     """For each output, the raw score that is expected when no feature is known."""
 

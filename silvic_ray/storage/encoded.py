@@ -28,10 +28,9 @@ _NOT_TEXT = re.compile(rb"PAR[1E]|ARROW1\0|\xff{4}|\x1f\x8b|BZh[1-9]1AY&SY|\x28\
 
 @contextmanager
 def readable(stored: Any, encoding: str) -> Iterator[Any]:
-    """Give a file that its format's reader can read.
+    """Yield `stored`, or an unpacked temporary copy if it is gzip around a binary format.
 
-    If it is gzip around a binary format, it is unpacked to a temporary file. Gzip around text is
-    left as it is, because the CSV reader unpacks that as it streams.
+    Gzip around text is not unpacked here, because the CSV reader unpacks it as it streams.
     """
     if encoding in ("br", "deflate", "compress"):
         raise InputError(f"the file has Content-Encoding {encoding}; store it plain or as gzip")

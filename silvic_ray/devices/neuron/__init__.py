@@ -47,8 +47,9 @@ def check(forest: Forest) -> None:
 
 def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevice":
     grouping = group_forest(forest)
-    # Compile before this process claims the NeuronCore. The compiler's subprocess also tries to run
-    # the kernel once on that core, though it does no harm if that run fails.
+    # The compiler's subprocess compiles the kernel by calling it, which also runs it once on the
+    # NeuronCore. So compile before this process claims the core. If that run fails anyway, the
+    # compiled file is still usable.
     neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")

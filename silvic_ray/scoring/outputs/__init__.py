@@ -96,10 +96,10 @@ def device_needs(
 ) -> frozenset[Quantity]:
     """The quantities that a device should compute for these outputs.
 
-    They also include `leaves` if the host may have to add up the leaves' values itself:
-    - The trees are linear. The host always adds up such trees.
-    - An offset replaces the base score. A backend with `TAKES_STARTS` does not need `leaves` for
-      that, but this function does not know the backend, so it always includes them.
+    `leaves` is added in two cases, so that the host can sum the leaves' values itself:
+    - The trees are linear.
+    - An offset replaces the base score. Only a backend without `TAKES_STARTS` needs `leaves` then,
+      but the backend is not known here.
     """
     needs = frozenset(output.needs for output in outputs)
     if forest.linear or (offset and forest.offset_replaces_base):

@@ -63,9 +63,10 @@ class Output(ABC):
         """
 
     def is_writable(self, computed: Any) -> NDArray[np.bool_]:
-        """For each row, False if its value in `computed` is NaN or infinite.
+        """For each row, whether it may be written. The scorer rejects the others as bad rows.
 
-        The scorer then rejects that row as a bad row. This is not called on an output that needs
+        The default accepts every row. If `computed` can hold NaN or infinity, override this to give
+        False for those rows, as `RawScore` does. This is not called on an output that needs
         contributions.
         """
         return np.ones(len(computed), np.bool_)

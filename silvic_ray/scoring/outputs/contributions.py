@@ -52,7 +52,7 @@ class _Expected(NamedTuple):
     contributions: NDArray[np.float64]
     """The reference's contributions, for `rows` only."""
     offset_tolerance: NDArray[np.float64]
-    """For every sampled row, the extra error that its offset allows."""
+    """For every sampled row, the extra tolerance for rounding caused by its `--offset` value."""
 
 
 @dataclass(frozen=True, eq=False)

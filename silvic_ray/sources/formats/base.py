@@ -33,7 +33,11 @@ class FileReader(Protocol):
 
     @property
     def untyped(self) -> UntypedCells | None:
-        """None if the format has typed columns. An untyped file has only null types in `schema`."""
+        """None if the format has typed columns.
+
+        In an untyped file's `schema`, every column has the type `pa.null()`, to mean "not known".
+        `tables` still gives the real cells: as text, or perhaps as float64 for `Request.numbers`.
+        """
 
     def estimate_rows(self) -> float:
         """About how many rows the file has, found without reading it all."""
