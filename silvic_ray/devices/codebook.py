@@ -110,15 +110,16 @@ def _categorical(
     """A categorical channel's cuts, its `goes_right` table, and each split's row in the table."""
     owner, category = _set_members(forest, forest.category_set[splits])
 
-    # Category k is the values in [k, k + 1), and a cut lies just below each end.
+    # Category k is the values in [k, k + 1), but category 0 starts at `lowest_category`. `ends` has
+    # both bounds, k and k + 1, of each category that a split names. A cut lies just below each.
     named = np.flatnonzero(np.bincount(category))
     ends = np.union1d(named, named + 1)
     cuts = np.nextafter(np.where(ends == 0, forest.rules.lowest_category, ends), -np.inf)
 
     goes_right = np.ones((len(splits), len(cuts) + 2), np.bool_)
     goes_right[:, 0] = ~forest.missing_left[splits]
-    # The categories in a split's set go left. Each is in `ends`, as the start of its own range.
-    # One at position `i` has `i + 1` cuts below it, so its code is `i + 2`.
+    # The categories in a split's set go left. `ends` holds both k and k + 1 for each category k.
+    # If k is `ends[i]`, then `i + 1` cuts lie below it, so its code is `i + 2`.
     goes_right[owner, np.searchsorted(ends, category) + 2] = False
     distinct, ranks = distinct_rows(goes_right)
     return cuts, goes_right[distinct], ranks

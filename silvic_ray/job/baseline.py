@@ -59,7 +59,8 @@ def _finished(place: Location) -> Report | None:
 def _earlier_nights(nights: Location, date: dt.date | None, folder: Location) -> Iterator[Report]:
     """The reports of earlier finished nights, the latest first.
 
-    In the table that this job writes to, other jobs' nights are skipped, as they hold other rows.
+    Jobs with a different input or `--where` can write to the same table. If `nights` belongs to
+    this job's own output table, skip the nights of those jobs, because they scored different rows.
     """
     is_own_table = folder.path.startswith(nights.path)
     job_name = folder.path.rpartition("/")[2]

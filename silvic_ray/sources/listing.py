@@ -122,7 +122,7 @@ def _files(place: Location, entries: Listing, descend: bool) -> Iterator[tuple[s
         if info["type"] == "directory":
             if descend or listed.get("islink"):
                 yield from _walk(place.at(path)).items()
-        # Some tools mark a folder in an object store with an empty object, whose name has no dot.
+        # Skip an empty object with no dot in its name: some tools use one to mark a folder.
         elif info["size"] or "." in path.rpartition("/")[2]:
             yield path, info
 

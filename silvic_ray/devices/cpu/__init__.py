@@ -43,8 +43,9 @@ _SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
 _WALK_NS_PER_NODE = 1.6
 # A forest whose estimated mask count is over this limit uses the walk kernel. The scan has only
-# `MAX_SLOTS` slots for masks, and a forest with category sets can need four times the estimate.
-# Dividing by five allows for that, with a margin.
+# `MAX_SLOTS` slots for masks. Category sets take slots in whole groups of 8 or 64 (see `sets.py`),
+# so a forest whose groups are mostly empty can need about four times the estimate. Dividing by five
+# allows for that, with a margin.
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
 _SCAN_ROWS_AT_ONCE = 8 * TILE_ROWS

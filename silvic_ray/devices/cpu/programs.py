@@ -62,7 +62,11 @@ class _NumericTests(NamedTuple):
 
 
 def _plan_numeric_tests(forest: Forest, codebook: Codebook, first_bit: int) -> _NumericTests:
-    """Plan the masks of the numeric splits, in the slots after those of the codes' bits."""
+    """Plan the masks of the numeric splits.
+
+    The slots from `first_bit` on hold one mask for each bit of the rows' codes. The splits' masks
+    go in the slots after those.
+    """
     next_slot = first_bit + 8 * int(codebook.plane_starts[-1])
     first_test = np.zeros(len(codebook.channels), np.int64)
     steps = [np.zeros((0, 4), np.int64)]
@@ -104,8 +108,8 @@ def _tree_steps(
     """
     # The kernel reads a tree's `R` masks eight at a time, so they take a multiple of eight slots.
     reach = starts_of(-(-trees["leaf_count"] // 8) * 8)[:-1]
-    # A new bundle starts wherever this sum grows. It grows when a bundle is full, or when
-    # new category sets are tested, because their masks overwrite those of the earlier sets.
+    # Trees with the same `bundle` value run together. A new bundle starts when one is full. It also
+    # starts when new category sets are tested, because their masks overwrite the earlier sets'.
     bundle = reach // _BUNDLE_LEAVES + trees["end_group"]
     first_in_bundle = np.searchsorted(bundle, bundle)
     trees["first_reach"] = scan.FIRST_REACH + reach - reach[first_in_bundle]
@@ -175,7 +179,8 @@ def _leaf_tables(
     tables = values.reshape(forest.leaf_width, -1, _TABLE_VALUES)
     is_shuffled = np.repeat(trees["leaf_count"] <= scan.MAX_SHUFFLED_LEAVES, room // _TABLE_VALUES)
 
-    # Every shuffled table but a tree's first is XORed with the one before it.
+    # XOR each shuffled table, except a tree's first, with the table before it. `add_shuffled`
+    # undoes this as it looks a leaf up; see its docstring in `kernels/cpu/vectors.py`.
     is_chained = is_shuffled.copy()
     is_chained[trees["first_value"] // _TABLE_VALUES] = False
     chained = np.flatnonzero(is_chained)

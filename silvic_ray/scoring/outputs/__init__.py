@@ -98,8 +98,8 @@ def device_needs(
 
     `leaves` is added in two cases, so that the host can sum the leaves' values itself:
     - The trees are linear.
-    - An offset replaces the base score. Only a backend without `TAKES_STARTS` needs `leaves` then,
-      but the backend is not known here.
+    - An offset replaces the base score. A backend with `TAKES_STARTS` handles this without
+      `leaves`, but the backend is not known here, so `leaves` is added for all of them.
     """
     needs = frozenset(output.needs for output in outputs)
     if forest.linear or (offset and forest.offset_replaces_base):

@@ -36,7 +36,8 @@ class FileReader(Protocol):
         """None if the format has typed columns.
 
         In an untyped file's `schema`, every column has the type `pa.null()`, to mean "not known".
-        `tables` still gives the real cells: as text, or perhaps as float64 for `Request.numbers`.
+        The `tables` method still yields the real cells, as text. It may instead yield float64 for
+        the columns named in `Request.numbers`.
         """
 
     def estimate_rows(self) -> float:
