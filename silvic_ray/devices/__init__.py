@@ -62,7 +62,7 @@ def _lacking(name: str, needs: "Collection[Quantity]") -> "list[Quantity]":
 
 
 def describe_host_work(names: Sequence[str], needs: "Collection[Quantity]") -> str:
-    """Text for a job's plan: which of `needs` each device lacks, so that the CPU computes it."""
+    """Text for a job's plan, naming the `needs` that each device leaves to its host's CPU."""
     return "".join(
         f"; {name} has no kernel for {' or '.join(lacking)}, so its host's cores do that"
         for name in names

@@ -110,8 +110,10 @@ def _categorical(
     """A categorical channel's cuts, its `goes_right` table, and each split's row in the table."""
     owner, category = _set_members(forest, forest.category_set[splits])
 
-    # Category k is the values in [k, k + 1), but category 0 starts at `lowest_category`. `ends` has
-    # both bounds, k and k + 1, of each category that a split names. A cut lies just below each.
+    # Category k is the values in [k, k + 1). Category 0 may start lower, at the float
+    # `lowest_category`: LightGBM truncates, so it also puts the values in (-1, 0) there.
+    # `ends` has both bounds, k and k + 1, of each category that a split names. A cut lies just
+    # below each.
     named = np.flatnonzero(np.bincount(category))
     ends = np.union1d(named, named + 1)
     cuts = np.nextafter(np.where(ends == 0, forest.rules.lowest_category, ends), -np.inf)

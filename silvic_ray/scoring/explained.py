@@ -1,7 +1,7 @@
 """Some rows' contributions, computed only when an output asks for them.
 
-They take about a hundred times as long to compute as a score, and need memory for a number per row
-and feature. So an output chooses which rows get them, and how many rows it holds at once.
+They take about a hundred times as long to compute as a score, and hold one float per feature for
+each row. So an output chooses which rows get them, and how many rows it holds at once.
 """
 
 import math

@@ -112,7 +112,11 @@ class OpenFile:
 def _keys_not_hidden(
     keys: dict[str, str | None], columns: Collection[str], request: Request
 ) -> dict[str, str | None]:
-    """The partition keys, without those that the file also has as `columns`."""
+    """The partition keys that no column of the file hides.
+
+    A column hides a key of exactly the same name. It also hides a key with the same `name_key`,
+    unless the job asks for that column by its exact name.
+    """
     # For a file in the folder `day=1`:
     # - If the file has a column `day`, the key `day` is dropped.
     # - If it has a column `DAY`, and the job asks for that exact spelling, the key stays. The job

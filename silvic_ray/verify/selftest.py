@@ -18,7 +18,8 @@ from silvic_ray.verify.tolerance import contribution_tolerance
 _PROBE_ROWS = 97
 # Test rows are repeated to fill a tile of 1,024 rows and start another.
 _LEAST_BATCH_ROWS = 1101
-# On a batch this short, the walk kernel takes many trees at once, which needs its own test.
+# On a batch this short, the CPU's walk kernel walks many trees at once. Long batches do not
+# exercise that case, so a short one is tested too.
 _SHORT_BATCH_ROWS = 7
 # The reference is slow at contributions. A few rows are enough, as each row involves every node.
 _CONTRIBUTION_ROWS = 7

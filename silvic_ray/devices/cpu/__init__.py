@@ -42,10 +42,10 @@ TAKES_STARTS = True
 _SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
 _WALK_NS_PER_NODE = 1.6
-# A forest whose estimated mask count is over this limit uses the walk kernel. The scan has only
-# `MAX_SLOTS` slots for masks. Category sets take slots in whole groups of 8 or 64 (see `sets.py`),
-# so a forest whose groups are mostly empty can need about four times the estimate. Dividing by five
-# allows for that, with a margin.
+# The scan stores each mask (one bit for each row of a tile) in a slot, and has `MAX_SLOTS` slots.
+# `_break_even_rows` estimates a forest's masks, and chooses the walk kernel above this limit.
+# The limit is a fifth of the slots because the real need can be about four times the estimate:
+# category sets take slots in whole groups of 8 or 64, which may be mostly empty (see `sets.py`).
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 
 _SCAN_ROWS_AT_ONCE = 8 * TILE_ROWS

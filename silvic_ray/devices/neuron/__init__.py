@@ -48,8 +48,8 @@ def check(forest: Forest) -> None:
 def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevice":
     grouping = group_forest(forest)
     # The compiler's subprocess compiles the kernel by calling it, which also runs it once on the
-    # NeuronCore. So compile before this process claims the core. If that run fails anyway, the
-    # compiled file is still usable.
+    # NeuronCore. So compile before this process claims the core. That run may still fail, which
+    # is harmless: we need only the compiled file, not the run's result.
     neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")

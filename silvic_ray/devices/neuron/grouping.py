@@ -81,7 +81,8 @@ class Band:
     group: NDArray[np.int32]
     seat: NDArray[np.int32]
     values: NDArray[np.float32]
-    """Shape (leaves, lanes). Lanes that a leaf does not add to get -0.0, which changes no sum."""
+    """Shape (leaves, lanes). Where a leaf has no value for a lane, this holds -0.0, because adding
+    -0.0 changes no sum."""
     may_be_minus_zero: bool
 
     @property

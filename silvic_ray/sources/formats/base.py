@@ -46,16 +46,18 @@ class FileReader(Protocol):
     def tables(
         self, names: Sequence[str], piece: Piece, rows: int
     ) -> Iterator[tuple[int, pa.Table]]:
-        """Yield the piece as (number of the first row, table of the columns `names`).
+        """Yield the piece as pairs (first_row, table), each table holding the columns `names`.
 
+        `first_row` is the number of the table's first row in the whole file, counted from 0.
         Each table has about `rows` rows.
         """
 
     def extent(self, piece: Piece) -> Extent:
         """Which rows the piece should hold, according to the file's metadata.
 
-        It is called after `tables` has finished, to check that `tables` lost no rows. For a format
-        with no such metadata, see how `CsvReader` and `IpcStreamReader` get a count.
+        It is called after `tables` has finished, to check that `tables` lost no rows. If the format
+        has no such metadata, count the rows as the parser gives them, before they are cut into
+        tables, and return that count. `CsvReader` and `IpcStreamReader` do so.
         """
 
 
