@@ -14,6 +14,7 @@ from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.cells import CellParser
 from silvic_ray.columns.values import Codes, Features, table_features
+from silvic_ray.errors import InputError
 from silvic_ray.model.forest import Feature
 from silvic_ray.sources.base import Batch, Request
 from silvic_ray.sources.names import find_column
@@ -76,6 +77,11 @@ def batch_offsets(
         return None, []
     column, bad = batch.columns[offset.name], list[BadCells]()
     if offset.name in batch.untyped:
+        if offset.width > 1:
+            raise InputError(
+                f"{batch.spans[0].uri}: an offset of this model is a list of {offset.width} "
+                f"numbers, but column {offset.name!r} is text; store it as lists, in Parquet"
+            )
         column, bad = CellParser(Feature(offset.name))(column, batch.untyped[offset.name])
     offsets, refused = offset.read(pa.chunked_array(column))
     return offsets, bad + refused

@@ -153,9 +153,11 @@ class Binding:
 
     def _check_vector(self, data_type: pa.DataType) -> None:
         if not is_vector(data_type):
+            # A CSV's columns have the null type, as do columns that hold no value.
+            found = "text or empty" if pa.types.is_null(data_type) else data_type
             raise ColumnTypeError(
                 f"--features lists 1 column, but the model has {len(self.features)} features, and "
-                f"{self.vector!r} is {data_type}, not a list of numbers or a vector of Spark's",
+                f"{self.vector!r} is {found}, not a list of numbers or a vector of Spark's",
                 column=self.vector,
             )
         for index in self.used:

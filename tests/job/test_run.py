@@ -161,6 +161,20 @@ def test_a_kept_partition_key_of_the_output_is_left_to_the_path(tmp_path, key, v
         night.run(keep="id,day", output=f"{tmp_path}/table/day=8")
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("reason_1", {"outputs": "reasons", "keep": "id,reason_1"}),
+        ("model_version", {"stamp": "model"}),
+    ],
+)
+def test_a_key_of_the_outputs_path_cannot_be_written_too(tmp_path, name, options):
+    night = Night(tmp_path, files=0)
+    night.put("a.parquet", make_rows(5).append_column("reason_1", pa.array(["q"] * 5)))
+    with pytest.raises(InputError, match=f"column.* '{name}'; drop"):
+        night.run(output=f"{tmp_path}/table/{name}=q", **options)
+
+
 @pytest.mark.parametrize("files", [40, 600])
 def test_clashing_kept_types_are_refused_by_file(tmp_path, files):
     """With few files, planning finds the clash. With many, it shows once both types are scored."""

@@ -17,6 +17,7 @@ from silvic_ray import InputError
 from silvic_ray.model.formats import lightgbm as reader
 from tests.applicants import FORESTS, NUMBERS, QUIET, TEXTS, applicants, assert_same_scores, typical
 from tests.commandline import command
+from tests.forests import random_forest
 from tests.model.pipeline.test_steps import Ratio
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -81,6 +82,14 @@ def test_catboosts_categories(kind, capsys):
     if kind == "csv":
         with pytest.raises(InputError, match="spaces or quotes may or may not be part"):
             score(rows.assign(city=" " + rows.city), kind, overwrite=True)
+
+
+@pytest.mark.parametrize("option", ["offset", "features"])
+def test_a_csv_column_is_no_list(option):
+    Path("in.csv").write_text("x0,x1,lists\n1,2,3\n")
+    forest = random_forest(features=2, outputs=3)
+    with pytest.raises(InputError, match=r"in\.csv: .* 'lists' is text"):
+        silvic_ray.score(model=forest, input="in.csv", output="out", **{option: "lists"})
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
