@@ -24,8 +24,8 @@ point, a kernel computes:
 
     product[root] = 1
     going down:  product[child] = product[split] * (FOLLOWS_FACTOR if the row follows the edge,
-                                                    STRAYS_FACTOR if it follows only the earlier,
-                                                    STRAYED_FACTOR if it follows neither)
+                                                    STRAYS_FACTOR if it strays here,
+                                                    STRAYED_FACTOR if it has strayed already)
     going up:    total[leaf] = product[leaf] * leaf_values[leaf]
                  total[split] = total[left child] + total[right child]
     each edge:   contribution[feature] += total[child] * (FOLLOWS_WEIGHT if the row follows it,

@@ -114,8 +114,8 @@ def _keys_not_hidden(
 ) -> dict[str, str | None]:
     """The partition keys that no column of the file hides.
 
-    A column hides a key of exactly the same name. It also hides a key with the same `name_key`,
-    unless the job asks for that column by its exact name.
+    A column hides a partition key of exactly the same name. It also hides one whose name is only
+    spelled differently (see `name_key`), unless the job asks for that column by its exact name.
     """
     # For a file in the folder `day=1`:
     # - If the file has a column `day`, the key `day` is dropped.

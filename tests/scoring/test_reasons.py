@@ -101,7 +101,7 @@ def test_reasons_spell_columns_as_the_input_does():
     assert len(predictor.reasons(rows[:0])) == 0
 
 
-def test_only_rows_beyond_the_limit_are_computed_and_a_tile_at_a_time(monkeypatch):
+def test_only_rows_beyond_the_limit_are_computed_and_a_chunk_at_a_time(monkeypatch):
     def spy(self, values, compute=CpuDevice.contributions):
         counts.append(len(values[0]))
         return compute(self, values)
@@ -113,7 +113,7 @@ def test_only_rows_beyond_the_limit_are_computed_and_a_tile_at_a_time(monkeypatc
     predictor = Predictor(forest, reasons_beyond=limit, threads=1)
     want = predictor.reasons(rows)
     monkeypatch.setattr(CpuDevice, "contributions", spy)
-    monkeypatch.setattr(reasons, "_TILE_VALUES", 7 * 600)
+    monkeypatch.setattr(reasons, "_CHUNK_VALUES", 7 * 600)
     assert predictor.reasons(rows) == want
     assert (sum(counts), max(counts)) == ((scores > limit).sum(), 512)
 

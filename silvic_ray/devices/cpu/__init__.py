@@ -43,8 +43,8 @@ _SCAN_NS_PER_MASK = 3.5
 _SCAN_NS_PER_TREE = 150.0
 _WALK_NS_PER_NODE = 1.6
 # The scan stores each mask (one bit for each row of a tile) in a slot, and has `MAX_SLOTS` slots.
-# `_break_even_rows` estimates a forest's masks, and chooses the walk kernel above this limit.
-# The limit is a fifth of the slots because the real need can be about four times the estimate:
+# If `_break_even_rows` estimates more than `_MAX_SCAN_MASKS` masks, only the walk kernel is used.
+# A forest may need about four times as many slots as that estimate, so we divide by 5 to be safe:
 # category sets take slots in whole groups of 8 or 64, which may be mostly empty (see `sets.py`).
 _MAX_SCAN_MASKS = MAX_SLOTS // 5
 

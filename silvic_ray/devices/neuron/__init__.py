@@ -47,9 +47,9 @@ def check(forest: Forest) -> None:
 
 def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevice":
     grouping = group_forest(forest)
-    # The compiler's subprocess compiles the kernel by calling it, which also runs it once on the
-    # NeuronCore. So compile before this process claims the core. That run may still fail, which
-    # is harmless: we need only the compiled file, not the run's result.
+    # Compile before this process claims the NeuronCore, because the compiler's subprocess uses the
+    # core too: it compiles the kernel by calling it, which runs it once. It does not matter if that
+    # trial run fails, since we need only the compiled file.
     neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")

@@ -23,10 +23,11 @@ from silvic_ray.verify.compare import Difference
 from silvic_ray.verify.reasons import Reason, fault_in_form, fault_in_ranking
 
 _DEFAULT_COUNT = 4
-# Contributions are held for one tile of rows at a time, of about `_TILE_VALUES` numbers. A large
-# tile is rounded down to a multiple of `_TILE_STEP_ROWS` rows, to fill the kernels' own tiles.
-_TILE_VALUES = 1 << 21
-_TILE_STEP_ROWS = 512
+# `compute` takes a batch's rows in chunks, so that it holds only about `_CHUNK_VALUES`
+# contributions at a time. A chunk of over `_CHUNK_STEP_ROWS` rows is rounded down to a multiple of
+# that number, so that it fills whole tiles of the kernel.
+_CHUNK_VALUES = 1 << 21
+_CHUNK_STEP_ROWS = 512
 # Reasons are slow to compute, so `values_per_row` reports at least this many, even if fewer are
 # held. That shrinks each batch, so that it takes only a few seconds.
 _LEAST_VALUES_PER_ROW = 64
@@ -161,14 +162,14 @@ class Reasons(Output):
         ranked["group"] = NO_GROUP
         magnitudes = np.zeros(len(self.groups))
         rules = group_of, self.contributions.divisor, self._sign, self._tolerance
-        step = max(_TILE_VALUES // self.contributions.tolerance.size, 1)
-        step -= step % _TILE_STEP_ROWS if step > _TILE_STEP_ROWS else 0
+        step = max(_CHUNK_VALUES // self.contributions.tolerance.size, 1)
+        step -= step % _CHUNK_STEP_ROWS if step > _CHUNK_STEP_ROWS else 0
         for start in range(0, len(rows), step):
-            tile = rows[start : start + step]
-            best = np.empty((len(tile), self.count), RANKED)
-            by_feature = self._by_class(on_host(quantity.of(tile)))
-            rank_groups(by_feature, outputs[tile], *rules, best, magnitudes)
-            ranked[tile] = best
+            chunk = rows[start : start + step]
+            best = np.empty((len(chunk), self.count), RANKED)
+            by_feature = self._by_class(on_host(quantity.of(chunk)))
+            rank_groups(by_feature, outputs[chunk], *rules, best, magnitudes)
+            ranked[chunk] = best
         first_groups = ranked["group"][:, 0]
         firsts = np.bincount(first_groups[first_groups != NO_GROUP], minlength=len(self.groups))
         quantity.influence = Influence(len(rows), magnitudes, firsts)

@@ -56,8 +56,8 @@ class FileReader(Protocol):
         """Which rows the piece should hold, according to the file's metadata.
 
         It is called after `tables` has finished, to check that `tables` lost no rows. If the format
-        has no such metadata, count the rows as the parser gives them, before they are cut into
-        tables, and return that count. `CsvReader` and `IpcStreamReader` do so.
+        has no such metadata, have `tables` count the rows as the parser gives them, before it cuts
+        them into tables. Use that count as `Extent.rows`, as `CsvReader` and `IpcStreamReader` do.
         """
 
 
