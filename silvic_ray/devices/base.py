@@ -47,7 +47,9 @@ class Device(Protocol):
 
 
 class FullDevice(Device, Protocol):
-    """The other quantities. A device has only those in its backend's `QUANTITIES`.
+    """The optional methods: one for each quantity other than raw scores.
+
+    A device need implement only those that its backend lists in `QUANTITIES`.
 
     Each method builds any tables that it needs at its first call, rather than in `Backend.load`.
     Many threads may call these methods at once.

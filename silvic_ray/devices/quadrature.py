@@ -238,8 +238,10 @@ def _fill_cells(
 ) -> None:
     """Fill `cells` with the factors and weights that the module's docstring describes.
 
-    A feature counts once on a path, so each edge replaces the term of its earlier edge. With `old_`
-    for the earlier edge's values, and `w` for the point's Gauss-Legendre weight:
+    A path's product must hold one `f(t)` for each feature, however often the path tests it. So an
+    edge's factor divides out its earlier edge's `f(t)`, and its weight subtracts that edge's
+    weight term. With `old_` for the earlier edge's values (all 1 if there is no earlier edge), and
+    `w` for the point's Gauss-Legendre weight:
 
         factor = f(t) / old_f(t)
         weight = w * ((o - z) / f(t) - (old_o - old_z) / old_f(t))

@@ -57,7 +57,8 @@ class Explained:
     values: Values
     raw_scores: Any
     compute: Callable[[Values, Rows], Any]
-    """Takes some rows' values and those rows' numbers, and gives their contributions."""
+    """Gives the contributions of some rows. Takes their feature values, and their positions in the
+    batch (or, for the verifier, in the sample)."""
     good: NDArray[np.int64]
     """The rows that will be written."""
     checked_share: float = 1.0

@@ -1,4 +1,7 @@
-"""Read files, with the keys of their folders, as batches of the columns that a job asks for."""
+"""Read files as batches of the columns that a job asks for.
+
+A partition folder in a file's path, such as `day=2025-01-31/`, gives a column too.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -70,9 +70,10 @@ class OpenFile:
         return True
 
     def locate(self, request: Request) -> tuple[dict[str, str], set[str]]:
-        """The result of `request.locate`, and the empty columns whose wrong type was ignored.
+        """Return the result of `request.locate`, and the columns to read as all null.
 
-        A writer that guesses types, as pandas does, can give an empty column any type.
+        Those are the columns that have the wrong type but hold no value. They are accepted because
+        a writer that guesses types, as pandas does, can give an empty column any type.
         """
         empty: set[str] = set()
         while True:
@@ -114,8 +115,9 @@ def _keys_not_hidden(
 ) -> dict[str, str | None]:
     """The partition keys that no column of the file hides.
 
-    A column hides a partition key of exactly the same name. It also hides one whose name is only
-    spelled differently (see `name_key`), unless the job asks for that column by its exact name.
+    A column hides a partition key of exactly the same name. If the two names differ only in case or
+    spacing (see `name_key`), the column hides the key unless the job asks for the column by its
+    exact name.
     """
     # For a file in the folder `day=1`:
     # - If the file has a column `day`, the key `day` is dropped.

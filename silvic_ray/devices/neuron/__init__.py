@@ -47,9 +47,9 @@ def check(forest: Forest) -> None:
 
 def load(forest: Forest, tiles_in_flight: int = TILES_IN_FLIGHT) -> "NeuronDevice":
     grouping = group_forest(forest)
-    # Compile before this process claims the NeuronCore, because the compiler's subprocess uses the
-    # core too: it compiles the kernel by calling it, which runs it once. It does not matter if that
-    # trial run fails, since we need only the compiled file.
+    # The compiler's subprocess compiles the kernel by calling it, which also runs it once on the
+    # NeuronCore. Compile before this process claims the core, so that the run can succeed. That is
+    # only a precaution: `compile_script.py` ignores a failed run if the compiled file exists.
     neff = cache.compiled_kernel(sdk.find_compiler(), grouping.shape.tensors())
     os.environ.update(sdk.runtime_settings())
     nrtpy = import_module("nrtpy")
@@ -88,7 +88,10 @@ class _Buffers:
     """The buffers of one tile in flight. No other tile may use them at the same time."""
 
     host_planes: NDArray[np.uint8]
-    """In a partial tile, the spare rows keep earlier codes. Their scores are discarded."""
+    """The tile's encoded rows, on the host. `planes` is the device's copy.
+
+    If the rows do not fill the tile, the rest keeps its old contents, whose scores are discarded.
+    """
     planes: Any
     outputs: list[dict[str, Any]]
     """Each launch reads the totals that the one before wrote, so two output tensors alternate."""

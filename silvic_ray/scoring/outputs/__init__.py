@@ -36,8 +36,8 @@ OUTPUTS: dict[str, type[Output]] = {
     output.name: output for output in (Score, RawScore, Class, Reasons, Contributions, Leaves)
 }
 
-# A derived feature needs less memory per value than an output does, so `values_out` multiplies the
-# number of derived values by this weight.
+# When `values_out` sizes a batch, each value held to compute derived features counts as this
+# fraction of an output's value, because it needs less memory.
 _DERIVED_VALUE_WEIGHT = 0.25
 
 
