@@ -55,12 +55,12 @@ def batch_features(binding: Binding, batch: Batch, codes: Codes = None) -> Featu
     table, bad = batch.columns, []
     if binding.vector:
         return table_features(binding, table, dict.fromkeys(binding.used, 0), batch.rows)
-    untyped = frozenset[int]()
+    untyped = {}
     if batch.untyped:
-        untyped = frozenset(i for i, name in enumerate(binding.names) if name in batch.untyped)
         columns = table.columns
         for position, index in enumerate(binding.used):
             if (name := binding.features[index].name) in batch.untyped:
+                untyped[index] = columns[position]
                 parse = binding.cell_parsers[index]
                 columns[position], cells = parse(columns[position], batch.untyped[name])
                 bad += cells

@@ -86,6 +86,8 @@ class CellParser:
             return self._by_value(column, lambda cell: _number(cell, mark), self._integers)
         if self._feature.reaches_code and _may_hold_ids(column):
             raise untyped_for_code(self._name)
+        if self._feature.reaches_code and (booleans := _as_booleans(column)) is not None:
+            return booleans, []
         if (floats := _cast_by_arrow(column, mark)) is not None:
             return floats, []
         return self._by_value(column, lambda cell: _number(cell, mark), _floats)
@@ -168,6 +170,15 @@ class CellParser:
 
 def _may_hold_ids(column: pa.ChunkedArray) -> bool:
     return bool(pc.any(pc.match_substring_regex(column, _LOOKS_LIKE_AN_ID)).as_py())
+
+
+def _as_booleans(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """The column as booleans, or None unless every value in it is the word true or false."""
+    words = pc.ascii_lower(pc.ascii_trim_whitespace(column))
+    absent = pc.is_in(words, as_strings([word.lower() for word in MISSING]))
+    words = pc.if_else(absent, pa.nulls(len(words), words.type), words)
+    are_booleans = pc.all(pc.is_in(words.drop_null(), as_strings(list(BOOLEANS)))).as_py()
+    return words.cast(pa.bool_()) if are_booleans else None
 
 
 def _cast_by_arrow(column: pa.ChunkedArray, mark: DecimalMark) -> pa.ChunkedArray | None:

@@ -1,6 +1,7 @@
 """Give a table's or a matrix's feature values, and find the cells that the library would refuse."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +36,8 @@ class Features(NamedTuple):
     columns: Mapping[int, pa.ChunkedArray]
     """Each used input's column. No entries if the inputs came as one matrix of plain numbers."""
     bad: list[BadCells]
-    untyped: frozenset[int] = frozenset()
-    """The inputs that were parsed from text."""
+    untyped: Mapping[int, pa.ChunkedArray] = MappingProxyType({})
+    """For each input that was parsed from text, its cells before parsing."""
 
 
 def table_features(

@@ -14,6 +14,7 @@ MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null",
 _MISSING = frozenset(word.casefold() for word in MISSING)
 BOOLEANS = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.I | re.A)
+_DATE = re.compile(r"\s*\d{1,4}[-/]\d\d?[-/]\d{1,4}")
 EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """A number such as 1,234, whose mark could stand for decimals or for thousands."""
 
@@ -27,12 +28,13 @@ def is_missing(cell: str) -> bool:
 
 
 def apparent_type(cells: Iterable[str]) -> pa.DataType:
-    """The string type if most cells are words, or else the null type, which fits any feature.
+    """The string type if most cells are words or dates, or else the null type.
 
-    Cells of digits get the null type because they may be numbers or categories.
+    The null type fits any feature. Cells of digits get it because they may be numbers or
+    categories.
     """
     is_word = [
-        any(map(str.isalpha, cell))
+        (any(map(str.isalpha, cell)) or bool(_DATE.match(cell)))
         and not is_number(cell)
         and unpadded(cell).lower() not in BOOLEANS
         for cell in cells

@@ -95,7 +95,11 @@ def _typed(column: Any, feature: Feature, untyped: Collection[str]) -> Any:
         return column
     cells = column.to_pylist()
     if not pa.types.is_floating(column.type):
+        words = {cell.strip().lower() for cell in cells if cell} - _MISSING_WORDS
         cells = _parsed(cells, feature)
+        are_numbers = all(isinstance(cell, float | None) for cell in cells)
+        if feature.reaches_code and are_numbers and words and words <= {"true", "false"}:
+            return pa.array([None if c is None or c != c else c == 1 for c in cells], pa.bool_())
     if feature.has_float32_levels:
         cells = [float(np.float32(cell)) if isinstance(cell, float) else cell for cell in cells]
     # These are built without `pa.array`, whose first call imports pandas.

@@ -3,6 +3,7 @@
 import joblib
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from catboost import CatBoostClassifier
 from sklearn.compose import make_column_transformer as side_by_side
@@ -34,6 +35,38 @@ def dummies(frame):
     return pd.get_dummies(frame)
 
 
+def negated(frame):
+    return ~frame
+
+
+def is_one(frame):
+    return frame == 1
+
+
+def is_the_text_five(frame):
+    return frame == "5"
+
+
+def is_the_word_none(frame):
+    return frame == "None"
+
+
+def without_fives(frame):
+    return frame.replace({5: np.nan})
+
+
+def doubled(frame):
+    return frame * 2
+
+
+def unchanged(frame):
+    return frame
+
+
+def day_of_month(frame):
+    return frame.apply(lambda column: pd.to_datetime(column).dt.day)
+
+
 def piped(*branches, forest=None):
     return make_pipeline(side_by_side(*branches), forest or FORESTS["lightgbm"]())
 
@@ -45,6 +78,11 @@ def encoded_text():
 
 def own_parity():
     return piped((FunctionTransformer(parity), ["n"]), ("passthrough", ["x", "n"]))
+
+
+def own(function, column, *later_steps):
+    steps = make_pipeline(FunctionTransformer(function), *later_steps)
+    return piped((steps, [column]), ("passthrough", ["x"]))
 
 
 def catboost(*categories):
@@ -60,7 +98,24 @@ def check(model, rows, kind, capsys):
 
 
 WITH_A_NULL = ROWS.assign(n=ROWS.n.astype("Int64").mask(ROWS.index == 7))
+DAYS = pd.Timestamp("2020-01-01") + pd.to_timedelta(ROWS.n, "D")
 CASES = {
+    "code that needs booleans": (lambda: own(negated, "flag"), ROWS, "csv"),
+    "booleans as text": (lambda: own(as_text, "flag", OneHotEncoder()), ROWS, "csv"),
+    "a test for a number": (lambda: own(is_one, "n"), ROWS, "csv"),
+    "a number made missing": (lambda: own(without_fives, "n", StandardScaler()), ROWS, "csv"),
+    "arithmetic that text allows too": (lambda: own(doubled, "n", StandardScaler()), ROWS, "csv"),
+    "dates as text": (lambda: own(day_of_month, "day"), ROWS.assign(day=DAYS.astype(str)), "csv"),
+    "an imputed date": (
+        lambda: piped(
+            (
+                make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder()),
+                ["text", "day"],
+            )
+        ),
+        ROWS.assign(day=DAYS),
+        "parquet",
+    ),
     "integers as text": (encoded_text, ROWS, "parquet"),
     "nullable integers as text": (encoded_text, WITH_A_NULL, "parquet"),
     "huge integers": (own_parity, ROWS.assign(n=ROWS.n + 2**60), "parquet"),
@@ -112,6 +167,35 @@ def test_text_that_the_code_could_take_in_two_ways_is_refused(cells):
     joblib.dump(encoded_text().fit(ROWS.assign(n=cells), LABELS), "model")
     with pytest.raises(InputError, match="'n' came as text"):
         score(ROWS.assign(n=cells), "csv", trust_model=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "cells"),
+    [
+        (is_the_text_five, ROWS.n.sort_values(ignore_index=True).astype(str)),
+        (is_the_word_none, ROWS.text.replace("q", "None")),
+        (unchanged, ROWS.n.astype(str).astype("category")),
+    ],
+)
+def test_code_that_knows_a_cell_by_its_spelling_is_refused_a_csv(function, cells):
+    rows = ROWS.assign(n=cells)
+    joblib.dump(own(function, "n").set_output(transform="pandas").fit(rows, LABELS), "model")
+    with pytest.raises(InputError, match="'n' came as text"):
+        score(rows, "csv", trust_model=True)
+
+
+@pytest.mark.parametrize("other", ["float16", "float32", "int8", "int16", "int64"])
+def test_a_scaler_computes_float16_columns_as_in_training(other):
+    rows = ROWS[["x", "n"]].astype({"x": "float16", "n": other})
+    model = make_pipeline(StandardScaler(), FORESTS["forest"]()).fit(rows, RNG.random(400) < 0.5)
+    assert_same_scores(Predictor(model, verify_rate=1).predict(rows), model.predict_proba(rows))
+
+
+def test_own_code_takes_the_categories_of_polars():
+    rows = ROWS.astype({"text": "category"})
+    model = own(unchanged, "text", OneHotEncoder()).fit(rows, LABELS)
+    got = Predictor(model, verify_rate=1).predict(pl.from_pandas(rows))
+    assert_same_scores(got, model.predict_proba(rows))
 
 
 def test_a_pipeline_is_never_given_a_guessed_unit_of_time():

@@ -89,6 +89,8 @@ def fold(
 
     They must if, on made-up rows, they fail or do something other than what `strands` describe.
     """
+    if any(forms[index] == "float16" for index in steps.section.sources):
+        return None  # Our kernels have no float16 arithmetic.
     with warnings.catch_warnings(action="ignore"):
         try:
             return _Folder(steps, inputs, strands, rules, forms).fold()

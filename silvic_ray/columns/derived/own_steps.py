@@ -16,13 +16,12 @@ from silvic_ray.columns.values import table_values
 from silvic_ray.errors import InputError
 from silvic_ray.model.pipeline.derivation import Member, Pipeline, Section
 from silvic_ray.model.pipeline.running import Form, Transformed
-from silvic_ray.sources.decoding import decoded_column
+from silvic_ray.sources.decoding import decoded_column, takeable
 
 Columns = Mapping[int, pa.ChunkedArray]
 
 # Each refused row takes about a dozen runs of the steps to find.
 _MOST_REFUSED_ROWS = 64
-_ROWS_TRIED = 256
 
 
 class OwnSteps:
@@ -31,6 +30,7 @@ class OwnSteps:
     def __init__(self, pipeline: Pipeline, member: Member, section: Section) -> None:
         self._pipeline, self._member = pipeline, member
         self.section = section
+        self.read_by_user_code = pipeline.read_by_user_code.intersection(section.sources)
         inner = member.inputs
         self.places = {position: place for place, position in enumerate(section.positions)}
         """For each of the member's inputs that the steps give, its column in their result."""
@@ -41,7 +41,7 @@ class OwnSteps:
         self._binding = Binding(features, self.used, inner.rules, frozenset(), named=True)
 
     def run(self, columns: Columns, forms: Sequence[Form]) -> Transformed:
-        sources = {index: columns[index] for index in self.section.sources}
+        sources = {index: takeable(columns[index]) for index in self.section.sources}
         transformed = self._pipeline.run(self._member, self.section.steps, sources, forms)
         if (width := transformed.result.shape[1]) != len(self.places):
             raise ValueError(f"they gave {width} columns, and the forest reads {len(self.places)}")
@@ -70,7 +70,7 @@ class OwnSteps:
         while is_good.any():
             stand_ins = np.where(is_good, rows, is_good.argmax())
             try:
-                taken = columns if is_good.all() else self._take(columns, stand_ins)
+                taken = columns if is_good.all() else self.take(columns, stand_ins)
                 transformed = self.run(taken, forms)
             except Exception as error:  # A step may raise anything.
                 if refused:
@@ -90,24 +90,7 @@ class OwnSteps:
             raise InputError(f"the pipeline's steps fail: {next(iter(refused.values()))}")
         return None
 
-    def differs_as_integers(self, columns: Columns, forms: Sequence[Form], index: int) -> bool:
-        """Whether casting this input to integers changes the steps' result for the first rows."""
-        if index not in self._pipeline.read_by_user_code or index not in self.section.sources:
-            return False
-        first = self._take(columns, np.arange(min(len(columns[index]), _ROWS_TRIED)))
-        if not pa.types.is_floating(first[index].type):
-            return False
-        try:
-            integers = pa.array(first[index].to_numpy(), from_pandas=True).cast(pa.int64())
-            of_floats, _ = self.read(self.run(first, forms))
-            of_integers, _ = self.read(self.run({**first, index: integers}, forms))
-        except Exception:  # The floats are not whole, or a step takes only one of the two types.
-            return False
-        return not all(
-            np.array_equal(of_floats[i], of_integers[i], equal_nan=True) for i in self.used
-        )
-
-    def _take(self, columns: Columns, rows: NDArray[Any]) -> Columns:
+    def take(self, columns: Columns, rows: NDArray[Any]) -> Columns:
         return {i: decoded_column(columns[i]).take(as_arrow(rows)) for i in self.section.sources}
 
     def _find_refused(
@@ -115,12 +98,13 @@ class OwnSteps:
     ) -> None:
         """Find by bisection each row that makes the steps raise, and add its error to `refused`."""
         try:
-            self.run(self._take(columns, rows), forms)
+            self.run(self.take(columns, rows), forms)
         except Exception as error:
             if len(refused) >= _MOST_REFUSED_ROWS:
                 raise InputError(
                     f"the pipeline's steps refuse more than {_MOST_REFUSED_ROWS} rows of one "
-                    f"batch, with errors such as {_summary(error)}; repair or remove those rows"
+                    f"batch, with errors such as {_summary(error)}; give the columns the types "
+                    "that they had in training, or else repair or remove those rows"
                 ) from None
             if len(rows) == 1:
                 refused[int(rows[0])] = _summary(error)

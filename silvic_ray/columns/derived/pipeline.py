@@ -1,19 +1,21 @@
 """Compute the features of a pipeline's forests from its raw columns."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from silvic_ray.columns.bad_cells import BadCells
+from silvic_ray.columns.bad_cells import BadCells, good_rows
 from silvic_ray.columns.cells import untyped_for_code
 from silvic_ray.columns.conversion import ALL_MISSING
+from silvic_ray.columns.derived.ambiguity import AmbiguityCheck
 from silvic_ray.columns.derived.folding import MISSING_CODE, UNSEEN_CODE, Folded, fold
 from silvic_ray.columns.derived.own_steps import OwnSteps
 from silvic_ray.columns.derived.target_statistics import StatisticsDeriver
 from silvic_ray.columns.in_place import InPlaceValues
 from silvic_ray.columns.values import UNSEEN, Features, infinite_rows, refused_cells
+from silvic_ray.errors import InputError
 from silvic_ray.kernels.cpu.columns import COLUMN
 from silvic_ray.model.features import InputRules
 from silvic_ray.model.inputs import Inputs
@@ -49,6 +51,7 @@ class _MemberDeriver:
         self._sections = [
             OwnSteps(pipeline, member, section) for section in pipeline.sections[number]
         ]
+        self._ambiguity = {steps: AmbiguityCheck(steps) for steps in self._sections}
         inner = member.inputs.derivation
         self._statistics = StatisticsDeriver(inner) if isinstance(inner, TargetStatistics) else None
         self._folded: dict[tuple[Form, ...], list[Folded | None]] = {}
@@ -69,13 +72,10 @@ class _MemberDeriver:
                 number_strands = {i: str(i) for i in used if self._strands[i].state != "encoded"}
                 bad_in_strands = list(refused_cells(values, number_strands, self._forest_rules))
             else:
-                result = steps.values(features.columns, forms, skipped=[*features.bad, *bad])
+                result = self._run(steps, features, names, forms, skipped=[*features.bad, *bad])
                 if result is None:
                     continue
                 computed, bad_in_strands, refused = result
-                for index in sorted(features.untyped):
-                    if steps.differs_as_integers(features.columns, forms, index):
-                        raise untyped_for_code(names[index])
                 columns[used] = computed.columns[used]
                 owners.append(computed)
                 name = _listed(names, steps.section.sources)
@@ -88,6 +88,31 @@ class _MemberDeriver:
                 sources = self._strands[int(cells.column)].sources
                 bad.append(replace(cells, column=_listed(names, sources)))
         return self._statistics(values) if self._statistics else values
+
+    def _run(
+        self,
+        steps: OwnSteps,
+        features: Features,
+        names: Sequence[str],
+        forms: tuple[Form, ...],
+        skipped: Sequence[BadCells],
+    ) -> tuple[InPlaceValues, list[BadCells], dict[int, str]] | None:
+        """Like `steps.values`, but refuse an untyped column whose type would change the result."""
+
+        def refuse_ambiguous(refused: Collection[int]) -> None:
+            if features.untyped:
+                good = np.setdiff1d(good_rows(features.values.row_count, skipped), list(refused))
+                for index in self._ambiguity[steps].ambiguous_inputs(features, forms, good):
+                    raise untyped_for_code(names[index])
+
+        try:
+            result = steps.values(features.columns, forms, skipped)
+        except InputError:
+            refuse_ambiguous(refused=())  # If that is why the steps failed, say so.
+            raise
+        if result:
+            refuse_ambiguous(refused=result[2])
+        return result
 
     def _folded_for(self, forms: tuple[Form, ...]) -> list[Folded | None]:
         with self._first_use:

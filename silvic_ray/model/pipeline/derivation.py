@@ -23,10 +23,12 @@ from silvic_ray.model.pipeline.running import (
 from silvic_ray.model.pipeline.state import digest_of
 from silvic_ray.model.pipeline.strands import Strand, opaque
 
-_NARROW_FLOATS = (pa.float16(), pa.float32())
-# scikit-learn converts these to float32 if a float32 column goes into the same array, and
-# otherwise to float64.
-_SMALL_INTEGERS = (pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.uint16())
+# scikit-learn joins columns into one array, of the narrowest float type that holds them all.
+# For each such type, from the widest: the integer types that it holds exactly.
+_HELD_BY: dict[Form, tuple[pa.DataType, ...]] = {
+    "float32": (pa.bool_(), pa.int8(), pa.uint8(), pa.int16(), pa.uint16()),
+    "float16": (pa.bool_(), pa.int8(), pa.uint8()),
+}
 # About how many 4-byte numbers the steps hold in each row, for each column that they give.
 _VALUES_PER_UNTRACED_COLUMN = 4
 
@@ -62,7 +64,7 @@ class Pipeline:
     positions: tuple[int, ...]
     """Each input's place among those columns. A named column that no step reads is not an input."""
     forms: tuple[Form, ...]
-    """How each input is given to the steps. `forms_for` may change "float64" to "float32"."""
+    """How each input is given to the steps. `forms_for` may change "float64" to a narrower type."""
     read_by_user_code: frozenset[int]
     """The inputs that the user's own code reads. Their integers stay integers."""
     input_groups: tuple[tuple[int, ...], ...]
@@ -121,13 +123,16 @@ class Pipeline:
         Scalers compute in the type that they are given, so the form decides a result's last bits.
         """
         types = {i: t.value_type if pa.types.is_dictionary(t) else t for i, t in types.items()}
-        narrow = {index for index, data_type in types.items() if data_type in _NARROW_FLOATS}
-        beside_narrow = {
-            i for group in self.input_groups if narrow.intersection(group) for i in group
+        narrow: dict[int, Form] = {
+            i: form for i, t in types.items() for form in _HELD_BY if t == pa.type_for_alias(form)
         }
-        narrow.update(index for index in beside_narrow if types.get(index) in _SMALL_INTEGERS)
+        for group in self.input_groups:
+            floats = {narrow[i] for i in group if i in narrow and pa.types.is_floating(types[i])}
+            for form, integers in _HELD_BY.items():
+                if form in floats or "float16" in floats:
+                    narrow |= {i: form for i in group if types.get(i) in integers}
         return tuple(
-            "float32" if form == "float64" and index in narrow else form
+            narrow.get(index, form) if form == "float64" else form
             for index, form in enumerate(self.forms)
         )
 

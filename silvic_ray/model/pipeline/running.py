@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from silvic_ray.arrays import decimals_as_floats
 
-Form = Literal["float32", "float64", "objects", "objects_with_none", "as_it_is"]
+Form = Literal["float16", "float32", "float64", "objects", "objects_with_none", "as_it_is"]
 """How a column is given to the steps. A null is NaN in "objects", None in "objects_with_none"."""
 
 
@@ -90,7 +90,8 @@ def in_form(column: pa.Array | pa.ChunkedArray, form: Form, keeps_type: bool = F
         return column.to_pandas()
     if not form.startswith("objects"):
         floats = column.cast("float32" if form == "float32" else "float64", safe=False)
-        return pd.Series(floats.to_numpy(zero_copy_only=False))
+        series = pd.Series(floats.to_numpy(zero_copy_only=False))
+        return series.astype(form) if form == "float16" else series
     cells = pd.Series(column.to_pylist(), dtype=object)
     cells[cells.isna()] = np.nan if form == "objects" else None
     return cells

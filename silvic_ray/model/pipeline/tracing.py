@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -132,9 +133,10 @@ class Tracer:
         result = []
         for strand, fill in zip(strands, step.statistics_):
             if step.keep_empty_features or not _is_nan(fill):
-                # A text fill value means a column of categories. Such a strand's `changes` are
-                # never read, so NaN can stand in for the text.
-                number = np.nan if isinstance(fill, str) else np.array(fill, step._fill_dtype)
+                # A fill value such as a text or a date means a column of categories. Such a
+                # strand's `changes` are never read, so NaN can stand in for the value.
+                is_number = isinstance(fill, Real | np.bool_)
+                number = np.array(fill, step._fill_dtype) if is_number else np.nan
                 result.append(_changed(strand, [Change("fill", float(number))], strand.state))
         if step.add_indicator:
             for position in step.indicator_.features_:
