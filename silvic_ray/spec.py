@@ -256,6 +256,7 @@ class Job(Scoring, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def baselines(self, days: int) -> list[str]:
         """The baseline's distinct URIs over `days` dates, going back from this job's date."""
+        days = min(days, self.date.toordinal()) if self.date else 1
         dates = [self.date and self.date - dt.timedelta(back) for back in range(days)]
         return list(dict.fromkeys(_fill(self.baseline or "", date) for date in dates))
 
@@ -266,7 +267,10 @@ def _fill(path: str, date: dt.date | None) -> str:
         raise InputError(f"{unknown[0]} is no placeholder; use {{date}}")
     if date is None:
         return path
-    return _DATE.sub(lambda m: format(date + dt.timedelta(int(m[1] or 0)), m[2] or "%F"), path)
+    try:
+        return _DATE.sub(lambda m: format(date + dt.timedelta(int(m[1] or 0)), m[2] or "%F"), path)
+    except OverflowError:
+        raise InputError(f"{path} gives a date outside the years 1 to 9999") from None
 
 
 def _description(hint: Any) -> str:

@@ -1,5 +1,8 @@
 """Hash cells in two ways: as CatBoost hashes categories, and to 64 bits for comparing rows."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,7 +11,7 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import TEXT_TYPES, text_offsets
 from silvic_ray.columns import buffers
 from silvic_ray.columns.kinds import kind_of
-from silvic_ray.sources.formats.nested import child_arrays
+from silvic_ray.sources.formats.nested import child_arrays, list_lengths
 
 _NULL_HASH = np.uint64(0x9E3779B97F4A7C15)
 
@@ -45,7 +48,7 @@ def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def cell_hashes(array: pa.Array) -> NDArray[np.uint64]:
-    """A hash of each cell of a column that is not nested. Equal cells, or nulls, hash alike."""
+    """A hash of each cell. Equal cells have equal hashes, and so do all nulls."""
     array = getattr(array, "storage", array)
     if array.null_count == len(array):
         return np.full(len(array), _NULL_HASH)
@@ -53,7 +56,11 @@ def cell_hashes(array: pa.Array) -> NDArray[np.uint64]:
         return buffers.per_row(array, cell_hashes(array.dictionary), _NULL_HASH)
     if pa.types.is_temporal(array.type):
         array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
-    if kind_of(array.type) == "text":
+    if pa.types.is_struct(array.type):
+        found = _combined(map(cell_hashes, child_arrays(array)), len(array))
+    elif children := child_arrays(array):
+        found = _of_lists(cell_hashes(children[0]), list_lengths(array))
+    elif kind_of(array.type) == "text":
         found = _of_texts(array)
     elif pa.types.is_decimal(array.type):
         found = _of_texts(array.cast(pa.string()))
@@ -65,10 +72,26 @@ def cell_hashes(array: pa.Array) -> NDArray[np.uint64]:
     return np.where(buffers.nulls(array), _NULL_HASH, found) if array.null_count else found
 
 
-def column_digest(column: pa.ChunkedArray | pa.Array) -> int:
-    """The sum of the hashes of its innermost cells."""
-    if isinstance(column, pa.ChunkedArray):
-        return sum(map(column_digest, column.chunks))
-    if inner := child_arrays(column):
-        return sum(map(column_digest, inner))
-    return int(mixed(cell_hashes(column) + np.uint64(1)).sum())
+def row_hashes(table: pa.Table) -> NDArray[np.uint64]:
+    """A hash of each row, which depends on the order of the columns."""
+    by_batch = (
+        _combined(map(cell_hashes, batch.columns), len(batch)) for batch in table.to_batches()
+    )
+    return np.concatenate([np.zeros(0, np.uint64), *by_batch])
+
+
+def _combined(columns: Iterable[NDArray[np.uint64]], rows: int) -> NDArray[np.uint64]:
+    found = np.ones(rows, np.uint64)
+    for column in columns:
+        found = mixed(found + column)
+    return found
+
+
+def _of_lists(items: NDArray[np.uint64], lengths: NDArray[Any]) -> NDArray[np.uint64]:
+    """A hash of each list, from the hashes of all the lists' items, end to end."""
+    ends = np.cumsum(lengths)
+    starts = ends - lengths
+    places = np.arange(len(items)) - np.repeat(starts, lengths)
+    terms = mixed(items + mixed(places.astype(np.uint64) + np.uint64(1)))
+    totals = np.cumsum(np.append(np.uint64(0), terms))
+    return np.asarray(totals[ends] - totals[starts])

@@ -59,7 +59,7 @@ def audit(
     contents = Contents.scan(place)
     manifest = _manifest(contents)
     yield _check_files(contents, manifest)
-    if table := table_of(manifest, storage):
+    if table := table_of(manifest, output, place, storage):
         if not table.holds(place, [part for receipt in manifest.shards for part in receipt.parts]):
             raise CheckError(f"{table.table.uri} has other rows than {place}; {_SCORE_AGAIN}")
         yield f"Table: this night's partitions of {table.table.uri} hold just these rows"

@@ -25,13 +25,14 @@ def nights_of(options: Mapping[str, Any]) -> list[Job]:
     first, last = (job.date or dt.date.min for job in jobs)
     if not 0 <= (last - first).days < _MOST_NIGHTS:
         raise InputError(f"--date {dates} must go forward, and have at most {_MOST_NIGHTS:,} days")
-    if first < last and jobs[0].table_format and not jobs[0].partition_by:
-        raise InputError("every night would replace the whole table; give --partition-by")
-    outputs = {job.with_date(job.date).output for job in jobs}
-    if first < last and not jobs[0].table_format and len(outputs) == 1:
-        raise InputError("every night would have the same output; put {date} in --output")
     days = (first + dt.timedelta(later) for later in range((last - first).days + 1))
-    return [Job.parse({**options, "date": day}) for day in days]
+    jobs = [Job.parse({**options, "date": day}) for day in days]
+    if len({job.with_date(job.date).output for job in jobs}) < len(jobs):
+        if not jobs[0].table_format:
+            raise InputError("several nights would have the same output; put {date} in --output")
+        if not jobs[0].partition_by:
+            raise InputError("every night would replace the whole table; give --partition-by")
+    return jobs
 
 
 def run_nights(jobs: list[Job]) -> Report:
@@ -42,11 +43,12 @@ def run_nights(jobs: list[Job]) -> Report:
     if len(jobs) == 1:
         return run_job(jobs[0])
     held: dict[str, HeldError] = {}
+    dates = [job.date for job in jobs if job.date]
     with keeping_ray():
-        for job in jobs:
+        for number, job in enumerate(jobs):
             log.info("The night of %s", job.date)
             try:
-                report = run_job(job)
+                report = run_job(job, dates[:number])
             except HeldError as error:
                 held[str(job.date)] = error
                 log.warning("Held: %s", error)

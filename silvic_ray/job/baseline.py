@@ -1,6 +1,7 @@
 """Find the report that a job's drift is measured from."""
 
 import datetime as dt
+import logging
 from collections.abc import Callable, Iterator
 
 from silvic_ray.errors import InputError
@@ -8,10 +9,13 @@ from silvic_ray.job.output import nights_in, nights_with
 from silvic_ray.report.schema import Report, decode_report
 from silvic_ray.sinks.folder.names import FAILURE, MANIFEST, REPORT, STAGING, SUCCESS
 from silvic_ray.sources.tables import format_of
+from silvic_ray.sources.tables.iceberg import SCHEME
 from silvic_ray.spec import Job
 from silvic_ray.storage import Location
 
 _DAYS_SEARCHED = 31
+
+log = logging.getLogger(__name__)
 
 
 def find_baseline(
@@ -30,7 +34,7 @@ def find_baseline(
     uris = job.baselines(_DAYS_SEARCHED)
     is_dated = uris != [job.baseline]
     if is_dated:
-        reports = (_finished(Location.parse(uri, job.storage)) for uri in uris)
+        reports = (_of_one_date(job, uri, folder, describe_data) for uri in uris)
         return next(filter(None, reports), None)
     if nights := nights_in(job.baseline, job.storage):
         return next(_earlier_nights(nights, job.date, folder), None)
@@ -41,11 +45,35 @@ def find_baseline(
     place = Location.parse(job.baseline, job.storage)
     if report := _finished(place):
         return report
-    marks = (MANIFEST, REPORT, STAGING, FAILURE)
-    is_absent = place.info() is None and "*" not in job.baseline
-    if is_absent or (place.is_folder and any((place / mark).info() for mark in marks)):
+    if _is_absent_or_unfinished(place):
         raise InputError(f"{place}: this baseline is not a finished output; name one that is")
     return describe_data(job.baseline)
+
+
+def _of_one_date(
+    job: Job, uri: str, folder: Location, describe_data: Callable[[str], Report]
+) -> Report | None:
+    """The report of what a dated baseline has at `uri`: an output, a table of nights, or data."""
+    if not uri.startswith(SCHEME):
+        place = Location.parse(uri, job.storage)
+        if report := _finished(place):
+            return report
+        if _is_absent_or_unfinished(place):
+            return None
+    if nights := nights_in(uri, job.storage):
+        return next(_earlier_nights(nights, job.date, folder), None)
+    try:
+        return describe_data(uri)
+    except InputError as error:
+        if not error.retryable:  # An input that is simply not there needs no warning.
+            log.warning("Passing over %s: %s", uri, error)
+        return None
+
+
+def _is_absent_or_unfinished(place: Location) -> bool:
+    if place.is_folder:
+        return any((place / name).info() for name in (MANIFEST, REPORT, STAGING, FAILURE))
+    return place.info() is None and "*" not in place.path
 
 
 def _finished(place: Location) -> Report | None:

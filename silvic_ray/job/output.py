@@ -5,7 +5,7 @@ Readers and vacuums pass over a folder whose name starts with `_`.
 """
 
 import datetime as dt
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from silvic_ray.errors import InputError, OutputRefusedError
@@ -14,6 +14,7 @@ from silvic_ray.sinks.tables.delta import DeltaTable
 from silvic_ray.sinks.tables.iceberg import IcebergTable
 from silvic_ray.sinks.tables.publishing import TableSink
 from silvic_ray.sources.tables import format_of
+from silvic_ray.sources.tables.iceberg import SCHEME
 from silvic_ray.spec import Job
 from silvic_ray.state.records import Manifest, sha256
 from silvic_ray.storage import Location
@@ -32,10 +33,13 @@ def open_table(kind: str, uri: str, storage: Mapping[str, Any], create: bool = F
     return DeltaTable(uri, storage) if kind == "delta" else IcebergTable(uri, storage, create)
 
 
-def destination_of(job: Job, date: dt.date | None, create: bool = False) -> Destination:
+def destination_of(
+    job: Job, date: dt.date | None, create: bool = False, earlier_dates: Sequence[dt.date] = ()
+) -> Destination:
     """Where the night of `date` goes. `job` must still have its `{date}` unfilled.
 
     With `create`, an absent Iceberg table is made. Otherwise nothing is written.
+    `earlier_dates` are the dates before this one in a range.
     """
     uri = job.with_date(date).output
     if not job.table_format:
@@ -46,8 +50,13 @@ def destination_of(job: Job, date: dt.date | None, create: bool = False) -> Dest
         # The table does not exist yet, so use an empty folder in place of the night's folder.
         return Destination(Location.parse(f"memory://absent/{sha256(uri.encode())}"))
     folder = table.location / f"{NIGHTS}/{date or _UNDATED}/{job_name(job)}"
-    mark = f"-{date:%Y%m%d}{job_name(job)}" if date else ""
-    return Destination(folder, TableSink(table, job.partition_by, mark))
+    mark = _night_mark(job, date) if date else ""
+    earlier_marks = tuple(_night_mark(job, earlier) for earlier in earlier_dates)
+    return Destination(folder, TableSink(table, job.partition_by, mark, earlier_marks))
+
+
+def _night_mark(job: Job, date: dt.date) -> str:
+    return f"-{date:%Y%m%d}{job_name(job)}"
 
 
 def job_name(job: Job) -> str:
@@ -92,7 +101,7 @@ def find_night(uri: str, storage: Mapping[str, Any], date: dt.date | None, name:
     Only a night that holds the file `name` counts.
     """
     if not (nights := nights_in(uri, storage)):
-        if date or uri.startswith("iceberg://"):
+        if date or uri.startswith(SCHEME):
             raise InputError(f"{uri} is no table that silvic-ray has written to; check the path")
         return Location.parse(uri, storage)
     if not (found := nights_with(nights, date or "*", name)):
@@ -105,12 +114,23 @@ def find_night(uri: str, storage: Mapping[str, Any], date: dt.date | None, name:
     return latest[0]
 
 
-def table_of(manifest: Manifest, storage: Mapping[str, Any]) -> TableSink | None:
+def table_of(
+    manifest: Manifest, output: str, night: Location, storage: Mapping[str, Any]
+) -> TableSink | None:
+    """The table that a night belongs to. `output` is what the user named: the table or `night`.
+
+    A table may have been copied, moved or renamed, so the manifest's name for it is a last resort.
+    """
     options = manifest.options
     if "table" not in options:
         return None
+    uri, (above, is_in_table, _) = options["table"], str(night).rpartition(f"/{NIGHTS}/")
+    if output.startswith(SCHEME):
+        uri = output
+    elif options["output_format"] == "delta" and is_in_table:
+        uri = above
     try:
-        table = open_table(options["output_format"], options["table"], storage)
+        table = open_table(options["output_format"], uri, storage)
     except FileNotFoundError:
-        raise InputError(f"{options['table']}: there is no such table any more") from None
+        raise InputError(f"{uri}: there is no such table any more") from None
     return TableSink(table, tuple(options.get("partition_by", ())), options["night_mark"])

@@ -131,9 +131,14 @@ def instructions_for(
 
 def _check_columns(job: Job, instructions: Instructions, kept_types: Mapping[str, Any]) -> None:
     identity = instructions.identity
+    for name in identity.in_path:
+        if name in job.partition_by:
+            raise InputError(f"--partition-by: the output's path already has the key {name!r}")
+    if job.unique and identity.in_path.keys() >= set(job.unique):
+        raise InputError("--unique names only keys of the output's path, which have one value")
     for flag, names in (("--partition-by", job.partition_by), ("--unique", job.unique)):
         for name in names:
-            if name not in identity.names or names.count(name) > 1:
+            if name not in (*identity.names, *identity.in_path) or names.count(name) > 1:
                 raise InputError(f"{flag}: name {name!r} once, and have --keep or --stamp write it")
     for name in kept_types.keys() & job.partition_by:
         check_type(name, kept_types[name])

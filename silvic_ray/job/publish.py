@@ -82,7 +82,9 @@ def accept(
         hold(night, sink)
         now = dt.datetime.now(dt.UTC).replace(microsecond=0)
         night.report.status, night.report.accepted = "committed", Acceptance(reason, now)
-        publish(night, sink, table_of(night.manifest, storage), overwrite)
+        table = table_of(night.manifest, output, folder, storage)
+        night.report.table = table.table.uri if table else None
+        publish(night, sink, table, overwrite)
     return night.report
 
 

@@ -1,5 +1,6 @@
 """Run a job: lease the output, score what is missing, check the whole, and commit it."""
 
+import datetime as dt
 import logging
 import sys
 import tempfile
@@ -56,15 +57,16 @@ from silvic_ray.worker.instructions import Instructions
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job) -> Report:
-    report = _run(job)
+def run_job(job: Job, earlier_dates: Sequence[dt.date] = ()) -> Report:
+    """In a range of dates, `earlier_dates` are those before this job's."""
+    report = _run(job, earlier_dates)
     log.info("%s", summarise(report))
     return report
 
 
-def _run(job: Job) -> Report:
+def _run(job: Job, earlier_dates: Sequence[dt.date] = ()) -> Report:
     started = time.time()
-    job, (folder, table), _ = open_output(job, create=True)
+    job, (folder, table), _ = open_output(job, create=True, earlier_dates=earlier_dates)
     try:
         with leased(folder) as check_lease:
             staging = new_staging(folder, not table or table.table.omits_partition_columns)
@@ -190,7 +192,9 @@ def _pass_gate(job: Job, night: Night, sink: FolderSink) -> None:
     report, baseline, folder = night.report, night.baseline, sink.staging.output
     add_comparison(report, baseline, job)
     parts = [part for receipt in night.manifest.shards for part in receipt.parts]
-    doubles = find_doubles(folder, parts, job.unique) if job.unique else None
+    # A column that is left to the output's path has one value, so it tells no rows apart.
+    key = [name for name in job.unique if name not in night.manifest.options.get("in_path", ())]
+    doubles = find_doubles(folder, parts, key) if key else None
     report.checks = run_checks(job, report, baseline, doubles)
     report.gate_key = gate_key(job, baseline)
     if held := reason_to_hold(report, str(folder / STAGING / PAGE)):
@@ -217,5 +221,5 @@ def describe_data(job: Job, uri: str) -> Report:
         try:
             report = _run(Job.parse(options | {"output": folder}))
         except InputError as error:
-            raise InputError(f"the baseline cannot be scored: {error}") from None
+            raise error.reworded(f"the baseline cannot be scored: {error}") from None
     return msgspec.structs.replace(report, output=report.inputs.uri, status="data")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from silvic_ray.columns.hashing import cell_hashes, mixed
+from silvic_ray.columns.hashing import row_hashes
 from silvic_ray.sinks.staging import read_table
 from silvic_ray.sources.decoding import take_rows
 from silvic_ray.state.records import Part
@@ -29,10 +29,8 @@ def find_doubles(output: Location, parts: Sequence[Part], names: Sequence[str]) 
     highest = np.uint64(min(int(share * 2**64), 2**64 - 1))
 
     def keys_of(part: Part) -> tuple[pa.Table, NDArray[np.uint64]]:
-        keys, hashes = read_table(output, part).select(names), np.zeros(part.rows, np.uint64)
-        for column in keys.columns:
-            hashes = mixed(hashes + np.concatenate(list(map(cell_hashes, column.chunks))))
-        return keys, hashes
+        keys = read_table(output, part).select(names)
+        return keys, row_hashes(keys)
 
     def compared(part: Part) -> NDArray[np.uint64]:
         hashes = keys_of(part)[1]

@@ -40,7 +40,7 @@ def job_of(command):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
         for module, name in ((backfill, "run_job"), (dry_run, "plan_job")):
-            patch.setattr(module, name, lambda job: jobs.append(job) or {})
+            patch.setattr(module, name, lambda job, *_: jobs.append(job) or {})
         cli.commands.main(["score", *flags], standalone_mode=False, obj={})
     return jobs[0]
 

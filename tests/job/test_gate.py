@@ -85,8 +85,8 @@ def test_doubled_keys_are_held(tmp_path, key):
 
 
 def test_keys_that_only_hash_alike_raise_no_alarm(tmp_path, monkeypatch):
-    hashes = unique.cell_hashes
-    monkeypatch.setattr(unique, "cell_hashes", lambda cells: hashes(cells) % np.uint64(1500))
+    hashes = unique.row_hashes
+    monkeypatch.setattr(unique, "row_hashes", lambda keys: hashes(keys) % np.uint64(1500))
     assert Week(tmp_path, unique="id").first["status"] == "committed"
 
 
@@ -262,6 +262,20 @@ def test_the_training_set_is_a_first_nights_baseline(tmp_path):
     assert "age" in week.held(2, night(seed=2, age=np.ones(3000))).shifted
 
 
+def test_yesterdays_input_can_be_the_baseline(tmp_path):
+    week = Week(tmp_path, baseline=f"{tmp_path}/in/{{date-1}}")
+    assert week.first["drift"] is None
+    assert "age" in week.held(3, night(seed=2, age=np.ones(3000))).shifted
+
+
+def test_a_key_may_include_a_column_of_the_outputs_path(tmp_path):
+    rows = night(day=["2024-05-01"] * 3000)
+    options = {"output": f"{tmp_path}/day={{date}}", "keep": "id,day", "unique": "id,day"}
+    week = Week(tmp_path, rows, baseline=None, max_drift=None, **options)
+    with pytest.raises(HeldError, match="1 key of id,day"):
+        week.run(1, pa.concat_tables([rows, rows[:1]]), overwrite=True)
+
+
 def test_a_backfill_goes_oldest_first_and_skips_what_is_done(week, monkeypatch):
     for day in (2, 3, 4):
         week.deliver(day, night(100 if day == 3 else 3000, seed=day))
@@ -273,6 +287,7 @@ def test_a_backfill_goes_oldest_first_and_skips_what_is_done(week, monkeypatch):
     assert week.run(1) == week.first
 
 
-def test_a_backfill_needs_a_date_in_its_output(week):
+@pytest.mark.parametrize("name", ["one", "{date:%m}"])
+def test_a_backfill_needs_a_date_in_its_output(week, name):
     with pytest.raises(InputError, match="same output"):
-        week.run(1, date="2024-05-01..2024-05-02", output=week.folder / "one", model=booster())
+        week.run(1, date="2024-05-01..2024-06-01", output=week.folder / name, model=booster())

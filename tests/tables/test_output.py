@@ -1,5 +1,6 @@
 """Nights published in tables, and read back by others."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pytest
 from silvic_ray import HeldError, InputError, OutputRefusedError, WrongScoreError
 from tests.commandline import command
 from tests.scoring.test_verifier import plant_in_device
-from tests.tables.lakes import Iceberg, assert_scored, day_of_rows
+from tests.tables.lakes import Delta, Iceberg, assert_scored, day_of_rows
 
 DAYS = {day: day_of_rows(day) for day in (1, 2, 3)}
 
@@ -86,6 +87,41 @@ def test_compacting_and_vacuuming_break_no_rerun_and_no_audit(lake, capsys):
     lake.delete("scores", "id = 1003")
     code, _, said = command(capsys, *audit)
     assert code == 3, said
+
+
+def test_rows_that_swap_their_scores_are_other_rows(lake):
+    rows, path = DAYS[1], lake.folder / "in.parquet"
+    swapped = rows.set_column(0, "id", rows["id"][::-1])
+    for written in (rows, swapped):
+        pq.write_table(written, path)
+        lake.score(input=str(path), keep="id", overwrite=True)
+        assert_scored(lake.read("scores"), written)
+
+
+def test_a_range_does_not_replace_its_own_nights(lake):
+    with pytest.raises(OutputRefusedError, match="an earlier night of the same range"):
+        fill(lake).night(1, date="2024-05-01..2024-05-03", partition_by="region", overwrite=True)
+    assert_scored(lake.read("scores"), DAYS[1])
+
+
+def test_each_night_may_have_its_own_table_and_last_nights_as_baseline(lake):
+    tables = {"output": "scores_{date:%d}", "baseline": "scores_{date-1:%d}"}
+    options = {name: lake.uri(table) for name, table in tables.items()}
+    report = fill(lake).night(1, date="2024-05-01..2024-05-02", partition_by=None, **options)
+    assert report["history"][0]["date"] == "2024-05-01"
+    assert_scored(lake.read("scores_02"), DAYS[2])
+
+
+def test_accept_and_verify_use_the_copy_of_a_table_that_they_are_given(tmp_path, capsys):
+    lake = fill(Delta(tmp_path, tmp_path))
+    lake.append("features", DAYS[2], ["day"])
+    with pytest.raises(HeldError):
+        lake.night(1, date="2024-05-01..2024-05-02", unique="id")
+    shutil.copytree(lake.uri("scores"), lake.uri("copy"))
+    assert command(capsys, "accept", lake.uri("copy"), "--reason=twice")[0] == 0
+    assert (len(lake.read("scores")), len(lake.read("copy"))) == (100, 300)
+    lake.delete("copy", "id = 1003")
+    assert command(capsys, "verify", lake.uri("copy"), "--date=2024-05-01")[0] == 3
 
 
 def test_nothing_is_published_before_the_verifier_and_the_gate(lake, monkeypatch, capsys):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from silvic_ray.columns.hashing import column_digest
+from silvic_ray.columns.hashing import row_hashes
 from silvic_ray.columns.kept import KeptTypes, common_schema, portable
 from silvic_ray.errors import InputError, OutputRefusedError, RunError
 from silvic_ray.sinks.partitions import folder_of
@@ -39,6 +39,8 @@ class TableSink:
 
     A rerun uses it to remove the night's earlier files, even from partitions it no longer writes.
     """
+    earlier_marks: tuple[str, ...] = ()
+    """In a range of dates, the marks of the nights before this one, whose files must stay."""
 
     def check(self, names: Collection[str]) -> State | None:
         """Raise unless the table can take these columns. Gives its latest version."""
@@ -108,6 +110,7 @@ class TableSink:
             replaced = self._files_to_replace(state, parts) if state else []
             if state and replaced and self._holds(state, replaced, folder, parts):
                 return
+            self._refuse_to_undo_the_range(replaced)
             if replaced and not overwrite:
                 place = folder_of(parts[0].partition).rstrip("/") or "the whole table"
                 raise OutputRefusedError(
@@ -167,8 +170,17 @@ class TableSink:
         batches = source.batches(
             map(Piece, source.table_files()), request, note_extent=lambda _: None
         )
-        theirs = _digests(portable(batch.columns) for batch in batches)
-        return theirs == _digests(read_table(folder, part) for part in parts)
+        theirs = _digest(portable(batch.columns) for batch in batches)
+        return theirs == _digest(read_table(folder, part) for part in parts)
+
+    def _refuse_to_undo_the_range(self, replaced: Iterable[str]) -> None:
+        for uri in replaced:
+            if any(mark in uri for mark in self.earlier_marks):
+                raise OutputRefusedError(
+                    f"this night would replace an earlier night of the same range in "
+                    f"{self.table.uri}; give each night its own partitions, as with --stamp date "
+                    "--partition-by score_date"
+                )
 
     def _refuse_nulls(self, state: State | None, folder: Location, parts: Sequence[Part]) -> None:
         columns = state.snapshot.columns if state else ()
@@ -196,10 +208,6 @@ def _is_stored_alike(old: pa.Field, new: pa.Field) -> bool:
     return bool(not old.metadata and (is_text or value_type == new.type))
 
 
-def _digests(tables: Iterable[pa.Table]) -> dict[str, int]:
-    """For each column, a sum that does not depend on the order of the rows."""
-    sums: dict[str, int] = {}
-    for table in tables:
-        for name, column in zip(table.column_names, table.columns):
-            sums[name] = (sums.get(name, 0) + column_digest(column)) % 2**64
-    return sums
+def _digest(tables: Iterable[pa.Table]) -> int:
+    """A digest of the rows, which does not depend on their order."""
+    return sum(int(row_hashes(table).sum()) for table in tables) % 2**64

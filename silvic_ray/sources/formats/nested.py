@@ -57,10 +57,17 @@ def with_child_arrays(array: pa.Array, children: Sequence[pa.Array]) -> pa.Array
     validity = pc.invert(array.is_null()).buffers()[1] if array.null_count else None
     buffers = [validity]
     if not (pa.types.is_struct(data_type) or pa.types.is_fixed_size_list(data_type)):
-        ends = np.cumsum(as_integers(pc.list_value_length(_as_list(array))))
+        ends = np.cumsum(list_lengths(array))
         width = np.int64 if pa.types.is_large_list(data_type) else np.int32
         buffers.append(pa.py_buffer(np.append(0, ends).astype(width)))
     return pa.Array.from_buffers(data_type, len(array), buffers, children=children)
+
+
+def list_lengths(array: pa.Array) -> NDArray[Any]:
+    """How many of the values in `child_arrays` belong to each list or map."""
+    if pa.types.is_fixed_size_list(array.type):
+        return np.full(len(array), array.type.list_size)
+    return as_integers(pc.list_value_length(_as_list(array)))
 
 
 def _as_list(array: pa.Array) -> pa.Array:
