@@ -9,6 +9,7 @@ from silvic_ray.engines.ray.session import keeping_ray
 from silvic_ray.errors import HeldError, InputError
 from silvic_ray.job.run import run_job
 from silvic_ray.report.schema import Report
+from silvic_ray.sinks.tables.publishing import Claimed
 from silvic_ray.spec import Job
 
 _MOST_NIGHTS = 3660
@@ -43,12 +44,12 @@ def run_nights(jobs: list[Job]) -> Report:
     if len(jobs) == 1:
         return run_job(jobs[0])
     held: dict[str, HeldError] = {}
-    dates = [job.date for job in jobs if job.date]
+    claimed: Claimed = set()
     with keeping_ray():
-        for number, job in enumerate(jobs):
+        for job in jobs:
             log.info("The night of %s", job.date)
             try:
-                report = run_job(job, dates[:number])
+                report = run_job(job, claimed)
             except HeldError as error:
                 held[str(job.date)] = error
                 log.warning("Held: %s", error)

@@ -1,7 +1,6 @@
 """Find the report that a job's drift is measured from."""
 
 import datetime as dt
-import logging
 from collections.abc import Callable, Iterator
 
 from silvic_ray.errors import InputError
@@ -14,8 +13,6 @@ from silvic_ray.spec import Job
 from silvic_ray.storage import Location
 
 _DAYS_SEARCHED = 31
-
-log = logging.getLogger(__name__)
 
 
 def find_baseline(
@@ -34,7 +31,7 @@ def find_baseline(
     uris = job.baselines(_DAYS_SEARCHED)
     is_dated = uris != [job.baseline]
     if is_dated:
-        reports = (_of_one_date(job, uri, folder, describe_data) for uri in uris)
+        reports = (_finished_at(uri, job, folder) for uri in uris)
         return next(filter(None, reports), None)
     if nights := nights_in(job.baseline, job.storage):
         return next(_earlier_nights(nights, job.date, folder), None)
@@ -45,35 +42,23 @@ def find_baseline(
     place = Location.parse(job.baseline, job.storage)
     if report := _finished(place):
         return report
-    if _is_absent_or_unfinished(place):
+    marks = (MANIFEST, REPORT, STAGING, FAILURE)
+    is_absent = place.info() is None and "*" not in job.baseline
+    if is_absent or (place.is_folder and any((place / mark).info() for mark in marks)):
         raise InputError(f"{place}: this baseline is not a finished output; name one that is")
     return describe_data(job.baseline)
 
 
-def _of_one_date(
-    job: Job, uri: str, folder: Location, describe_data: Callable[[str], Report]
-) -> Report | None:
-    """The report of what a dated baseline has at `uri`: an output, a table of nights, or data."""
+def _finished_at(uri: str, job: Job, folder: Location) -> Report | None:
+    """The report of the output at `uri` or, if that is a table, of its latest earlier night."""
     if not uri.startswith(SCHEME):
         place = Location.parse(uri, job.storage)
+        if not place.is_folder:
+            return None
         if report := _finished(place):
             return report
-        if _is_absent_or_unfinished(place):
-            return None
-    if nights := nights_in(uri, job.storage):
-        return next(_earlier_nights(nights, job.date, folder), None)
-    try:
-        return describe_data(uri)
-    except InputError as error:
-        if not error.retryable:  # An input that is simply not there needs no warning.
-            log.warning("Passing over %s: %s", uri, error)
-        return None
-
-
-def _is_absent_or_unfinished(place: Location) -> bool:
-    if place.is_folder:
-        return any((place / name).info() for name in (MANIFEST, REPORT, STAGING, FAILURE))
-    return place.info() is None and "*" not in place.path
+    nights = nights_in(uri, job.storage)
+    return next(_earlier_nights(nights, job.date, folder), None) if nights else None
 
 
 def _finished(place: Location) -> Report | None:

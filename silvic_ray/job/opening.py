@@ -1,7 +1,5 @@
 """Open a job's output, and refuse it if the job may not write there."""
 
-import datetime as dt
-from collections.abc import Sequence
 from pathlib import Path
 
 from silvic_ray import devices
@@ -24,9 +22,7 @@ from silvic_ray.storage import Location
 from silvic_ray.worker.instructions import Instructions
 
 
-def open_output(
-    template: Job, create: bool, earlier_dates: Sequence[dt.date] = ()
-) -> tuple[Job, Destination, Contents]:
+def open_output(template: Job, create: bool) -> tuple[Job, Destination, Contents]:
     """Check the options, fill in the date, and scan the output.
 
     An error here writes no `_failure.json`, because the folder may not be ours.
@@ -41,7 +37,7 @@ def open_output(
     if job.where:
         where.parse(job.where)
     _refuse_relative_output(job)
-    destination = destination_of(template, date, create, earlier_dates)
+    destination = destination_of(template, date, create)
     folder, table = destination
     target, source = table.table.uri if table else str(folder), input_uri(job)
     if f"{target}/".startswith(f"{source}/") or source.startswith(f"{target}/"):

@@ -5,7 +5,7 @@ Readers and vacuums pass over a folder whose name starts with `_`.
 """
 
 import datetime as dt
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from silvic_ray.errors import InputError, OutputRefusedError
@@ -33,13 +33,10 @@ def open_table(kind: str, uri: str, storage: Mapping[str, Any], create: bool = F
     return DeltaTable(uri, storage) if kind == "delta" else IcebergTable(uri, storage, create)
 
 
-def destination_of(
-    job: Job, date: dt.date | None, create: bool = False, earlier_dates: Sequence[dt.date] = ()
-) -> Destination:
+def destination_of(job: Job, date: dt.date | None, create: bool = False) -> Destination:
     """Where the night of `date` goes. `job` must still have its `{date}` unfilled.
 
     With `create`, an absent Iceberg table is made. Otherwise nothing is written.
-    `earlier_dates` are the dates before this one in a range.
     """
     uri = job.with_date(date).output
     if not job.table_format:
@@ -50,13 +47,8 @@ def destination_of(
         # The table does not exist yet, so use an empty folder in place of the night's folder.
         return Destination(Location.parse(f"memory://absent/{sha256(uri.encode())}"))
     folder = table.location / f"{NIGHTS}/{date or _UNDATED}/{job_name(job)}"
-    mark = _night_mark(job, date) if date else ""
-    earlier_marks = tuple(_night_mark(job, earlier) for earlier in earlier_dates)
-    return Destination(folder, TableSink(table, job.partition_by, mark, earlier_marks))
-
-
-def _night_mark(job: Job, date: dt.date) -> str:
-    return f"-{date:%Y%m%d}{job_name(job)}"
+    mark = f"-{date:%Y%m%d}{job_name(job)}" if date else ""
+    return Destination(folder, TableSink(table, job.partition_by, mark))
 
 
 def job_name(job: Job) -> str:

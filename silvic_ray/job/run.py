@@ -1,12 +1,12 @@
 """Run a job: lease the output, score what is missing, check the whole, and commit it."""
 
-import datetime as dt
 import logging
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -41,7 +41,7 @@ from silvic_ray.report.schema import Inputs, Report
 from silvic_ray.report.summary import summarise
 from silvic_ray.sinks.folder.commit import FolderSink, new_staging
 from silvic_ray.sinks.folder.names import PAGE, SNAPSHOT, STAGING
-from silvic_ray.sinks.tables.publishing import TableSink
+from silvic_ray.sinks.tables.publishing import Claimed, TableSink
 from silvic_ray.sources.base import input_changed
 from silvic_ray.sources.cutting import cut_files
 from silvic_ray.sources.files import FileSource
@@ -57,16 +57,18 @@ from silvic_ray.worker.instructions import Instructions
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, earlier_dates: Sequence[dt.date] = ()) -> Report:
-    """In a range of dates, `earlier_dates` are those before this job's."""
-    report = _run(job, earlier_dates)
+def run_job(job: Job, claimed: Claimed | None = None) -> Report:
+    """The nights of a range of dates share one `claimed`."""
+    report = _run(job, claimed)
     log.info("%s", summarise(report))
     return report
 
 
-def _run(job: Job, earlier_dates: Sequence[dt.date] = ()) -> Report:
+def _run(job: Job, claimed: Claimed | None = None) -> Report:
     started = time.time()
-    job, (folder, table), _ = open_output(job, create=True, earlier_dates=earlier_dates)
+    job, (folder, table), _ = open_output(job, create=True)
+    if table and claimed is not None:
+        table = replace(table, claimed=claimed)
     try:
         with leased(folder) as check_lease:
             staging = new_staging(folder, not table or table.table.omits_partition_columns)
@@ -221,5 +223,5 @@ def describe_data(job: Job, uri: str) -> Report:
         try:
             report = _run(Job.parse(options | {"output": folder}))
         except InputError as error:
-            raise error.reworded(f"the baseline cannot be scored: {error}") from None
+            raise InputError(f"the baseline cannot be scored: {error}") from None
     return msgspec.structs.replace(report, output=report.inputs.uri, status="data")

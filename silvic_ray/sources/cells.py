@@ -14,7 +14,7 @@ MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null",
 _MISSING = frozenset(word.casefold() for word in MISSING)
 BOOLEANS = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.I | re.A)
-_DATE = re.compile(r"\s*\d{1,4}[-/]\d\d?[-/]\d{1,4}")
+_DIGITS_AND_SEPARATORS = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,'\s]+")
 EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """A number such as 1,234, whose mark could stand for decimals or for thousands."""
 
@@ -28,14 +28,14 @@ def is_missing(cell: str) -> bool:
 
 
 def apparent_type(cells: Iterable[str]) -> pa.DataType:
-    """The string type if most cells are words or dates, or else the null type.
+    """The string type if most cells are neither numbers nor booleans, or else the null type.
 
     The null type fits any feature. Cells of digits get it because they may be numbers or
     categories.
     """
     is_word = [
-        (any(map(str.isalpha, cell)) or bool(_DATE.match(cell)))
-        and not is_number(cell)
+        not is_number(unpadded(cell).replace("\N{MINUS SIGN}", "-"))
+        and not _DIGITS_AND_SEPARATORS.fullmatch(unpadded(cell))
         and unpadded(cell).lower() not in BOOLEANS
         for cell in cells
         if not is_missing(cell)

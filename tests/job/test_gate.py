@@ -262,12 +262,6 @@ def test_the_training_set_is_a_first_nights_baseline(tmp_path):
     assert "age" in week.held(2, night(seed=2, age=np.ones(3000))).shifted
 
 
-def test_yesterdays_input_can_be_the_baseline(tmp_path):
-    week = Week(tmp_path, baseline=f"{tmp_path}/in/{{date-1}}")
-    assert week.first["drift"] is None
-    assert "age" in week.held(3, night(seed=2, age=np.ones(3000))).shifted
-
-
 def test_a_key_may_include_a_column_of_the_outputs_path(tmp_path):
     rows = night(day=["2024-05-01"] * 3000)
     options = {"output": f"{tmp_path}/day={{date}}", "keep": "id,day", "unique": "id,day"}

@@ -67,6 +67,22 @@ def day_of_month(frame):
     return frame.apply(lambda column: pd.to_datetime(column).dt.day)
 
 
+def over_one(frame):
+    return (frame > 1).astype(float)
+
+
+def percentage(frame):
+    return frame.apply(lambda column: column.str.rstrip("%").astype(float))
+
+
+def filled(frame):
+    return frame.fillna("none")
+
+
+def crossed(frame):
+    return (frame.n.astype(str) + "_" + frame.m.astype(str)).to_frame()
+
+
 def piped(*branches, forest=None):
     return make_pipeline(side_by_side(*branches), forest or FORESTS["lightgbm"]())
 
@@ -106,6 +122,12 @@ CASES = {
     "a number made missing": (lambda: own(without_fives, "n", StandardScaler()), ROWS, "csv"),
     "arithmetic that text allows too": (lambda: own(doubled, "n", StandardScaler()), ROWS, "csv"),
     "dates as text": (lambda: own(day_of_month, "day"), ROWS.assign(day=DAYS.astype(str)), "csv"),
+    "whole floats with a NaN": (
+        lambda: own(over_one, "n"),
+        WITH_A_NULL.astype({"n": float}),
+        "csv",
+    ),
+    "percentages": (lambda: own(percentage, "n"), ROWS.assign(n=ROWS.n.astype(str) + "%"), "csv"),
     "an imputed date": (
         lambda: piped(
             (
@@ -181,6 +203,18 @@ def test_code_that_knows_a_cell_by_its_spelling_is_refused_a_csv(function, cells
     rows = ROWS.assign(n=cells)
     joblib.dump(own(function, "n").set_output(transform="pandas").fit(rows, LABELS), "model")
     with pytest.raises(InputError, match="'n' came as text"):
+        score(rows, "csv", trust_model=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "columns"),
+    [(crossed, {"n": ROWS.n, "m": ROWS.n % 2}), (filled, {"text": " " + ROWS.text})],
+)
+def test_text_that_an_encoder_would_not_recognise_as_parsed_is_refused(function, columns):
+    rows = ROWS.assign(**columns)
+    steps = make_pipeline(FunctionTransformer(function), OneHotEncoder(handle_unknown="ignore"))
+    joblib.dump(piped((steps, list(columns)), ("passthrough", ["x"])).fit(rows, LABELS), "model")
+    with pytest.raises(InputError, match="came as text"):
         score(rows, "csv", trust_model=True)
 
 

@@ -91,6 +91,18 @@ def test_iceberg_columns_that_swap_names_keep_their_values(tmp_path):
     assert_scored(to_folder(lake, overwrite=True)[1], ONE)
 
 
+def test_a_dropped_field_of_a_struct_never_comes_back(tmp_path):
+    lake, rows = Iceberg(tmp_path, tmp_path), day_of_rows(1, 3)
+    lake.append("features", rows.append_column("s", pa.array([{"x": 1, "y": 2}] * 3)))
+    lake.score(keep="id,s")
+    assert lake.read("scores")["s"].to_pylist() == [{"x": 1, "y": 2}] * 3
+    with lake.table("features").update_schema() as schema:
+        schema.delete_column("s.y")
+    lake.add_column("features", pa.field("s", pa.struct({"y": pa.int64()})))
+    with pytest.raises(InputError, match="fields within column 's'"):
+        lake.score(keep="id,s", output=lake.uri("others"))
+
+
 def test_iceberg_hidden_partitions_are_pruned(tmp_path):
     lake, june = Iceberg(tmp_path, tmp_path), pa.repeat(pa.scalar("2024-06-01").cast("date32"), 100)
     lake.append("features", ONE.slice(0, 0))

@@ -98,6 +98,20 @@ def test_rows_that_swap_their_scores_are_other_rows(lake):
         assert_scored(lake.read("scores"), written)
 
 
+@pytest.mark.parametrize("is_added_again", [False, True])
+def test_a_table_that_dropped_its_scores_fails_the_audit(tmp_path, capsys, is_added_again):
+    lake = fill(Iceberg(tmp_path, tmp_path))
+    lake.night(1)
+    with lake.table("scores").update_schema() as schema:
+        schema.delete_column("raw_score")
+    if is_added_again:
+        lake.add_column("scores", pa.field("raw_score", pa.float32()))
+    assert command(capsys, "verify", lake.uri("scores"), *lake.flags())[0] == 3
+    if is_added_again:
+        lake.night(1, overwrite=True)
+        assert_scored(lake.read("scores"), DAYS[1])
+
+
 def test_a_range_does_not_replace_its_own_nights(lake):
     with pytest.raises(OutputRefusedError, match="an earlier night of the same range"):
         fill(lake).night(1, date="2024-05-01..2024-05-03", partition_by="region", overwrite=True)

@@ -5,24 +5,24 @@ steps on each of these readings, and refuse the column if the scores would depen
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from silvic_ray.columns.derived.own_steps import OwnSteps
+from silvic_ray.columns.derived.own_steps import Columns, OwnSteps
 from silvic_ray.columns.values import Features
 from silvic_ray.model.pipeline.running import Form
 
 # Each distinct cell of a column is tried once, until this many have been tried.
 _MOST_CELLS_TRIED = 4096
-# A cell may matter only beside certain cells of other columns, so some whole rows are tried too.
-_FIRST_ROWS_TRIED = 256
+# A cell may matter only beside certain cells of other columns, so a run of rows is tried too.
+_FIRST_ROWS_TRIED = 1024
 
-_Run = Callable[[pa.ChunkedArray], NDArray[np.float64] | None]
-"""Runs the steps on one reading of a column. Gives shape (features, rows), or None if they fail."""
+_Result = NDArray[np.float64]
+"""What the steps give the forest, in shape (features, rows)."""
 
 
 class AmbiguityCheck:
@@ -30,84 +30,115 @@ class AmbiguityCheck:
 
     def __init__(self, steps: OwnSteps) -> None:
         self._steps = steps
-        self._tried: defaultdict[int, set[str]] = defaultdict(set)
+        self._tried: defaultdict[int, frozenset[str]] = defaultdict(frozenset)
 
-    def ambiguous_inputs(
+    def ambiguous_input(
         self, features: Features, forms: Sequence[Form], good: NDArray[np.int64]
-    ) -> Iterator[int]:
-        """The inputs for which the `good` rows could be read in two ways."""
-        for index, cells in features.untyped.items():
-            tried = self._tried[index]
-            if index not in self._steps.read_by_user_code or len(tried) >= _MOST_CELLS_TRIED:
-                continue
-            rows = good[_rows_to_try(cells.take(good), list(tried))]
-            if not len(rows):
-                continue
-            if self._is_ambiguous(features, forms, index, rows):
-                yield index
-            tried.update(cells.take(rows).drop_null().to_pylist())
-
-    def _is_ambiguous(
-        self, features: Features, forms: Sequence[Form], index: int, rows: NDArray[np.int64]
-    ) -> bool:
-        columns = self._steps.take(features.columns, rows)
-
-        def run(reading: pa.ChunkedArray) -> NDArray[np.float64] | None:
-            given = [*forms[:index], "as_it_is", *forms[index + 1 :]]
-            is_new_text = pa.types.is_string(reading.type) and forms[index].startswith("float")
-            try:
-                transformed = self._steps.run(
-                    {**columns, index: reading}, given if is_new_text else forms
-                )
-                values, _ = self._steps.read(transformed)
-            except Exception:  # A step may raise anything.
-                return None
-            return np.array([values[used] for used in self._steps.used], np.float64)
-
-        parsed = columns[index]
-        text = pc.utf8_trim_whitespace(features.untyped[index].take(rows).cast(pa.string()))
-        text = pc.if_else(pc.equal(text, ""), None, text)
-        ours = run(parsed)
-        if ours is None:
-            return run(text) is not None
-        return _differs_as_integers(run, parsed, ours) or _differs_as_text(run, text, ours)
+    ) -> int | None:
+        """An input whose `good` rows could be read in two ways, if there is one."""
+        new_rows = {}
+        for index in sorted(self._steps.read_by_user_code & features.untyped.keys()):
+            if len(self._tried[index]) < _MOST_CELLS_TRIED:
+                rows = good[_rows_to_try(features.untyped[index].take(good), self._tried[index])]
+                if len(rows):
+                    new_rows[index] = rows
+        if not new_rows:
+            return None
+        rows = np.unique(np.concatenate(list(new_rows.values())))
+        found = _Trial(self._steps, features, forms, rows).ambiguous_among(list(new_rows))
+        if found is None:
+            for index in new_rows:
+                self._tried[index] |= set(features.untyped[index].take(rows).to_pylist())
+        return found
 
 
-def _rows_to_try(cells: pa.ChunkedArray, tried: list[str]) -> NDArray[np.int64]:
+def _rows_to_try(cells: pa.ChunkedArray, tried: frozenset[str]) -> NDArray[np.int64]:
     """Among the rows whose cell is new: the first few, and the first that has each cell."""
-    is_new = pc.and_(cells.is_valid(), pc.invert(pc.is_in(cells, pa.array(tried, cells.type))))
-    rows = np.flatnonzero(is_new.to_numpy(zero_copy_only=False))
+    is_tried = pc.is_in(cells, pa.array(list(tried), cells.type))
+    rows = np.flatnonzero(pc.and_not(cells.is_valid(), is_tried).to_numpy(zero_copy_only=False))
     codes = cells.take(rows).combine_chunks().dictionary_encode().indices.to_numpy()
     firsts = np.unique(codes, return_index=True)[1][:_MOST_CELLS_TRIED]
     return np.union1d(rows[:_FIRST_ROWS_TRIED], rows[firsts])
 
 
-def _differs_as_integers(run: _Run, parsed: pa.ChunkedArray, ours: NDArray[np.float64]) -> bool:
-    if not pa.types.is_floating(parsed.type):
-        return False
-    try:
-        integers = pa.array(parsed.to_numpy(), from_pandas=True).cast(pa.int64())
-    except pa.ArrowInvalid:  # The numbers are not whole.
-        return False
-    result = run(pa.chunked_array([integers]))
-    return result is not None and bool(_differing(result, ours).any())
+class _Trial:
+    """Runs the steps on some rows, with some of the inputs read in another way."""
+
+    def __init__(
+        self, steps: OwnSteps, features: Features, forms: Sequence[Form], rows: NDArray[np.int64]
+    ) -> None:
+        self._steps, self._forms, self._rows = steps, forms, rows
+        self._cells, self._parsed = features.untyped, steps.take(features.columns, rows)
+        self._ours = self._run({})
+
+    def ambiguous_among(self, inputs: list[int]) -> int | None:
+        """Try each input alone, and then all together, as code may join several into one text."""
+        for differs in (self._differs_as_integers, self._differs_as_text):
+            readable = []
+            for index in inputs:
+                if (verdict := differs([index])) is not None:
+                    readable.append(index)
+                if verdict:
+                    return index
+            if len(readable) > 1 and differs(readable):
+                return readable[0]
+        return None
+
+    def _differs_as_integers(self, inputs: list[int]) -> bool | None:
+        """None if the inputs cannot be integers."""
+        if self._ours is None or not all(
+            pa.types.is_floating(self._parsed[i].type) for i in inputs
+        ):
+            return None
+        floats = {index: self._parsed[index].to_numpy() for index in inputs}
+        try:
+            integers = {i: pa.array(x, from_pandas=True).cast("int64") for i, x in floats.items()}
+        except pa.ArrowInvalid:
+            return None
+        if (result := self._run(integers)) is None:
+            return None
+        # Missing values are left out: pandas compares a missing integer and a NaN differently.
+        is_present = ~np.isnan(list(floats.values())).any(axis=0)
+        return bool(_differing(result, self._ours)[:, is_present].any())
+
+    def _differs_as_text(self, inputs: list[int]) -> bool | None:
+        """Whether the code knows a cell by its spelling, as `column == "1"` does.
+
+        Code that is meant for numbers, such as `column == 1`, also gives another result on text. To
+        tell the two apart, each cell is tried in a second spelling: "1" becomes "1e0". Code that is
+        meant for numbers treats both spellings alike. Gives None if the inputs cannot be text.
+        """
+        texts = {index: self._text_of(index) for index in inputs}
+        if (as_written := self._run(texts)) is None:
+            return None
+        if self._ours is None:
+            return True
+        if not (differing := _differing(as_written, self._ours)).any():
+            return False
+        respelled = self._run({i: pc.binary_join_element_wise(texts[i], "e0", "") for i in inputs})
+        if respelled is None:
+            # For a column of words, the steps refused a word that they do not know. For a column
+            # of numbers, they did arithmetic on its text, as in `"1e0" * 2`.
+            are_words = all(pa.types.is_string(self._parsed[index].type) for index in inputs)
+            return True if are_words else None
+        return bool((differing & _differing(as_written, respelled)).any())
+
+    def _text_of(self, index: int) -> pa.ChunkedArray:
+        text = self._cells[index].take(self._rows).cast(pa.string())
+        return pc.if_else(pc.equal(text, ""), None, text)
+
+    def _run(self, readings: Columns) -> _Result | None:
+        """The result with these inputs' columns replaced, or None if the steps fail."""
+        forms = list(self._forms)
+        for index, column in readings.items():
+            if pa.types.is_string(column.type) and forms[index].startswith("float"):
+                forms[index] = "as_it_is"
+        try:
+            values, _ = self._steps.read(self._steps.run({**self._parsed, **readings}, forms))
+        except Exception:  # A step may raise anything.
+            return None
+        return np.array([values[index] for index in self._steps.used], np.float64)
 
 
-def _differs_as_text(run: _Run, text: pa.ChunkedArray, ours: NDArray[np.float64]) -> bool:
-    """Whether the code knows some cell by its spelling, as `column == "1"` does.
-
-    Code that is meant for numbers, such as `column == 1`, also gives another result on text. To
-    tell the two apart, each cell is tried in a second spelling: "1" becomes "1e0". Code that is
-    meant for numbers treats both spellings alike.
-    """
-    as_written = run(text)
-    if as_written is None or not _differing(as_written, ours).any():
-        return False
-    respelled = run(pc.binary_join_element_wise(text, "e0", ""))
-    if respelled is None:
-        return False
-    return bool((_differing(as_written, ours) & _differing(as_written, respelled)).any())
-
-
-def _differing(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.bool_]:
+def _differing(first: _Result, second: _Result) -> NDArray[np.bool_]:
     return np.asarray((first != second) & ~(np.isnan(first) & np.isnan(second)))

@@ -102,7 +102,8 @@ class _MemberDeriver:
         def refuse_ambiguous(refused: Collection[int]) -> None:
             if features.untyped:
                 good = np.setdiff1d(good_rows(features.values.row_count, skipped), list(refused))
-                for index in self._ambiguity[steps].ambiguous_inputs(features, forms, good):
+                index = self._ambiguity[steps].ambiguous_input(features, forms, good)
+                if index is not None:
                     raise untyped_for_code(names[index])
 
         try:

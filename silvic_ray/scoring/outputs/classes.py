@@ -29,8 +29,8 @@ class Class(Output):
     def of(cls, forest: Forest, options: Scoring) -> Self:
         if forest.classes is None:
             raise InputError(
-                f"the model's objective, {forest.objective}, has no classes; "
-                "drop `class` from --outputs"
+                f"the model ({forest.objective}) has no classes to choose from, or it has several "
+                "targets, or a threshold set in CatBoost; drop `class` from --outputs"
             )
         labels = pa.array(forest.classes)
         return cls(raw_quantity(forest, options), labels, forest.link, forest.class_threshold)

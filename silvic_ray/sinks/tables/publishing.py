@@ -5,6 +5,7 @@ the table cannot break a rerun or an audit. Replaced files leave the table, but 
 from storage.
 """
 
+import dataclasses
 import random
 import secrets
 import time
@@ -23,11 +24,14 @@ from silvic_ray.sources.base import Request
 from silvic_ray.sources.files import FileSource
 from silvic_ray.sources.pieces import Piece
 from silvic_ray.state.lease import CheckLease
-from silvic_ray.state.records import Part, sha256
+from silvic_ray.state.records import Part, Partition, sha256
 from silvic_ray.storage import Location
 
 _MOST_TRIES = 50
 _BACKOFF_STEP_S = 0.05
+
+Claimed = set[tuple[str, Partition]]
+"""Partitions, each with its table's URI."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ class TableSink:
 
     A rerun uses it to remove the night's earlier files, even from partitions it no longer writes.
     """
-    earlier_marks: tuple[str, ...] = ()
-    """In a range of dates, the marks of the nights before this one, whose files must stay."""
+    claimed: Claimed = dataclasses.field(default_factory=set)
+    """The partitions that earlier nights of a range of dates have written. `publish` adds to it."""
 
     def check(self, names: Collection[str]) -> State | None:
         """Raise unless the table can take these columns. Gives its latest version."""
@@ -98,6 +102,7 @@ class TableSink:
 
         Does nothing if their partitions already hold exactly these rows.
         """
+        self._claim(parts)
         table, ours = self.table, types_of(parts[0]).schema
         run_mark = secrets.token_hex(8) + self.night_mark
         schema = pa.schema((field.name, table.stored_type(field)) for field in ours)
@@ -110,7 +115,6 @@ class TableSink:
             replaced = self._files_to_replace(state, parts) if state else []
             if state and replaced and self._holds(state, replaced, folder, parts):
                 return
-            self._refuse_to_undo_the_range(replaced)
             if replaced and not overwrite:
                 place = folder_of(parts[0].partition).rstrip("/") or "the whole table"
                 raise OutputRefusedError(
@@ -131,7 +135,10 @@ class TableSink:
 
     def holds(self, folder: Location, parts: Sequence[Part]) -> bool:
         """Whether the table holds exactly these parts' rows in the partitions that they go to."""
-        if not (state := self.table.read()):
+        state = self.table.read()
+        if not state or state.partition_by != self.partition_by:
+            return False
+        if set(types_of(parts[0]).schema.names) - {c.field.name for c in state.snapshot.columns}:
             return False
         return self._holds(state, self._files_to_replace(state, parts), folder, parts)
 
@@ -157,8 +164,11 @@ class TableSink:
         endings = sorted(map(_name_ending, parts))
         has_deleted_rows = any(file.deleted for file in files.values())
         if not has_deleted_rows and endings == sorted(uri[-len(endings[0]) :] for uri in uris):
-            return True
-        # The table may have been compacted, so the rows themselves are compared.
+            # These are our own files, but the table may have renamed or dropped their columns
+            # since. One file is enough to show that.
+            parts = parts[:1]
+            copy = next(uri for uri in uris if uri.endswith(_name_ending(parts[0])))
+            files = {copy: files[copy]}
         source = FileSource(self.table.location, replace(state.snapshot, files=files))
         columns = types_of(parts[0]).schema.names
         request = Request(
@@ -173,14 +183,14 @@ class TableSink:
         theirs = _digest(portable(batch.columns) for batch in batches)
         return theirs == _digest(read_table(folder, part) for part in parts)
 
-    def _refuse_to_undo_the_range(self, replaced: Iterable[str]) -> None:
-        for uri in replaced:
-            if any(mark in uri for mark in self.earlier_marks):
-                raise OutputRefusedError(
-                    f"this night would replace an earlier night of the same range in "
-                    f"{self.table.uri}; give each night its own partitions, as with --stamp date "
-                    "--partition-by score_date"
-                )
+    def _claim(self, parts: Sequence[Part]) -> None:
+        partitions = {(self.table.uri, part.partition) for part in parts}
+        if partitions & self.claimed:
+            raise OutputRefusedError(
+                f"this night would replace an earlier night of the same range in {self.table.uri}; "
+                "give each night its own partitions, as with --stamp date --partition-by score_date"
+            )
+        self.claimed.update(partitions)
 
     def _refuse_nulls(self, state: State | None, folder: Location, parts: Sequence[Part]) -> None:
         columns = state.snapshot.columns if state else ()

@@ -93,7 +93,7 @@ def _columns(table: Any, schema: Any) -> tuple[TableColumn, ...]:
     from pyiceberg.io.pyarrow import schema_to_pyarrow
 
     names = {mapped.field_id: tuple(mapped.names) for mapped in table.name_mapping() or ()}
-    arrow_fields = schema_to_pyarrow(schema, include_field_ids=False)
+    arrow_fields = schema_to_pyarrow(schema)
     return tuple(
         TableColumn(
             pa.field(field.name, arrow_field.type),

@@ -114,7 +114,7 @@ class TableReader:
                 self._stored[field.name] = found.name
                 if not _is_promoted(found.type, field.type):
                     data_type = found.type
-                if _inner_names(found.type) != _inner_names(field.type):
+                if not _has_same_fields(found.type, field.type):
                     self._renamed_within.add(field.name)
             fields.append(pa.field(field.name, data_type))
         self.schema = pa.schema(fields)
@@ -130,7 +130,7 @@ class TableReader:
             )
         stored = [self._stored[name] for name in names if name in self._stored]
         schema = pa.schema([self.schema.field(name) for name in names])
-        # With no column to read, one is read all the same, to count the rows.
+        # If none of the file's own columns is needed, read its first one just to count the rows.
         to_read = stored or self._reader.schema.names[:1]
         for first_row, table in self._reader.tables(to_read, piece, rows):
             columns = [self._column(field, table) for field in schema]
@@ -154,9 +154,21 @@ def _is_promoted(stored: pa.DataType, present: pa.DataType) -> bool:
     return stored != present and any(is_kind(stored) for is_kind in kinds)
 
 
-def _inner_names(data_type: pa.DataType) -> list[Any]:
-    """The names of struct fields at every depth. The name of a list's item does not count."""
-    if not any_type(data_type, pa.types.is_struct):
-        return []
-    is_struct = pa.types.is_struct(data_type)
-    return [(f.name if is_struct else None, _inner_names(f.type)) for f in child_fields(data_type)]
+def _has_same_fields(stored: pa.DataType, present: pa.DataType) -> bool:
+    """Whether the struct fields within two types have the same names and ids, at every depth.
+
+    A field that was dropped and added again has its old name, but a new id.
+    """
+    if not any_type(stored, pa.types.is_struct) and not any_type(present, pa.types.is_struct):
+        return True
+    old_fields, new_fields = child_fields(stored), child_fields(present)
+    is_struct = pa.types.is_struct(stored)
+    if is_struct != pa.types.is_struct(present) or len(old_fields) != len(new_fields):
+        return False
+    for old, new in zip(old_fields, new_fields):
+        ids = {_id_of(old), _id_of(new)} - {None}
+        if is_struct and (old.name != new.name or len(ids) > 1):
+            return False
+        if not _has_same_fields(old.type, new.type):
+            return False
+    return True
