@@ -57,7 +57,7 @@ def run_checks(
     for name, single in report.each_model().items():
         for check in (*_drift(job, single), *_categories(job, single), *_constant(job, single)):
             checks.append(msgspec.structs.replace(check, model=name or None))
-    return checks
+    return [msgspec.structs.replace(c, finding="") if c.passed else c for c in checks]
 
 
 def _against_last_night(job: Job, report: Report, baseline: Report) -> Iterator[Check]:

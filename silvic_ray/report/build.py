@@ -200,16 +200,20 @@ def _bin_labels(feature: Feature, codes: Sequence[int], edges: np.ndarray) -> li
 
 def _add_points(described: schema.Feature, feature: Feature, points: Points, rows: float) -> None:
     if not described.categorical:
-        values, weights = points.thinned(_MOST_POINTS)
-        largest = np.finfo(np.float32).max  # JSON has no infinity.
-        values, weights = Points(values.clip(-largest, largest), weights).pooled(_LEAST_POINT_ROWS)
-        described.points = _short_floats(values)
-        described.point_shares = _shares(weights, rows)
+        described.points, described.point_shares = _shown(points, rows)
         return
     commonest = np.argsort(-points.weights, kind="stable")[:_MOST_POINTS]
     codes = points.values[commonest].tolist()
     names = [str(feature.levels[int(c)]) if feature.levels else f"{c:.0f}" for c in codes]
     described.categories = dict(zip(names, _shares(points.weights[commonest], rows)))
+
+
+def _shown(points: Points, rows: float) -> tuple[list[float], list[float]]:
+    """The points as the report holds them: values, and their shares of `rows`."""
+    values, weights = points.thinned(_MOST_POINTS)
+    largest = np.finfo(np.float32).max  # JSON has no infinity.
+    values, weights = Points(values.clip(-largest, largest), weights).pooled(_LEAST_POINT_ROWS)
+    return _short_floats(values), _shares(weights, rows)
 
 
 def _scores(profile: Profile, classes: Sequence[object] | None, rows: int) -> list[schema.Scores]:
@@ -226,14 +230,16 @@ def _scores(profile: Profile, classes: Sequence[object] | None, rows: int) -> li
         )
         name = "score" if outputs == 1 else f"score[{classes[output] if classes else output}]"
         mean = None if total is None else total / rows
-        scores.append(
-            schema.Scores(
-                name,
-                least,
-                greatest,
-                mean,
-                _short_floats(bins[order]),
-                _shares(counts[order], counts.sum()),
-            )
+        described = schema.Scores(
+            name,
+            least,
+            greatest,
+            mean,
+            _short_floats(bins[order]),
+            _shares(counts[order], counts.sum()),
         )
+        if profile.score_points:
+            points = profile.score_points[output]
+            described.points, described.point_shares = _shown(points, counts.sum())
+        scores.append(described)
     return scores

@@ -21,6 +21,7 @@ _COMMON_VALUE_SHARE = 0.02
 # The value also needs this many rows. An entry of `Feature.points` with fewer may be only the mean
 # of several rare values, which another night will not repeat.
 _COMMON_VALUE_ROWS = 30
+_MOST_SHARE_IN_A_SCORE_BIN = 0.1
 _NOTABLE_UNSEEN_RISE = 0.005
 _PAST_NIGHTS_SHOWN = 29  # With this night, 30.
 
@@ -53,17 +54,21 @@ def _score_drift(before: Scores, now: Scores, rows: int) -> float:
     shares = np.zeros((2, len(bins)))
     for row, scores in zip(shares, (before, now)):
         np.add.at(row, np.searchsorted(bins, scores.bins), scores.shares)
-    return stability_index(*_grouped(shares, rows // 2 + 1))
+    index = stability_index(*_grouped(shares, rows // 2 + 1))
+    if max(before.shares, default=0) > _MOST_SHARE_IN_A_SCORE_BIN and before.points and now.points:
+        # Scores that lie close together, such as probabilities near 1, can move within one bin.
+        index = max(index, stability_index(*_grouped(_number_shares(before, now, rows), rows)))
+    return index
 
 
-def shares_between(feature: Feature, edges: Sequence[float] | Shares) -> Shares:
+def shares_between(feature: Feature | Scores, edges: Sequence[float] | Shares) -> Shares:
     """The share of rows in each `(edges[i - 1], edges[i]]`, from the feature's points."""
     bins = np.searchsorted(edges, np.array(feature.points, np.float32))
     return np.bincount(bins, feature.point_shares, len(edges) + 1).astype(np.float64)
 
 
-def _number_shares(before: Feature, now: Feature, rows: int) -> Shares:
-    """Both runs' shares of rows in each bin of a numeric feature.
+def _number_shares(before: Feature | Scores, now: Feature | Scores, rows: int) -> Shares:
+    """Both runs' shares of rows in each bin of a numeric feature, or of the scores.
 
     The bins are the baseline's deciles, as is usual, and one more for each common value.
     """

@@ -55,7 +55,7 @@ class Seconds(Struct):
     profile: float
 
 
-class Scores(Struct):
+class Scores(Struct, omit_defaults=True):
     """One output's distribution.
 
     Bin `i` starts at `bins[i]`, and extends away from zero by at most 0.4% of that value.
@@ -67,6 +67,9 @@ class Scores(Struct):
     mean: float | None
     bins: list[float]
     shares: list[float]
+    points: list[float] | None = None
+    """Representative scores, weighted by `point_shares`."""
+    point_shares: list[float] | None = None
 
 
 class Feature(Struct, omit_defaults=True):

@@ -49,15 +49,17 @@ def spread_rows(
 
 
 class Details(NamedTuple):
-    """Feature statistics that depend on no model's bins, so they can be compared across models.
+    """Statistics that depend on no fixed bins. Those of features can be compared across models.
 
-    There is one entry per used feature in `new_values`, in `first_rows`, and in every sketch.
+    There is one entry per used feature in `new_values`, in `first_rows`, and in each of `sketches`.
     """
 
     sketches: list[Sketch]
     new_values: list[list[str]]
     first_rows: list[int]
     """A checksum of each feature's values in the first rows. Only the job's first shard has any."""
+    score_sketches: list[Sketch]
+    """Each has an entry for each of the model's outputs."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Profile:
     """Release 0.1.0 stored none."""
     points: Sequence[Points] = field(default=())
     """Set only by `add_up`: each feature's points, merged from all the shards' sketches."""
+    score_points: Sequence[Points] = field(default=())
+    """Set only by `add_up`: the same for each output's scores."""
 
     def encode(self) -> bytes:
         arrays = (self.features, np.diff(self.score_bins, prepend=0), self.score_counts)
@@ -82,8 +86,8 @@ class Profile:
             array.astype(kind).tobytes() for array, kind in zip(arrays, _STORED_AS)
         ]
         if details := self.details:
-            sketches = [[array.tobytes() for array in sketch] for sketch in details.sketches]
-            packed.append([sketches, details.new_values, details.first_rows])
+            sketches, of_scores = _packed(details.sketches), _packed(details.score_sketches)
+            packed.append([sketches, details.new_values, details.first_rows, of_scores])
         data = msgspec.msgpack.encode([self.rows_sampled, self.summary.tolist(), *packed])
         return bytes(pa.compress(data, "zstd", asbytes=True))
 
@@ -97,9 +101,8 @@ class Profile:
         features, steps, counts = (np.frombuffer(b, kind) for b, kind in zip(packed, _STORED_AS))
         details = None
         if len(packed) > len(_STORED_AS):
-            stored_sketches, new_values, first_rows = packed[-1]
-            sketches = [Sketch(*map(np.frombuffer, s, _SKETCH_STORED_AS)) for s in stored_sketches]
-            details = Details(sketches, new_values, first_rows)
+            sketches, new_values, first_rows, of_scores = packed[-1]
+            details = Details(_unpacked(sketches), new_values, first_rows, _unpacked(of_scores))
         score_bins = np.cumsum(steps, dtype=np.int64)
         return cls(rows_sampled, features, score_bins, counts, np.array(summary), details)
 
@@ -107,6 +110,14 @@ class Profile:
 _STORED_AS = ("<f4", "<u4", "<f4")
 _SKETCH_STORED_AS = ("<i4", "<f4", "<f4")
 _ZLIB_MARK = b"x"
+
+
+def _packed(sketches: Iterable[Sketch]) -> list[list[bytes]]:
+    return [[array.tobytes() for array in sketch] for sketch in sketches]
+
+
+def _unpacked(sketches: Iterable[list[bytes]]) -> list[Sketch]:
+    return [Sketch(*map(np.frombuffer, sketch, _SKETCH_STORED_AS)) for sketch in sketches]
 
 
 def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:
@@ -117,8 +128,8 @@ def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:
     sampled = 0
     features, counts = np.zeros(1), np.zeros(0)
     summary = np.zeros((3, 0))
-    adder = PointAdder(feature_count)
-    total = Details([], [[] for _ in range(feature_count)], [])
+    adder, score_adder = PointAdder(feature_count), PointAdder(0)
+    total = Details([], [[] for _ in range(feature_count)], [], [])
     has_details = True
     for profile in map(Profile.decode, encoded):
         if not profile.summary.size:
@@ -128,16 +139,20 @@ def add_up(encoded: Iterable[bytes], feature_count: int) -> Profile:
         else:
             summary = profile.summary
             counts = np.zeros(summary.shape[1] * SCORE_BINS)
+            score_adder = PointAdder(summary.shape[1])
         sampled += profile.rows_sampled
         features = features + profile.features
         counts[profile.score_bins] += profile.score_counts
         if profile.details:
             adder.add(profile.details.sketches)
+            score_adder.add(profile.details.score_sketches)
             total = _with_names_of(profile.details, total)
         else:
             has_details = False
     result = Profile(sampled, features, np.flatnonzero(counts), counts[counts > 0], summary)
-    return replace(result, details=total, points=adder.total()) if has_details else result
+    if not has_details:
+        return result
+    return replace(result, details=total, points=adder.total(), score_points=score_adder.total())
 
 
 def _with_names_of(shard: Details, total: Details) -> Details:
@@ -146,7 +161,7 @@ def _with_names_of(shard: Details, total: Details) -> Details:
         list(dict.fromkeys(known + new))[:_MOST_NAMES] if new else known
         for known, new in zip(total.new_values, shard.new_values)
     ]
-    return Details([], new_values, total.first_rows or shard.first_rows)
+    return Details([], new_values, total.first_rows or shard.first_rows, [])
 
 
 def _merge(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -164,13 +179,13 @@ class Profiler:
         self._bins, self._rate, self._job_rows, self._rng = bins, rate, job_rows, rng
         self._counts = np.zeros(bins.starts[-1])
         self._waiting: list[NDArray[Any]] = []
-        self._waiting_bins: list[NDArray[np.int64]] = []
+        self._waiting_scores: list[NDArray[np.float32]] = []
         self._score_bins = np.zeros(0, np.int64)
         self._score_counts: NDArray[Any] = np.zeros(0)
         self._summary = np.zeros((3, 0))
         self._rows = self._sampled = 0
         self._is_first = is_first
-        self._details = Details([], [[] for _ in bins.features], [])
+        self._details = Details([], [[] for _ in bins.features], [], [])
         self._searched: set[int] = set()
 
     def add(self, features: Features, scores: NDArray[np.float32], good: NDArray[np.int64]) -> None:
@@ -189,11 +204,9 @@ class Profiler:
             self._bin_waiting()
 
         scores = scores[:, :_MOST_OUTPUTS]
-        offsets = np.arange(scores.shape[1]) * SCORE_BINS
-        bins = (scores[rows].view(np.uint32) >> SCORE_SHIFT) + offsets
-        self._waiting_bins.append(bins.ravel())
-        if sum(map(len, self._waiting_bins)) > _MOST_WAITING_VALUES:
-            self._count_waiting_bins()
+        self._waiting_scores.append(scores[rows])
+        if sum(waiting.size for waiting in self._waiting_scores) > _MOST_WAITING_VALUES:
+            self._bin_waiting_scores()
         by_output = np.ascontiguousarray((scores if len(good) == len(scores) else scores[good]).T)
         summary = np.array([by_output.min(1), by_output.max(1), by_output.sum(1, dtype=np.float64)])
         self._summary = _merge(self._summary, summary) if self._rows else summary
@@ -242,26 +255,37 @@ class Profiler:
         gathered.sort(axis=1)
         self._waiting = []
         bounds = self._bins.count(gathered, self._counts)
-        share = gathered.shape[1] / self._rate / self._job_rows
-        sizes = np.full(len(gathered), int(np.clip(_WANTED_POINTS * share, 8, 512)))
+        sizes = self._point_counts(gathered)
         sizes[self._bins.categorical] = CATEGORY_POINTS
         self._details.sketches.append(sketch_of(gathered, bounds, sizes, self._rng.random()))
 
-    def _count_waiting_bins(self) -> None:
-        new, counts = np.unique(np.concatenate(self._waiting_bins), return_counts=True)
+    def _point_counts(self, sampled: NDArray[np.float64]) -> NDArray[np.int64]:
+        """For each series in `sampled`, how many points its sketch gets."""
+        share = sampled.shape[1] / self._rate / self._job_rows
+        return np.full(len(sampled), int(np.clip(_WANTED_POINTS * share, 8, 512)))
+
+    def _bin_waiting_scores(self) -> None:
+        scores = np.concatenate(self._waiting_scores)
+        ascending = np.sort(np.ascontiguousarray(scores.T, np.float64))
+        bounds = np.tile([0, len(scores)], (len(ascending), 1))
+        sketch = sketch_of(ascending, bounds, self._point_counts(ascending), self._rng.random())
+        self._details.score_sketches.append(sketch)
+
+        bins = (scores.view(np.uint32) >> SCORE_SHIFT) + np.arange(scores.shape[1]) * SCORE_BINS
+        new, counts = np.unique(bins, return_counts=True)
         both = np.concatenate([self._score_bins, new])
         self._score_bins, places = np.unique(both, return_inverse=True)
         self._score_counts = np.bincount(places, np.concatenate([self._score_counts, counts]))
-        self._waiting_bins = []
+        self._waiting_scores = []
 
     def finish(self) -> Profile:
         if self._waiting:
             self._bin_waiting()
-        if self._waiting_bins:
-            self._count_waiting_bins()
+        if self._waiting_scores:
+            self._bin_waiting_scores()
         weight = self._rows / max(self._sampled, 1)
         features, scores = self._counts * weight, self._score_counts * weight
-        for sketch in self._details.sketches:
+        for sketch in (*self._details.sketches, *self._details.score_sketches):
             sketch.weights[:] *= weight
         return Profile(
             self._sampled, features, self._score_bins, scores, self._summary, self._details

@@ -270,6 +270,17 @@ def test_a_key_may_include_a_column_of_the_outputs_path(tmp_path):
         week.run(1, pa.concat_tables([rows, rows[:1]]), overwrite=True)
 
 
+def test_drift_is_seen_in_scores_that_lie_close_together(tmp_path):
+    rng = np.random.default_rng(0)
+    first, same, moved = (pa.table({"x": rng.normal(mean, size=3000)}) for mean in (0, 0, 1.5))
+    model = fit(first, 1013 + 0.1 * first["x"].to_numpy())
+    week = Week(tmp_path, first, model=model, keep=None, max_drift=None, max_score_drift=0.25)
+    assert len(week.first["scores"][0]["bins"]) == 1
+    report = week.run(2, same)
+    assert {check["finding"] for check in report["checks"]} == {""}
+    assert week.held(3, moved).checks == ["score drift"]
+
+
 def test_a_backfill_goes_oldest_first_and_skips_what_is_done(week, monkeypatch):
     for day in (2, 3, 4):
         week.deliver(day, night(100 if day == 3 else 3000, seed=day))
