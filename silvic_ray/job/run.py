@@ -58,7 +58,7 @@ log = logging.getLogger(__name__)
 
 
 def run_job(job: Job, claimed: Claimed | None = None) -> Report:
-    """The nights of a range of dates share one `claimed`."""
+    """Run one night. The nights of a range of dates are all given the same `claimed`."""
     report = _run(job, claimed)
     log.info("%s", summarise(report))
     return report

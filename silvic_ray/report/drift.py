@@ -22,6 +22,8 @@ _COMMON_VALUE_SHARE = 0.02
 # of several rare values, which another night will not repeat.
 _COMMON_VALUE_ROWS = 30
 _MOST_SHARE_IN_A_SCORE_BIN = 0.1
+# With fewer sampled rows, the points of the scores are so noisy that they look like drift.
+_LEAST_ROWS_FOR_SCORE_DECILES = 1000
 _NOTABLE_UNSEEN_RISE = 0.005
 _PAST_NIGHTS_SHOWN = 29  # With this night, 30.
 
@@ -55,7 +57,8 @@ def _score_drift(before: Scores, now: Scores, rows: int) -> float:
     for row, scores in zip(shares, (before, now)):
         np.add.at(row, np.searchsorted(bins, scores.bins), scores.shares)
     index = stability_index(*_grouped(shares, rows // 2 + 1))
-    if max(before.shares, default=0) > _MOST_SHARE_IN_A_SCORE_BIN and before.points and now.points:
+    is_crowded = max(before.shares, default=0) > _MOST_SHARE_IN_A_SCORE_BIN
+    if is_crowded and rows >= _LEAST_ROWS_FOR_SCORE_DECILES and before.points and now.points:
         # Scores that lie close together, such as probabilities near 1, can move within one bin.
         index = max(index, stability_index(*_grouped(_number_shares(before, now, rows), rows)))
     return index

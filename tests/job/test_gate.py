@@ -281,6 +281,15 @@ def test_drift_is_seen_in_scores_that_lie_close_together(tmp_path):
     assert week.held(3, moved).checks == ["score drift"]
 
 
+def test_small_nights_of_close_scores_raise_no_alarm(tmp_path):
+    rng = np.random.default_rng(0)
+    training, *nights = (pa.table({"x": rng.normal(size=rows)}) for rows in (3000, *[50] * 8))
+    model = fit(training, 1013 + 0.1 * training["x"].to_numpy())
+    week = Week(tmp_path, nights[0], model=model, keep=None, max_drift=None, max_score_drift=0.25)
+    for day, rows in enumerate(nights[1:], 2):
+        assert week.run(day, rows)["status"] == "committed"
+
+
 def test_a_backfill_goes_oldest_first_and_skips_what_is_done(week, monkeypatch):
     for day in (2, 3, 4):
         week.deliver(day, night(100 if day == 3 else 3000, seed=day))

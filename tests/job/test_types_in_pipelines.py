@@ -75,6 +75,10 @@ def percentage(frame):
     return frame.apply(lambda column: column.str.rstrip("%").astype(float))
 
 
+def first_character(frame):
+    return frame.apply(lambda column: column.str[0])
+
+
 def filled(frame):
     return frame.fillna("none")
 
@@ -223,6 +227,15 @@ def test_a_scaler_computes_float16_columns_as_in_training(other):
     rows = ROWS[["x", "n"]].astype({"x": "float16", "n": other})
     model = make_pipeline(StandardScaler(), FORESTS["forest"]()).fit(rows, RNG.random(400) < 0.5)
     assert_same_scores(Predictor(model, verify_rate=1).predict(rows), model.predict_proba(rows))
+
+
+def test_numbers_that_the_steps_give_as_text_are_parsed():
+    rows = ROWS[["n"]].astype(str) + " years"
+    model = make_pipeline(FunctionTransformer(first_character), FORESTS["forest"]())
+    predictor = Predictor(model.fit(rows, LABELS), verify_rate=1)
+    assert_same_scores(predictor.predict(rows), model.predict_proba(rows))
+    with pytest.raises(InputError, match="give text where the forest needs a number"):
+        predictor.predict(rows.assign(n="many years"))
 
 
 def test_own_code_takes_the_categories_of_polars():

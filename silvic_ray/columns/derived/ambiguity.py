@@ -16,7 +16,7 @@ from silvic_ray.columns.derived.own_steps import Columns, OwnSteps
 from silvic_ray.columns.values import Features
 from silvic_ray.model.pipeline.running import Form
 
-# Each distinct cell of a column is tried once, until this many have been tried.
+# The check of a column ends once this many of its distinct cells have been tried.
 _MOST_CELLS_TRIED = 4096
 # A cell may matter only beside certain cells of other columns, so a run of rows is tried too.
 _FIRST_ROWS_TRIED = 1024
@@ -85,7 +85,7 @@ class _Trial:
         return None
 
     def _differs_as_integers(self, inputs: list[int]) -> bool | None:
-        """None if the inputs cannot be integers."""
+        """Whether integers give another result than floats. None if integers cannot be tried."""
         if self._ours is None or not all(
             pa.types.is_floating(self._parsed[i].type) for i in inputs
         ):
@@ -118,7 +118,7 @@ class _Trial:
         respelled = self._run({i: pc.binary_join_element_wise(texts[i], "e0", "") for i in inputs})
         if respelled is None:
             # For a column of words, the steps refused a word that they do not know. For a column
-            # of numbers, they did arithmetic on its text, as in `"1e0" * 2`.
+            # of numbers, they did arithmetic on its text: `"1e0" * 2` gives no number.
             are_words = all(pa.types.is_string(self._parsed[index].type) for index in inputs)
             return True if are_words else None
         return bool((differing & _differing(as_written, respelled)).any())

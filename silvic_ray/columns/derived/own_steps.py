@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from silvic_ray.arrays import as_arrow
 from silvic_ray.columns.bad_cells import BadCells
 from silvic_ray.columns.binding import Binding
 from silvic_ray.columns.in_place import InPlaceValues
+from silvic_ray.columns.kinds import kind_of
 from silvic_ray.columns.values import table_values
 from silvic_ray.errors import InputError
 from silvic_ray.model.pipeline.derivation import Member, Pipeline, Section
@@ -49,10 +51,23 @@ class OwnSteps:
 
     def read(self, transformed: Transformed) -> tuple[InPlaceValues, list[BadCells]]:
         """Read the steps' result as the forest's library would. Returns values and bad cells."""
-        arrays = [transformed.column(self.places[index]) for index in self.used]
+        arrays = [self._column(transformed, index) for index in self.used]
         table = pa.Table.from_arrays(arrays, list(map(str, self.used)))
         positions = {index: position for position, index in enumerate(self.used)}
         return table_values(self._binding, table, positions, transformed.result.shape[0])
+
+    def _column(self, transformed: Transformed, index: int) -> pa.Array:
+        """The column for one of the member's inputs. scikit-learn parses numbers given as text."""
+        column = transformed.column(self.places[index])
+        if kind_of(column.type) != "text" or not self._binding.features[index].is_number:
+            return column
+        try:
+            return pc.utf8_trim_whitespace(column).cast(pa.float64())
+        except pa.ArrowException as error:
+            raise InputError(
+                f"the pipeline's steps give text where the forest needs a number ({error}); "
+                "give the columns the types that they had in training"
+            ) from None
 
     def values(
         self, columns: Columns, forms: Sequence[Form], skipped: Sequence[BadCells]

@@ -31,7 +31,7 @@ _MOST_TRIES = 50
 _BACKOFF_STEP_S = 0.05
 
 Claimed = set[tuple[str, Partition]]
-"""Partitions, each with its table's URI."""
+"""Pairs of a table's URI and a partition."""
 
 
 @dataclass(frozen=True)
