@@ -46,10 +46,12 @@ def split(table: pa.Table, names: Sequence[str]) -> list[tuple[Partition, NDArra
     groups = np.zeros(len(table), np.int64)
     for name in names:
         column = table[name]
+        if column.null_count == len(column):
+            continue  # A writer may have given such a column any type.
         check_type(name, column.type)
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        if column.null_count < len(column) and len(values := column.unique()) > 1:
+        if len(values := column.unique()) > 1:
             codes = np.asarray(pc.index_in(column, values).combine_chunks().to_tensor())
             # Split each group by this column, and number the new groups from 0.
             groups = np.unique(groups * len(values) + codes, return_inverse=True)[1]

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from silvic_ray.arrays import as_arrow
 from silvic_ray.sources.base import Batch, Request
 from silvic_ray.sources.decoding import takeable
+from silvic_ray.sources.meeting import Bounds, Text, may_meet, meets
 from silvic_ray.sources.names import find_column, name_key
 from silvic_ray.sources.partitions import partition_keys
 from silvic_ray.sources.pieces import InputFile
-from silvic_ray.sources.where import Bounds, Condition, Text, columns_of, may_meet, meets
+from silvic_ray.sources.where import Condition, columns_of
 from silvic_ray.storage import Location
 
 # A prefix for the columns that `--where` tests. No column that a job names can start with it.

@@ -102,6 +102,42 @@ def test_rows_are_chosen_from_runs_and_nested_views(tmp_path):
     ]
 
 
+MIDNIGHTS = [f"2025-01-0{day} 00:00:00" for day in (2, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "where", "kind"),
+    [
+        ([f"{moment}+00" for moment in MIDNIGHTS], "c <= '2025-01-03'", "csv"),
+        ([f"{moment}.000000000" for moment in MIDNIGHTS], "c < '2025-01-03 00:01'", "csv"),
+        (["True", "true", "False"], "c = 'true'", "csv"),
+        (pa.array([2**63, 2, 1], pa.uint64()), "c > 1", "parquet"),
+        (pa.array([10**37, 2, 1], pa.decimal128(38, 0)), "c > 1.5", "parquet"),
+        (pa.array([3, 2, 1], pa.decimal128(38, 20)), "c > 1", "parquet"),
+        ([dt.time(hour) for hour in (8, 9, 10)], "c < '09:30'", "parquet"),
+        ([dt.date(2025, 1, d) for d in (2, 3, 4)], "c < TIMESTAMP '2025-01-03 10:00'", "parquet"),
+    ],
+)
+def test_the_first_two_rows_are_chosen_from_columns_of_other_types(tmp_path, cells, where, kind):
+    rows = night(3, c=cells)
+    (csv.write_csv if kind == "csv" else pq.write_table)(rows, tmp_path / "in")
+    score(tmp_path, where, categories="plan")
+    assert pq.read_table(tmp_path / "out")["id"].to_pylist() == rows["id"][:2].to_pylist()
+
+
+def test_a_column_that_is_empty_in_one_file_may_have_any_type_there(tmp_path, capsys):
+    (tmp_path / "in").mkdir()
+    pq.write_table(night(2, c=["a", "b"]), tmp_path / "in/0.parquet")
+    pq.write_table(night(2, c=pa.nulls(2, pa.float64())), tmp_path / "in/1.parquet")
+    options = {"model": saved_model(tmp_path), "keep": "c", "partition_by": "c"}
+    where = "c = 'a' OR c IS NULL"
+    report = silvic_ray.score(
+        input=tmp_path / "in", output=tmp_path / "out", where=where, **options
+    )
+    assert report["rows"] == 3
+    assert command(capsys, "verify", tmp_path / "out")[0] == 0
+
+
 def test_other_partitions_are_never_opened(tmp_path, rows):
     pq.write_to_dataset(rows, tmp_path / "in", ["day"])
     next(tmp_path.glob("in/day=2024-05-01/*")).write_text("broken")

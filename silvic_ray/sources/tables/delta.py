@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from silvic_ray.errors import InputError
+from silvic_ray.sources.meeting import Bounds, may_meet
 from silvic_ray.sources.names import find_column
 from silvic_ray.sources.tables.libraries import library_errors, options_for
 from silvic_ray.sources.tables.snapshot import Snapshot, TableColumn, TableFile, packed
-from silvic_ray.sources.where import Bounds, Condition, columns_of, may_meet
+from silvic_ray.sources.where import Condition, columns_of
 from silvic_ray.storage import Location
 from silvic_ray.storage.faults import DeniedError
 
