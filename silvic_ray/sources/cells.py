@@ -14,7 +14,7 @@ MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null",
 _MISSING = frozenset(word.casefold() for word in MISSING)
 BOOLEANS = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.I | re.A)
-_DIGITS_AND_SEPARATORS = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,'\s]+")
+_DIGITS_AND_SEPARATORS = re.compile(r"[+-]?[\d.,'\s]+")
 EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """A number such as 1,234, whose mark could stand for decimals or for thousands."""
 
@@ -28,19 +28,20 @@ def is_missing(cell: str) -> bool:
 
 
 def apparent_type(cells: Iterable[str]) -> pa.DataType:
-    """The string type if most cells are neither numbers nor booleans, or else the null type.
+    """The string type if most cells are text, or else the null type, which fits any feature.
 
-    The null type fits any feature. Cells of digits get it because they may be numbers or
-    categories.
+    Numbers get the null type because they may also be categories.
     """
-    is_word = [
-        not is_number(unpadded(cell).replace("\N{MINUS SIGN}", "-"))
-        and not _DIGITS_AND_SEPARATORS.fullmatch(unpadded(cell))
-        and unpadded(cell).lower() not in BOOLEANS
-        for cell in cells
-        if not is_missing(cell)
-    ]
-    return pa.string() if 2 * sum(is_word) > len(is_word) else pa.null()
+    is_text = [_is_text(unpadded(cell)) for cell in cells if not is_missing(cell)]
+    return pa.string() if 2 * sum(is_text) > len(is_text) else pa.null()
+
+
+def _is_text(cell: str) -> bool:
+    """True for `red`, `10%` or a date. False for `1,234.5`, `true` or a lone `?`."""
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    if is_number(cell) or _DIGITS_AND_SEPARATORS.fullmatch(cell) or cell.lower() in BOOLEANS:
+        return False
+    return any(map(str.isalnum, cell))
 
 
 def decimal_mark(cells: Iterable[str], default: DecimalMark) -> DecimalMark:
