@@ -116,11 +116,13 @@ def table_of(
     options = manifest.options
     if "table" not in options:
         return None
-    uri, (above, is_in_table, _) = options["table"], str(night).rpartition(f"/{NIGHTS}/")
+    above, is_in_table, _ = str(night).rpartition(f"/{NIGHTS}/")
     if output.startswith(SCHEME):
         uri = output
     elif options["output_format"] == "delta" and is_in_table:
         uri = above
+    else:
+        uri = options["table"]
     try:
         table = open_table(options["output_format"], uri, storage)
     except FileNotFoundError:

@@ -95,10 +95,9 @@ def _typed(column: Any, feature: Feature, untyped: Collection[str]) -> Any:
         return column
     cells = column.to_pylist()
     if not pa.types.is_floating(column.type):
-        words = {cell.strip().lower() for cell in cells if cell} - _MISSING_WORDS
-        cells = _parsed(cells, feature)
-        are_numbers = all(isinstance(cell, float | None) for cell in cells)
-        if feature.reaches_code and are_numbers and words and words <= {"true", "false"}:
+        written = cells
+        cells = _parsed(written, feature)
+        if feature.reaches_code and _are_booleans(written, cells):
             return pa.array([None if c is None or c != c else c == 1 for c in cells], pa.bool_())
     if feature.has_float32_levels:
         cells = [float(np.float32(cell)) if isinstance(cell, float) else cell for cell in cells]
@@ -109,6 +108,13 @@ def _typed(column: Any, feature: Feature, untyped: Collection[str]) -> Any:
     rows = as_nullable(np.arange(len(cells)), np.array([cell is not None for cell in cells]))
     texts = as_strings(["0" if cell is None else str(cell) for cell in cells]).take(rows)
     return texts.cast(pa.decimal256(76, 0)) if any(isinstance(c, int) for c in cells) else texts
+
+
+def _are_booleans(written: list[str | None], parsed: list[Any]) -> bool:
+    """Whether a column was parsed as numbers, and every value in it is the word true or false."""
+    words = {cell.strip().lower() for cell in written if cell} - _MISSING_WORDS
+    are_numbers = all(isinstance(cell, float | None) for cell in parsed)
+    return are_numbers and bool(words) and words <= {"true", "false"}
 
 
 def _through_steps(

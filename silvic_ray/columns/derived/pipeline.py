@@ -100,7 +100,7 @@ class _MemberDeriver:
         """Like `steps.values`, but refuse an untyped column whose type would change the result."""
 
         def refuse_ambiguous(refused: Collection[int]) -> None:
-            if features.untyped:
+            if not steps.read_by_user_code.isdisjoint(features.untyped):
                 good = np.setdiff1d(good_rows(features.values.row_count, skipped), list(refused))
                 index = self._ambiguity[steps].ambiguous_input(features, forms, good)
                 if index is not None:
